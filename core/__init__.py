@@ -1,0 +1,1 @@
+"""Contracts shared by the engine and the families: specs, steps, keys, seeds and metrics."""

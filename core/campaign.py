@@ -1,0 +1,92 @@
+"""What a family of methods implements: a campaign spec that expands into cells and steps."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, ClassVar, Literal, Protocol
+
+from pydantic import BeforeValidator, Field
+
+from quintain.core import registry
+from quintain.core.errors import SettingError
+from quintain.core.files import Code, Fetcher
+from quintain.core.spec import Entry, Number, Spec
+from quintain.core.steps import Needs, Ref, Step
+
+Knowledge = Literal["transfer", "oblivious", "adaptive"]
+
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
+"""Lets a list of one entry be written without its brackets."""
+
+
+class Execution(Spec):
+    """How a campaign's steps are placed. None of it changes a cache key."""
+
+    placement: Literal["auto", "beside", "remote"] = "auto"
+    """`beside` runs a step in the host that holds its models; `remote` runs it as a task that queries one."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` puts models on GPUs if the cluster has any."""
+    resources: dict[str, Number] = Field(default_factory=dict)
+    """Ray resources that a node must have, such as `{"accelerator_type:A100": 1}`."""
+    workers: int | None = Field(None, ge=1)
+    """The most steps to run at once. By default as many as the cluster has room for."""
+    deadline: Number = Field(1800, gt=0)
+    """Seconds that a step may go without reporting progress before it is ended and retried."""
+
+
+class Cell(Spec):
+    """One row group of the result table."""
+
+    coordinates: dict[str, str | float]
+    knowledge: Knowledge
+    params: dict[str, Any]
+    """The resolved settings behind the coordinates."""
+    summary: Ref
+    """The step whose `summary` output holds the metrics."""
+    samples: tuple[Ref, ...] = ()
+    """The steps whose `samples` outputs hold the per-sample rows, in order."""
+
+
+class Planner(Fetcher, Protocol):
+    def add(self, step: Step, title: str, needs: Needs | None = None) -> Ref:
+        """Schedule a step, once however often it is added. Steps run in about the order they are added."""
+
+    def note(self, text: str) -> None:
+        """Tell the user of a choice that was made for them."""
+
+
+class Campaign(Spec):
+    """A campaign file. `class Blackbox(Campaign, family="blackbox")` registers a family."""
+
+    kind: ClassVar[str] = "family"
+    registered: ClassVar[str]
+
+    name: str = Field(min_length=1, max_length=200)
+    """What to call it in lists and in MLflow; by default the file's name."""
+    family: str
+    seed: int = Field(0, ge=0, lt=2**63)
+    """The root of every random stream."""
+    priority: int = Field(0, ge=-1000, le=1000)
+    """Campaigns with a higher priority get free workers first."""
+    plugins: Annotated[tuple[Code, ...], OneOrMore] = ()
+    """Python files that define methods."""
+    execution: Execution = Execution()
+
+    def __init_subclass__(cls, family: str = "", **options: Any) -> None:
+        super().__init_subclass__(**options)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, family: str = "", **options: Any) -> None:
+        cls.registered = family
+        registry.add(cls.kind, family, cls)
+
+    def expand(self, planner: Planner) -> Iterable[Cell]:
+        """Check what can be checked now, add the steps and yield the cells."""
+        raise NotImplementedError
+
+
+def check_labels(key: str, entries: Sequence[Entry], reserved: Iterable[str] = ()) -> None:
+    """Refuse two entries of one list that results could not tell apart."""
+    seen = set(reserved)
+    for index, entry in enumerate(entries):
+        if entry.title in seen:
+            raise SettingError(f"{key}[{index}]", f"the label '{entry.title}' is taken. Set another `label`.")
+        seen.add(entry.title)

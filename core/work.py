@@ -1,0 +1,85 @@
+"""What passes between the supervisor, a pool and a worker. It is plain data, with specs as JSON."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+Json = dict[str, Any]
+Outputs = dict[str, str]
+"""A step's artifacts, by output name."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    key: str
+    spec: Json
+    reads: dict[str, Outputs]
+    """The outputs of each step it reads."""
+    models: list[str]
+    """The keys of the models it names."""
+    needs: Json
+    execution: Json
+    plugins: list[Json]
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """A finished step. Its artifacts are already stored."""
+
+    outputs: Outputs
+    seconds: float
+    provenance: Json = field(default_factory=dict)
+    summary: Json | None = None
+    flawed: bool = False
+    """Some sample ended in error, so a later campaign should try again instead of reusing it."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Literal["mistake", "crash", "hung", "lost", "stopped"]
+    message: str
+
+
+Event = tuple[str, Receipt | Failure | float]
+"""A step's key, with its end or its progress."""
+
+
+class Remote(Protocol):
+    """A host's models, as a stateless task reaches them. A `reference` is JSON from which to load one."""
+
+    def forward(self, reference: str, inputs: Any, seeds: Any, arguments: Json) -> Any: ...
+
+    def describe(self, references: list[str]) -> Json:
+        """The host's device and what it noted of these models, for provenance."""
+
+
+class Runner(Remote, Protocol):
+    """The code that runs in a host or a task."""
+
+    device: str
+
+    def run(self, assignment: Assignment, report: Callable[[float], None], host: Remote | None) -> Receipt | Failure:
+        """Run a step. `report` takes its progress, and raises `Interrupted` to stop it."""
+
+    def plan(self, request: Json) -> Json: ...
+
+    def warm(self, planner: bool) -> None: ...
+
+
+class Pool(Protocol):
+    """Somewhere to run steps."""
+
+    def start(self, assignment: Assignment) -> bool:
+        """Start a step if there is room. If not, the room it needs is kept for it until the next `poll`."""
+
+    def stop(self, key: str, force: bool = False) -> None:
+        """End a step. Its end is still reported by `poll`."""
+
+    def poll(self, timeout: float) -> list[Event]:
+        """Wait for news, at most `timeout` seconds."""
+
+    def refusal(self, execution: Json) -> str | None:
+        """Why no node could ever run a step placed like this."""
+
+    def describe(self) -> Json:
+        """Nodes and hosts, for `cluster status`."""
