@@ -1,0 +1,1 @@
+"""The science, as stateless steps."""

@@ -1,0 +1,1 @@
+"""Black-box attacks on image classifiers, and defenses against them."""

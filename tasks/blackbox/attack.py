@@ -1,0 +1,85 @@
+"""The contracts of an attack: batched, one sample at a time, and one sample at a time on a loss."""
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import Field
+
+from quintain.core.spec import Entry
+from quintain.core.steps import Array, Context
+from quintain.tasks.blackbox.driver import Answer, drive
+from quintain.tasks.blackbox.losses import Loss, loss_of
+from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.threat import Access, Norm
+
+if TYPE_CHECKING:
+    from quintain.tasks.blackbox.meter import Meter
+    from quintain.tasks.blackbox.setting import Setting
+
+Search = Generator[Array, Answer, Array | None]
+"""Yields candidates (N, C, H, W) in [0, 1] and receives their `Answer`. It may return a last image to judge."""
+
+
+class Attack(Entry):
+    """Finds adversarial examples for a batch. The meter counts its queries and the judge grades its results."""
+
+    kind = "attack"
+    norms: ClassVar[tuple[Norm, ...]] = ("linf",)
+    can_target: ClassVar[bool] = True
+    transfers: ClassVar[bool] = False
+    """Whether it crafts its examples on another model."""
+
+    threat: dict[str, Any] = Field(default_factory=dict, exclude=True)
+    """Keys of the campaign's threat to change for this attack alone."""
+    adaptive: bool = Field(False, exclude=True)
+    """Let each defense change this attack's settings into those known to work against it."""
+
+    @property
+    def access(self) -> Access:
+        """What it must see of the model. It is shown no more."""
+        raise NotImplementedError
+
+    def prepare(self, setting: "Setting") -> "Attack":
+        """Check the setting and schedule any steps that must come first; return the attack that reads them."""
+        return self
+
+    def craft(self, meter: "Meter", context: Context) -> list[Array | None]:
+        """An image for each of `meter.samples`, or None where there is nothing to show the judge."""
+        raise NotImplementedError
+
+
+class QueryAttack(Attack):
+    """An attack written for one image. The driver batches the searches and ends each when it succeeds."""
+
+    repeats: int = Field(1, ge=1)
+    """Send each candidate this many times and average the answers, against a random defense."""
+    confirm: int = Field(0, ge=0)
+    """Ask this many times more before believing a success; a clear majority must agree."""
+
+    @property
+    def access(self) -> Access:
+        return "label"
+
+    def search(self, sample: Sample) -> Search:
+        raise NotImplementedError
+
+    def measure(self, scores: Array, goals: Array, targeted: bool) -> Array | None:
+        """The loss of each row, if the attack has one."""
+        return None
+
+    def craft(self, meter: "Meter", context: Context) -> list[Array | None]:
+        return drive(self, meter)
+
+
+class ScoreAttack(QueryAttack):
+    """A query attack that drives down `answer.loss`."""
+
+    loss: Loss | None = None
+    """By default `margin`, or `cross-entropy` when targeted. `scale-free` undoes SAT."""
+
+    @property
+    def access(self) -> Access:
+        return "scores"
+
+    def measure(self, scores: Array, goals: Array, targeted: bool) -> Array | None:
+        return loss_of(self.loss or ("cross-entropy" if targeted else "margin"), scores, goals, targeted)

@@ -1,0 +1,162 @@
+"""The black-box family's campaign file, and its expansion into cells and steps."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError
+
+from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
+from quintain.core.errors import QuintainError, blame
+from quintain.core.steps import Needs, Ref
+from quintain.tasks.blackbox.attack import Attack
+from quintain.tasks.blackbox.checks import Check
+from quintain.tasks.blackbox.defense import Defense
+from quintain.tasks.blackbox.setting import Setting
+from quintain.tasks.blackbox.shard import Shard
+from quintain.tasks.blackbox.summary import Summarise, WorstCase
+from quintain.tasks.blackbox.threat import ACCESS, Threat
+from quintain.tasks.images.data import ImageData
+from quintain.tasks.victims.victim import Victim
+
+WORST_CASE = "worst-case"
+_LARGE_SECONDS = 0.005
+_CHECKED_ROWS = 8
+
+
+class Blackbox(Campaign, family="blackbox"):
+    """Attacks on image classifiers: data × victims × attacks × defenses."""
+
+    data: ImageData
+    victims: Annotated[tuple[Victim, ...], OneOrMore] = Field(min_length=1)
+    threat: Annotated[tuple[Threat, ...], OneOrMore] = Field(min_length=1)
+    attacks: Annotated[tuple[Attack, ...], OneOrMore] = Field(min_length=1)
+    defenses: Annotated[tuple[Defense, ...], OneOrMore] = Field("none", min_length=1)  # type: ignore[assignment]
+    shard: int | None = Field(None, ge=1, le=4096)
+    """Images per step. By default 32, or 8 for a large model."""
+
+    def expand(self, planner: Planner) -> Iterator[Cell]:
+        check_labels("victims", self.victims)
+        check_labels("defenses", self.defenses)
+        check_labels("attacks", self.attacks, reserved=[WORST_CASE])
+        swept = [key for key in Threat.model_fields if len({getattr(threat, key) for threat in self.threat}) > 1]
+        threats = sorted(dict.fromkeys(self.threat), key=lambda threat: threat.eps)
+        rows = self.data.rows(planner, self.seed)
+        for index, victim in enumerate(self.victims):
+            for defense in self.defenses:
+                with blame(f"victims[{index}]"):
+                    setting = self._set_up(planner, victim, defense, rows)
+                smaller: dict[Any, tuple[Ref, ...]] = {}
+                for threat in threats:
+                    values = {key: getattr(threat, key) for key in swept}
+                    place = {"victim": victim.title, "attack": "", "defense": defense.title}
+                    place |= {key: "none" if value is None else value for key, value in values.items()}
+                    yield from self._cells(dataclasses.replace(setting, threat=threat), victim, place, smaller)
+
+    def _set_up(self, planner: Planner, victim: Victim, defense: Defense, rows: list[int]) -> Setting:
+        deployed = defense.deploy(victim, planner, self.data, self.seed)
+        test = self.data.split(planner, "test", deployed.frame, deployed.classes)
+        check = Check(network=deployed.network, output=deployed.output, split=test, rows=tuple(rows[:_CHECKED_ROWS]))
+        ref = planner.add(check, f"check {victim.title}", Needs(resident=True))
+        return Setting(planner, self.data, self.seed, deployed, ref, defense, self.threat[0], test, rows)
+
+    def _cells(
+        self, setting: Setting, victim: Victim, place: dict[str, Any], smaller: dict[Any, tuple[Ref, ...]]
+    ) -> list[Cell]:
+        """One defense's cells under one threat, led by the worst case over the attacks that keep to it."""
+        planner, defense = setting.planner, setting.defense
+        params = {"victim": victim.dump(), "defense": defense.dump(), "seed": self.seed}
+        cells, rivals = [], []
+        for index, listed in enumerate(self.attacks):
+            with blame(f"attacks[{index}]"):
+                attack = defense.adapt(listed) if listed.adaptive else listed
+                threat = _threat_for(attack, setting.threat)
+                own = dataclasses.replace(setting, threat=threat)
+                title = f"{listed.title} on {victim.title} + {defense.title}"
+                shards = self._shards(own, attack.prepare(own), title)
+            series = (index, threat.replace(eps=0.5, norm="l2"), threat.norm)
+            summary = Summarise(
+                shards=shards,
+                check=setting.check,
+                budget=threat.budget,
+                scale_free=getattr(attack, "loss", None) == "scale-free",
+                smaller_eps=smaller.get(series, ()),
+            )
+            smaller[series] = shards
+            cell = Cell(
+                coordinates={**place, "attack": listed.title},
+                knowledge=_knowledge(attack, defense),
+                params={**params, "attack": attack.dump(), "threat": threat.dump()},
+                summary=planner.add(summary, f"summarise {title}"),
+                samples=shards,
+            )
+            cells.append(cell)
+            if all(getattr(threat, key) == getattr(setting.threat, key) for key in ("norm", "eps", "target")):
+                rivals.append((cell, attack.access == "gradients", threat.budget))
+        if len(rivals) < 2:
+            return cells
+        worst = WorstCase(
+            black_box=tuple(cell.samples for cell, white, _ in rivals if not white),
+            white_box=tuple(cell.samples for cell, white, _ in rivals if white),
+            budget=max(budget for *_, budget in rivals),
+        )
+        known = {cell.knowledge for cell, *_ in rivals}
+        lead = Cell(
+            coordinates={**place, "attack": WORST_CASE},
+            knowledge="adaptive" if "adaptive" in known else "oblivious" if "oblivious" in known else "transfer",
+            params={
+                **params,
+                "threat": setting.threat.dump(),
+                "attacks": [c.coordinates["attack"] for c, *_ in rivals],
+            },
+            summary=planner.add(worst, f"worst case on {victim.title} + {defense.title}"),
+        )
+        return [lead, *cells]
+
+    def _shards(self, setting: Setting, attack: Attack, title: str) -> tuple[Ref, ...]:
+        large = setting.victim.seconds > _LARGE_SECONDS
+        size = self.shard or (8 if large else 32)
+        refs = []
+        for start in range(0, len(setting.rows), size):
+            rows = tuple(setting.rows[start : start + size])
+            step = Shard(
+                network=setting.victim.network,
+                check=setting.check,
+                defense=setting.defense,
+                attack=attack,
+                threat=setting.threat,
+                split=setting.test,
+                rows=rows,
+                seed=self.seed,
+            )
+            # About half the budget is spent, since skipped and broken samples stop early.
+            seconds = len(rows) * setting.threat.budget * setting.victim.seconds / 2
+            needs = Needs(seconds=seconds, large=large, resident=attack.access == "gradients")
+            refs.append(setting.planner.add(step, f"{title}, images {start + 1}-{start + len(rows)}", needs))
+        return tuple(refs)
+
+
+def _threat_for(attack: Attack, threat: Threat) -> Threat:
+    """The campaign's threat with the attack's own changes, if the attack can work under it."""
+    try:
+        threat = threat.replace(**attack.threat)
+    except ValidationError as error:
+        raise QuintainError(f"its threat: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from error
+    if threat.norm not in attack.norms:
+        raise QuintainError(
+            f"{attack.name} works under {' or '.join(attack.norms)}, not {threat.norm}. "
+            f"Give it a threat of its own, such as `threat: {{norm: {attack.norms[0]}, eps: …}}`."
+        )
+    if threat.access and ACCESS.index(attack.access) > ACCESS.index(threat.access):
+        raise QuintainError(
+            f"{attack.name} needs access to {attack.access}, but the threat allows only {threat.access}."
+        )
+    if threat.target is not None and not attack.can_target:
+        raise QuintainError(f"{attack.name} cannot aim at a target class.")
+    return threat
+
+
+def _knowledge(attack: Attack, defense: Defense) -> Knowledge:
+    if attack.transfers:
+        return "transfer"
+    return "adaptive" if defense.countered_by(attack) else "oblivious"

@@ -1,0 +1,59 @@
+"""SAT, the softmax activation transformation."""
+
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from quintain.core import seeds
+from quintain.core.spec import Number
+from quintain.core.steps import Array, Context
+from quintain.tasks.blackbox.attack import Attack, ScoreAttack
+from quintain.tasks.blackbox.defense import Defense, Scorer
+from quintain.tasks.blackbox.losses import log_softmax
+
+
+class Sat(Defense, name="sat"):
+    """Flattens the output to softmax(ε·u / 2s), where u = softmax(logits) and ε is drawn for each query.
+
+    Chen Jinyin, Wu Chang'an and Zheng Haibin, on defense by softmax activation transformation, §3.2-3.3.
+    The formula is reconstructed from the paper's prose. It is computed in float64, and a tie that rounding
+    makes is broken for the victim's label, so the label never changes.
+    """
+
+    low: Number = Field(0, ge=0)
+    """The lower end of ε's interval."""
+    high: Number = Field(1, gt=0)
+    """The upper end of ε's interval."""
+    epsilon: Number | None = Field(None, gt=0)
+    """A fixed ε, in place of the interval."""
+    sensitivity: Literal["local", "global"] = "local"
+    """`local` is s = max(u, 1 − u); `global` is s = 1."""
+
+    @model_validator(mode="after")
+    def _check_interval(self) -> Self:
+        if self.low > self.high:
+            raise ValueError(f"low ({self.low:g}) is above high ({self.high:g}).")
+        return self
+
+    def wrap(self, victim: Scorer, context: Context) -> Scorer:
+        def defended(x: Array, row_seeds: Array) -> Array:
+            logits = victim(x, row_seeds)
+            u = np.exp(log_softmax(logits))
+            s = np.maximum(u, 1 - u) if self.sensitivity == "local" else 1
+            epsilon = self.epsilon or self.low + (self.high - self.low) * seeds.uniform(row_seeds)[:, None]
+            flat: Array = epsilon * u / (2 * s)
+            rows, label = np.arange(len(x)), logits.argmax(axis=1)
+            tied = (flat >= flat[rows, label, None] - 1e-14).sum(axis=1) > 1
+            flat[rows[tied], label[tied]] += 2e-14
+            return flat
+
+        return defended
+
+    def adapt(self, attack: Attack) -> Attack:
+        return attack.replace(loss="scale-free") if isinstance(attack, ScoreAttack) else attack
+
+    def countered_by(self, attack: Attack) -> bool:
+        if isinstance(attack, ScoreAttack):
+            return attack.loss == "scale-free"
+        return attack.access == "gradients"  # It descends the logits behind the transformation.

@@ -1,0 +1,28 @@
+"""One image under attack."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from quintain.core.steps import Array
+from quintain.tasks.blackbox.threat import Threat
+
+
+@dataclass(frozen=True)
+class Sample:
+    """All that an attack knows before its first query."""
+
+    row: int
+    """Its row in the data source."""
+    image: Array
+    """(C, H, W) float32 in [0, 1], read-only."""
+    label: int
+    target: int | None
+    threat: Threat
+    rng: np.random.Generator
+    """The attack's own stream for this image."""
+
+    @property
+    def goal(self) -> int:
+        """The class to reach if targeted, otherwise the class to leave."""
+        return self.label if self.target is None else self.target

@@ -1,0 +1,25 @@
+"""What one cell is run against, as the planner knows it."""
+
+from dataclasses import dataclass
+
+from quintain.core.campaign import Planner
+from quintain.core.steps import Ref
+from quintain.tasks.blackbox.defense import Defense
+from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.images.data import ImageData
+from quintain.tasks.images.split import Split
+from quintain.tasks.victims.victim import Deployed
+
+
+@dataclass(frozen=True)
+class Setting:
+    planner: Planner
+    data: ImageData
+    seed: int
+    victim: Deployed
+    check: Ref
+    """The step that holds the victim's `Findings`."""
+    defense: Defense
+    threat: Threat
+    test: Split
+    rows: list[int]

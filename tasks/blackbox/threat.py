@@ -1,0 +1,61 @@
+"""The threat model: what the attacker may change, ask and see."""
+
+from typing import Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from quintain.core.spec import Number, Spec
+from quintain.core.steps import Array
+
+Norm = Literal["linf", "l2", "l0"]
+Access = Literal["label", "top-k", "scores", "gradients"]
+ACCESS: tuple[Access, ...] = ("label", "top-k", "scores", "gradients")
+"""From least to most; each level includes those before it."""
+
+
+class Threat(Spec):
+    norm: Norm = "linf"
+    """How a change is measured. `l0` counts pixels."""
+    eps: Number = Field(gt=0)
+    """The radius, for pixels in [0, 1]."""
+    budget: int = Field(1000, ge=1, le=10**8)
+    """Queries per image. A gradient counts as one."""
+    access: Access | None = None
+    """The most that any attack may see. By default each sees what it needs."""
+    top_k: int = Field(1, ge=1)
+    """How many classes `top-k` access shows."""
+    target: Literal["next", "random"] | int | None = None
+    """The class that a targeted attack must reach: the one after the true class, a seeded draw, or a number."""
+    draws: int = Field(21, ge=1)
+    """Fresh draws from which the judge takes the majority, when the model's label is random."""
+
+    @model_validator(mode="after")
+    def _check_units(self) -> Self:
+        if self.norm == "linf" and self.eps >= 1:
+            raise ValueError(f"eps is for pixels in [0, 1], so {self.eps:g} allows any image. Try {self.eps:g}/255.")
+        if self.norm == "l0" and self.eps != int(self.eps):
+            raise ValueError("under l0, eps is a whole number of pixels.")
+        if isinstance(self.target, int) and self.target < 0:
+            raise ValueError("a target class counts from 0.")
+        return self
+
+    def distance(self, x: Array, image: Array) -> Array:
+        """From `image` to each row of `x` (N, C, H, W)."""
+        delta = x - image
+        if self.norm == "l0":
+            return np.count_nonzero(delta.any(axis=1).reshape(len(x), -1), axis=1).astype(float)
+        flat = delta.reshape(len(x), -1)
+        return np.abs(flat).max(axis=1) if self.norm == "linf" else np.linalg.norm(flat, axis=1)  # type: ignore[no-any-return]
+
+    @property
+    def radius(self) -> float:
+        """`eps`, and the rounding that float32 pixels add to a change of exactly that size."""
+        return self.eps + 2e-7 if self.norm == "linf" else self.eps * (1 + 1e-5)
+
+    def project(self, x: Array, image: Array) -> Array:
+        """The rows of `x`, brought inside the L∞ or L2 ball around `image` and inside the pixel range."""
+        if self.norm == "linf":
+            return np.clip(x, np.maximum(image - self.eps, 0), np.minimum(image + self.eps, 1))  # type: ignore[no-any-return]
+        scale = np.minimum(1, self.eps / np.maximum(self.distance(x, image), 1e-12))
+        return np.clip(image + (x - image) * scale[:, None, None, None], 0, 1)  # type: ignore[no-any-return]

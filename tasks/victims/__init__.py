@@ -1,0 +1,1 @@
+"""Image classifiers to attack: built, trained, loaded and sped up."""

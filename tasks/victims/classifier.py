@@ -1,0 +1,89 @@
+"""A torch classifier in memory."""
+
+import contextlib
+import random
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from quintain.core.errors import QuintainError
+from quintain.core.steps import Array
+from quintain.tasks.victims.fusion import Unfusable, fuse
+
+
+class Classifier:
+    """Answers queries with a fused copy of a module, and the judge and gradients with the module itself."""
+
+    def __init__(self, module: nn.Module, device: str, optimize: bool) -> None:
+        self.was_training = module.training
+        self.module = module.to(device).eval().requires_grad_(False)
+        self.device = device
+        self.notes: list[str] = []
+        tensors = [*module.parameters(), *module.buffers()]
+        self.nbytes = sum(tensor.nbytes for tensor in tensors) * (2 if optimize else 1)
+        self._dtype = next((tensor.dtype for tensor in module.parameters()), torch.float32)
+        self._fused: nn.Module | None = None
+        self._to_fuse = optimize
+
+    def batch_size(self, inputs: Array) -> int:
+        # On a CPU, activations that outgrow the cache cost more than a larger batch saves.
+        values = 2**17 if self.device == "cpu" else 2**25
+        return max(4, values // int(inputs[0].size))
+
+    def logits(self, x: Tensor, output: str = "logits", fused: bool = False) -> Tensor:
+        """(N, classes) logits, whatever form the module answers in."""
+        # Both branches copy, since a module may change its input in place.
+        if fused and self._fused:
+            answer = self._fused(x.to(self._dtype, memory_format=torch.channels_last, copy=True))
+        else:
+            answer = self.module(x.to(self._dtype, copy=True))
+        if isinstance(answer, Mapping) and "logits" in answer:
+            answer = answer["logits"]
+        if not isinstance(answer, Tensor) or answer.shape[:1] != x.shape[:1] or answer.squeeze().ndim > 2:
+            got = f"shape {tuple(answer.shape)}" if isinstance(answer, Tensor) else type(answer).__name__
+            raise QuintainError(f"The model must return one row of scores per image, but returned {got}.")
+        scores = answer.reshape(len(x), -1).double()
+        if output == "raw":
+            return scores
+        if scores.shape[1] == 1:
+            scores = torch.cat([1 - scores if output == "probabilities" else torch.zeros_like(scores), scores], 1)
+        return scores.clamp_min(1e-300).log() if output == "probabilities" else scores
+
+    def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
+        """Arguments: `output`, the module's form of answer, and `original`, to bypass the fused copy."""
+        fused = seeds is None and not arguments.get("original")
+        x = torch.from_numpy(np.require(inputs, np.float32, "CW")).to(self.device)
+        if fused and self._to_fuse:
+            self._to_fuse = False
+            try:
+                self._fused = fuse(self.module, x.to(self._dtype))
+                self.notes.append("fused")
+            except Unfusable as reason:
+                self.notes.append(f"not fused: {reason}")
+        with (
+            torch.no_grad(),
+            contextlib.nullcontext() if seeds is None else seeded(zlib.crc32(seeds.tobytes())),
+        ):
+            return self.logits(x, arguments.get("output", "logits"), fused).cpu().numpy()
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the global generators that a user's module may draw from, and put them back afterwards."""
+    python, numpy = random.getstate(), np.random.get_state()
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            torch.cuda.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)

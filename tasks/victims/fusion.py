@@ -1,0 +1,87 @@
+"""A faster copy of a module that computes the same function.
+
+Batch norms fold into their convolutions, max-pooling moves ahead of ReLU, and tensors stay channels-last.
+Symbolic tracing cannot follow a branch on data, so it refuses such a module instead of baking one path in.
+"""
+
+import copy
+import random
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+
+class Unfusable(Exception):
+    """Says why the original must run instead."""
+
+
+def fuse(module: nn.Module, like: Tensor) -> nn.Module:
+    """A fused copy, checked against `module` on inputs with the shape of `like`'s rows."""
+    if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):
+        raise Unfusable("it has forward hooks")
+    generator = torch.Generator().manual_seed(0)
+    probes = [(torch.rand(n, *like.shape[1:], generator=generator) ** n).to(like) for n in (1, 3)]
+    try:
+        with torch.no_grad():
+            twin = copy.deepcopy(module)
+            before = _state(twin)
+            expected = [twin(probe.clone()) for probe in probes]
+            if before != _state(twin) or not torch.equal(expected[0], twin(probes[0].clone())):
+                raise Unfusable("it draws random numbers or keeps state between calls")
+            fused = _rewrite(fx.symbolic_trace(twin))
+            for probe, reference in zip(probes, expected, strict=True):
+                answer = fused(probe.clone(memory_format=torch.channels_last))
+                if not torch.allclose(answer, reference, rtol=0, atol=1e-4 * float(reference.abs().max())):
+                    raise Unfusable("the fused copy answers differently")
+    except Unfusable:
+        raise
+    except Exception as error:  # Tracing a stranger's code can raise anything.
+        raise Unfusable(f"it cannot be traced ({type(error).__name__}: {str(error)[:80]})") from error
+    return fused
+
+
+def random_state() -> list[Any]:
+    """Changes whenever a number is drawn from a global generator."""
+    numpy: Any = np.random.get_state()
+    cuda = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else None
+    return [random.getstate(), numpy[1].tobytes(), numpy[2:], torch.get_rng_state().numpy().tobytes(), cuda]
+
+
+def _state(module: nn.Module) -> list[Any]:
+    attributes = [
+        len(value) if isinstance(value, list | dict | set) else value
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, int | float | list | dict | set)
+    ]
+    return [random_state(), attributes, [buffer.double().sum().item() for buffer in module.buffers()]]
+
+
+def _rewrite(traced: fx.GraphModule) -> nn.Module:
+    def layer(node: Any) -> Any:
+        return traced.get_submodule(node.target) if getattr(node, "op", "") == "call_module" else None
+
+    def only_input(node: fx.Node) -> Any:
+        """The node that feeds this one and nothing else."""
+        source = node.args[0] if len(node.args) == 1 else None
+        return source if isinstance(source, fx.Node) and len(source.users) == 1 else None
+
+    for node in list(traced.graph.nodes):
+        source = only_input(node)
+        if node.op == "call_method" and node.target == "view":
+            node.target = "reshape"  # A channels-last tensor cannot be viewed flat.
+        elif type(layer(node)) is nn.BatchNorm2d and type(layer(source)) is nn.Conv2d:
+            if layer(node).track_running_stats:
+                # A new name, since the convolution may be called elsewhere without this norm.
+                traced.add_submodule(f"fused_{node.name}", fuse_conv_bn_eval(layer(source), layer(node)))
+                source.target = f"fused_{node.name}"
+                node.replace_all_uses_with(source)
+                traced.graph.erase_node(node)
+        elif type(layer(node)) is nn.MaxPool2d and type(layer(source)) is nn.ReLU and only_input(source):
+            source.target, node.target = node.target, source.target
+    traced.delete_all_unused_submodules()
+    traced.recompile()
+    return traced.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]

@@ -1,0 +1,139 @@
+"""Victims that are trained on the campaign's data, as a cached step."""
+
+import io
+import math
+import tempfile
+import time
+
+import numpy as np
+import safetensors.torch
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from quintain.core import seeds
+from quintain.core.campaign import Planner
+from quintain.core.errors import QuintainError
+from quintain.core.spec import Number
+from quintain.core.steps import Context, Needs, Output, Ref, Step
+from quintain.tasks.images.data import ImageData
+from quintain.tasks.images.split import Frame, Split
+from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.victims.victim import Deployed, Network, Victim, count_weights, row_seconds
+
+
+class Trainable(Victim):
+    """An architecture, trained on `data.train` with AdamW under a one-cycle schedule."""
+
+    epochs: int = Field(10, ge=1)
+    """Passes over the training data."""
+    batch: int = Field(64, ge=2)
+    """Images per update."""
+    rate: Number = Field(0.004, gt=0)
+    """The peak learning rate."""
+    augment: bool | None = None
+    """Shift images by up to 1/16 of their size and mirror them. By default colour images only."""
+    threads: int = Field(2, ge=1)
+    """CPU threads for training. The weights' last bits depend on it."""
+
+    def architecture(self, frame: Frame, classes: int) -> nn.Module:
+        raise NotImplementedError
+
+    def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
+        names = data.reader(planner, "train").classes
+        split = data.split(planner, "train", data.frame(planner, "train"), names)
+        labels = split.labels(planner)
+        if len(labels) < 2:
+            raise QuintainError("Training needs at least two images.")
+        classes = max(len(names or ()), int(labels.max()) + 1, 2)
+        recipe = self.replace(optimize=True)
+        with torch.device("meta"):
+            weights = count_weights(self.architecture(split.frame, classes))
+        train = Train(victim=recipe, split=split, classes=classes, seed=seed)
+        seconds = 5 * self.epochs * len(labels) * row_seconds(weights, split.frame)
+        ref = planner.add(train, f"train {self.title}", Needs(seconds=seconds, resident=True, threads=self.threads))
+        network = Trained(victim=recipe, frame=split.frame, classes=classes, weights=ref, optimize=self.optimize)
+        return Deployed(network=network, frame=split.frame, classes=names, weights=weights)
+
+
+class Trained(Network, name="trained"):
+    victim: Trainable
+    frame: Frame
+    classes: int
+    weights: Ref
+
+    def build(self, context: Context) -> nn.Module:
+        module = self.victim.architecture(self.frame, self.classes)
+        module.load_state_dict(safetensors.torch.load(context.data(self.weights, "weights")))
+        return module.eval()
+
+
+class Train(Step, name="train"):
+    victim: Trainable
+    split: Split
+    classes: int
+    seed: int
+
+    def run(self, context: Context) -> Output:
+        recipe = self.victim
+        labels = torch.tensor(self.split.labels(context))
+        pixels = self._decode(context, len(labels))
+        with seeded(seeds.derive(self.seed, "weights")):
+            module = recipe.architecture(self.split.frame, self.classes)
+        module.to(context.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        batches = max(1, min(math.ceil(len(labels) / recipe.batch), len(labels) // 2))
+        optimiser = torch.optim.AdamW(module.parameters(), recipe.rate, weight_decay=0.05, fused=True)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, recipe.rate, max(10, recipe.epochs * batches))
+        parts: dict[str, nn.Module | torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler]
+        parts = {"module": module, "optimiser": optimiser, "schedule": schedule}
+
+        done, seconds = 0, 0.0
+        if saved := context.restore():
+            state = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
+            done, seconds = state["epochs"], state["seconds"]
+            for name, part in parts.items():
+                part.load_state_dict(state[name])
+
+        augment = self.split.frame.channels == 3 if recipe.augment is None else recipe.augment
+        for epoch in range(done, recipe.epochs):
+            start = time.perf_counter()
+            # A seed per epoch, so that resuming from a checkpoint gives the same weights.
+            with seeded(seeds.derive(self.seed, "epoch", epoch)):
+                for index, rows in enumerate(torch.randperm(len(labels)).tensor_split(batches)):
+                    context.progress((epoch + index / batches) / recipe.epochs)
+                    x = torch.from_numpy(pixels[rows.numpy()]).to(context.device) / 255
+                    x = (_augment(x) if augment else x).contiguous(memory_format=torch.channels_last)
+                    loss = functional.cross_entropy(module(x), labels[rows].to(context.device))
+                    optimiser.zero_grad()
+                    loss.backward()
+                    optimiser.step()
+                    schedule.step()
+            if not loss.isfinite():
+                raise QuintainError(f"Training diverged in epoch {epoch + 1}. Lower the victim's `rate`.")
+            seconds += time.perf_counter() - start
+            buffer = io.BytesIO()
+            state = {name: part.state_dict() for name, part in parts.items()}
+            torch.save({"epochs": epoch + 1, "seconds": seconds, **state}, buffer)
+            context.checkpoint(buffer.getvalue())
+        weights = {name: tensor.cpu().contiguous() for name, tensor in module.state_dict().items()}
+        return {"weights": safetensors.torch.save(weights), "seconds": repr(seconds).encode()}
+
+    def _decode(self, context: Context, count: int) -> np.memmap:
+        """Every image, decoded once into a file that the system pages in and out."""
+        frame = self.split.frame
+        with tempfile.TemporaryFile() as file:
+            for image in self.split.pixels(context, range(count)):
+                file.write(image.tobytes())
+                context.progress(0)
+            file.flush()
+            return np.memmap(file, np.uint8, "r", shape=(count, frame.channels, frame.height, frame.width))
+
+
+def _augment(x: Tensor) -> Tensor:
+    height, width = x.shape[2:]
+    pad = min(height, width) // 16
+    padded = functional.pad(x, (pad,) * 4, mode="reflect")
+    offsets = torch.randint(2 * pad + 1, (len(x), 2)).tolist()
+    shifted = torch.stack([padded[i, :, a : a + height, b : b + width] for i, (a, b) in enumerate(offsets)])
+    return torch.where((torch.rand(len(x), 1, 1, 1) < 0.5).to(x.device), shifted.flip(3), shifted)

@@ -1,0 +1,69 @@
+"""The contract of a victim."""
+
+from typing import Any, Literal
+
+from torch import nn
+
+from quintain.core.campaign import Planner
+from quintain.core.spec import Entry, Spec
+from quintain.core.steps import Context, Model
+from quintain.tasks.images.data import ImageData
+from quintain.tasks.images.split import Frame
+from quintain.tasks.victims.classifier import Classifier
+
+
+class Network(Model):
+    """A torch classifier of NCHW floats in [0, 1], as hosts load it."""
+
+    optimize: bool = True
+
+    def build(self, context: Context) -> nn.Module:
+        raise NotImplementedError
+
+    def load(self, context: Context) -> Classifier:
+        return Classifier(self.build(context), context.device, self.optimize)
+
+
+class Deployed(Spec):
+    """A victim once the planner has scheduled whatever it takes to make it."""
+
+    network: Network
+    frame: Frame
+    classes: tuple[str, ...] | None
+    """The name of each output, if known."""
+    weights: int
+    """The number of parameters, for estimates."""
+    output: Literal["auto", "logits", "probabilities"] = "logits"
+
+    @property
+    def seconds(self) -> float:
+        return row_seconds(self.weights, self.frame)
+
+
+class Victim(Entry):
+    kind = "victim"
+
+    optimize: bool = True
+    """Use a fused copy of the model where it agrees with the original."""
+
+    @classmethod
+    def parse(cls, value: Any, context: Any = None) -> Any:
+        """Also reads `hub/model` as `{name: hub, model: model}`."""
+        entry = {"name": value} if isinstance(value, str) else value
+        if isinstance(entry, dict) and "/" in str(entry.get("name")):
+            hub, _, model = entry["name"].partition("/")
+            entry = {**entry, "name": hub, "model": model}
+        return super().parse(entry, context)
+
+    def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
+        raise NotImplementedError
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def row_seconds(weights: int, frame: Frame) -> float:
+    """A rough time per row on one CPU core, fitted to small CNNs and ResNets."""
+    pixels = frame.height * frame.width
+    return 5e-5 + weights * max(2e-9 * min(1, pixels / 1024), 7e-14 * pixels)
