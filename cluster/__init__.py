@@ -1,0 +1,1 @@
+"""Where steps run: Ray tasks, model hosts and the local cluster."""

@@ -1,0 +1,114 @@
+"""What runs in Ray's workers: hosts that keep models loaded, and stateless tasks that query them."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import ray
+
+from quintain.cluster.merging import Merger
+from quintain.core.errors import Interrupted, Lost
+from quintain.core.work import Assignment, Failure, Json, Receipt, Runner
+
+MakeRunner = Callable[[float], Runner]
+"""Takes the share of a GPU that the process may use."""
+
+
+class Host:
+    """A threaded actor. The pool gives it either one step to run or several tasks to serve."""
+
+    def __init__(self, make_runner: MakeRunner, gpu_share: float) -> None:
+        self._runner = make_runner(gpu_share)
+        self._merger = Merger(self._runner.forward, merge=self._runner.device != "cpu")
+        self._stopped: int | None = None
+        self._turn = threading.Lock()
+
+    def warm(self, planner: bool = False) -> None:
+        with self._turn:
+            self._runner.warm(planner)
+
+    def plan(self, request: Json) -> Json:
+        with self._turn:
+            return self._runner.plan(request)
+
+    def run(self, ticket: int, assignment: Assignment, supervisor: Any) -> Receipt | Failure:
+        send = _throttled(supervisor, assignment.key)
+
+        def report(fraction: float) -> None:
+            if self._stopped == ticket:
+                raise Interrupted
+            send(fraction)
+
+        with self._turn:
+            return self._runner.run(assignment, report, None)
+
+    def interrupt(self, ticket: int) -> None:
+        self._stopped = ticket
+
+    def forward(self, reference: str, inputs: Any, seeds: Any, arguments: Json) -> Any:
+        """The answer, or the exception as a value, so that the task sees it as it was raised."""
+        with self._turn:
+            pass  # Wait out the warm-up.
+        try:
+            return self._merger(reference, inputs, seeds, arguments)
+        except Exception as error:
+            return _portable(error)
+
+    def describe(self, references: list[str]) -> Json:
+        found = self._runner.describe(references)
+        if self._merger.merged.intersection(references):
+            found["notes"].append("batches merged across tasks")
+        return found
+
+
+class HostLink:
+    """A host as a task sees it."""
+
+    def __init__(self, host: Any) -> None:
+        self._host = host
+
+    def forward(self, reference: str, inputs: Any, seeds: Any, arguments: Json) -> Any:
+        answer = _get(self._host.forward.remote(reference, np.ascontiguousarray(inputs), seeds, arguments))
+        if isinstance(answer, Exception):
+            raise answer
+        return answer.copy()  # Ray's arrays are read-only.
+
+    def describe(self, references: list[str]) -> Json:
+        return dict(_get(self._host.describe.remote(references)))
+
+
+def run_task(make_runner: MakeRunner, assignment: Assignment, host: Any, supervisor: Any) -> Receipt | Failure:
+    return make_runner(0).run(assignment, _throttled(supervisor, assignment.key), HostLink(host) if host else None)
+
+
+def warm_task(make_runner: MakeRunner) -> None:
+    make_runner(0).warm(False)
+
+
+def _get(reference: Any) -> Any:
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayError as error:
+        raise Lost(f"its model host died ({type(error).__name__})") from error
+
+
+def _portable(error: Exception) -> Exception:
+    """The error, or its text if the task may lack the module that defines its class."""
+    known = type(error).__module__.partition(".")[0] in ("builtins", "quintain", "torch")
+    return error if known else RuntimeError(repr(error))
+
+
+def _throttled(supervisor: Any, key: str) -> Callable[[float], None]:
+    last = time.monotonic()
+
+    def send(fraction: float) -> None:
+        nonlocal last
+        if time.monotonic() - last > 0.5:
+            last = time.monotonic()
+            with contextlib.suppress(ray.exceptions.RayError):
+                supervisor.report.remote(key, fraction)
+
+    return send

@@ -1,0 +1,1 @@
+"""Where results live: SQL, the artifact store and the MLflow mirror."""

@@ -1,0 +1,200 @@
+"""The MLflow mirror: a run per campaign, with a run per cell nested under it.
+
+SQL is the record. The mirror works through the outbox off the campaigns' path, and sending an entry twice
+changes nothing, so MLflow may be down for any length of time.
+"""
+
+import contextlib
+import datetime
+import functools
+import json
+import logging
+import os
+import re
+import socket
+import threading
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from quintain.core.work import Json
+from quintain.db.campaigns import log, rows
+from quintain.db.database import Database, Unavailable, storable
+from quintain.db.leases import Lease, LeaseLost
+from quintain.db.schema import campaigns, cells, metrics, outbox
+
+QUIET = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+}
+"""The environment in which MLflow contacts nothing but its store."""
+
+_STATUS = {"done": "FINISHED", "failed": "FAILED", "cancelled": "KILLED"}
+
+
+def import_mlflow() -> Any:
+    """MLflow, set to contact nothing but its store and to give up quickly on a server that is down."""
+    os.environ.update(QUIET)
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "8")
+    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
+    import mlflow
+
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
+    return mlflow
+
+
+def backlog(database: Database, campaign: str | None = None) -> tuple[int, str | None]:
+    """How many entries MLflow has yet to receive, and why the last try failed, if it did."""
+    count = sa.select(sa.func.count()).select_from(outbox)
+    with database.read() as connection:
+        waiting = connection.scalar(count.where(outbox.c.campaign_id == campaign) if campaign else count)
+        return waiting or 0, connection.scalar(sa.select(sa.func.max(outbox.c.error)))
+
+
+class Mirror:
+    def __init__(self, database: Database, uri: str, home: Path) -> None:
+        self.database, self.uri = database, uri
+        self.files = home / "mlflow-files"  # Left alone, a store in a database would use the working directory.
+
+    def follow(self, stop: threading.Event) -> None:
+        """Drain the outbox until told to stop, backing off while MLflow is down."""
+        with contextlib.suppress(Exception):  # Creating a store takes seconds; any error recurs in `drain`.
+            self.client.get_experiment_by_name("quintain")
+        pause = 0.05
+        while not stop.wait(pause):
+            try:
+                pause = 0.05 if self.drain() is None else min(30, max(1, 2 * pause))
+            except (Unavailable, LeaseLost):
+                pause = 1
+
+    def drain(self) -> str | None:
+        """Send everything waiting, unless another process is doing so. Returns the last error, if any."""
+        entries = sa.select(outbox).order_by(outbox.c.id)
+        if not rows(self.database, entries.limit(1)):
+            return None
+        lease = Lease.take(self.database, "mirror", f"{socket.gethostname()}:{os.getpid()}:{id(self)}")
+        if lease is None:
+            return None
+        failed: set[str] = set()
+        error = None
+        try:
+            for entry in rows(self.database, entries):
+                if entry["campaign_id"] not in failed:
+                    try:
+                        self._send(lease, entry)
+                    except (Unavailable, LeaseLost):
+                        raise
+                    except Exception as cause:  # MLflow's stores raise their drivers' own errors.
+                        error = storable(f"{type(cause).__name__}: {cause}")[:500]
+                        failed.add(entry["campaign_id"])
+                        self._note(lease, entry, error)
+        finally:
+            lease.release()
+        return error
+
+    @functools.cached_property
+    def client(self) -> Any:
+        return import_mlflow().MlflowClient(self.uri)
+
+    def _note(self, lease: Lease, entry: Json, error: str) -> None:
+        with lease.write() as connection:
+            connection.execute(outbox.update().where(outbox.c.id == entry["id"]).values(error=error))
+            if entry["error"] is None:
+                log(
+                    connection,
+                    entry["campaign_id"],
+                    f"MLflow is behind and will be caught up later. {error}",
+                    "warning",
+                )
+
+    def _send(self, lease: Lease, entry: Json) -> None:
+        this = campaigns.c.id == entry["campaign_id"]
+        [campaign] = rows(self.database, sa.select(campaigns).where(this))
+        experiment = self._experiment(f"quintain/{campaign['family']}")
+        started = int(campaign["submitted_at"].replace(tzinfo=datetime.UTC).timestamp() * 1000)
+        parent = campaign["mlflow_run"]
+        if parent is None:
+            parent = self._run(experiment, campaign["id"], campaign["name"], started, {})
+            self._log(parent, {**campaign["document"], "provenance": campaign["provenance"]}, [])
+            with lease.write() as connection:
+                connection.execute(campaigns.update().where(this).values(mlflow_run=parent))
+
+        mark = None
+        if entry["cell"] is None:
+            self._set_status(parent, campaign["state"])
+        else:
+            place = {"campaign_id": campaign["id"], "cell": entry["cell"]}
+            [cell] = rows(self.database, sa.select(cells).filter_by(**place))
+            name = " / ".join(str(value) for value in cell["coordinates"].values())
+            tags = {"mlflow.parentRunId": parent, "quintain.knowledge": cell["knowledge"]}
+            run = cell["mlflow_run"] or self._run(experiment, f"{campaign['id']}-{cell['cell']}", name, started, tags)
+            points = _points(rows(self.database, sa.select(metrics).filter_by(**place)), cell["curves"] or [])
+            params = {**cell["coordinates"], "settings": cell["params"]}
+            self._log(run, params, [(key, value, started, step) for key, value, step in points])
+            if note := cell["error"] or "\n".join(cell["warnings"] or []):
+                self.client.set_tag(run, "mlflow.note.content", note[-5000:])
+            self._set_status(run, cell["state"])
+            mark = cells.update().filter_by(**place).values(mlflow_run=run)
+        with lease.write() as connection:
+            if mark is not None:
+                connection.execute(mark)
+            connection.execute(outbox.delete().where(outbox.c.id == entry["id"]))
+
+    def _experiment(self, name: str) -> str:
+        found = self.client.get_experiment_by_name(name)
+        if found is None:
+            served = self.uri.startswith(("http", "databricks"))
+            return str(self.client.create_experiment(name, None if served else self.files.as_uri()))
+        if found.lifecycle_stage == "deleted":
+            self.client.restore_experiment(found.experiment_id)
+        return str(found.experiment_id)
+
+    def _run(self, experiment: str, identity: str, name: str, started: int, tags: dict[str, str]) -> str:
+        """The run with this identity. A crash may have come between creating it and recording its id."""
+        found = self.client.search_runs([experiment], f"tags.`quintain.id` = '{identity}'", max_results=1)
+        run = (
+            found[0]
+            if found
+            else self.client.create_run(experiment, started, {**tags, "quintain.id": identity}, name[:250])
+        )
+        return str(run.info.run_id)
+
+    def _log(self, run: str, params: Json, points: list[tuple[str, float, int, int]]) -> None:
+        from mlflow.entities import Metric, Param
+
+        flat = {_key(key): storable(value)[:6000] for key, value in _flatten(params, "")}
+        self.client.log_batch(run, [Metric(*point) for point in points], [Param(*item) for item in flat.items()])
+
+    def _set_status(self, run: str, state: str) -> None:
+        if state in _STATUS:
+            self.client.set_terminated(run, _STATUS[state])
+        else:
+            self.client.update_run(run, "RUNNING")
+
+
+def _points(found: list[Json], curves: list[Json]) -> list[tuple[str, float, int]]:
+    points = [
+        (_key(row["metric"] + suffix), row[column], 0)
+        for row in found
+        for column, suffix in (("value", ""), ("low", ".low"), ("high", ".high"), ("n", ".n"))
+        if row[column] is not None
+    ]
+    for curve in curves:
+        # MLflow's steps are integers, so any other axis is logged by index.
+        steps = curve["x"] if all(x == int(x) for x in curve["x"]) else range(len(curve["x"]))
+        points += [(_key(curve["name"]), y, int(step)) for step, y in zip(steps, curve["y"], strict=True)]
+    return points
+
+
+def _flatten(value: Any, path: str) -> list[tuple[str, str]]:
+    if isinstance(value, dict):
+        return [item for key, inner in value.items() for item in _flatten(inner, f"{path}.{key}" if path else key)]
+    return [(path, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))]
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[^\w.-]|^\.", "_", name)[:250]

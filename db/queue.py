@@ -1,0 +1,124 @@
+"""What the supervisor does to the queue. Each write is one transaction under its lease."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+
+from quintain.core.work import Json, Receipt
+from quintain.db.campaigns import log, rows
+from quintain.db.database import Database, now, storable
+from quintain.db.leases import Lease
+from quintain.db.schema import ACTIVE, cache, campaigns, cells, metrics, outbox, steps
+
+_STEP = steps.update().where(steps.c.campaign_id == sa.bindparam("of"), steps.c.key == sa.bindparam("at"))
+_CELL = cells.update().where(cells.c.campaign_id == sa.bindparam("of"), cells.c.cell == sa.bindparam("at"))
+
+
+@dataclass
+class Changes:
+    """All that one round of the supervisor has to record."""
+
+    steps: list[tuple[str, str, int, Receipt | str | None]] = field(default_factory=list)
+    """Campaign, key, attempts, and a receipt, an error, or None for a step that will be tried again."""
+    cells: list[tuple[str, int, Json | str]] = field(default_factory=list)
+    """Campaign, cell, and a summary or an error."""
+    campaigns: dict[str, Json] = field(default_factory=dict)
+    logs: list[tuple[str, str, str]] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.steps or self.cells or self.campaigns or self.logs)
+
+
+def cached(database: Database, keys: Iterable[str]) -> dict[str, Receipt]:
+    found = {}
+    pending = iter(keys)
+    while batch := list(itertools.islice(pending, 500)):
+        for row in rows(database, sa.select(cache).where(cache.c.key.in_(batch))):
+            key = row.pop("key")
+            found[key] = Receipt(**row)
+    return found
+
+
+class Queue:
+    def __init__(self, lease: Lease) -> None:
+        self.lease, self.database = lease, lease.database
+        query = sa.select(campaigns.c.id, campaigns.c.state).order_by(campaigns.c.submitted_at)
+        self._active = query.where(campaigns.c.state.in_(ACTIVE), campaigns.c.queue == lease.name)
+
+    def active(self) -> dict[str, str]:
+        """The state of each campaign that should be running, oldest first."""
+        return {row["id"]: row["state"] for row in rows(self.database, self._active)}
+
+    def admit(self, campaign: str) -> tuple[Json, list[Json], list[Json]] | None:
+        """Mark a campaign running, and return it with its steps and cells, unless it has just been cancelled."""
+        start = campaigns.update().where(campaigns.c.id == campaign, campaigns.c.state.in_(ACTIVE))
+        with self.lease.write() as connection:
+            started = start.values(state="running").returning(
+                campaigns.c.id, campaigns.c.priority, campaigns.c.resolved
+            )
+            head = connection.execute(started).mappings().first()
+            if head is None:
+                return None
+            connection.execute(outbox.insert().values(campaign_id=campaign))
+        plan = sa.select(*steps.c["key", "title", "job", "state", "attempts", "outputs", "flawed"])
+        table = sa.select(*cells.c["cell", "summary_key", "state"])
+        return (
+            dict(head),
+            rows(self.database, plan.where(steps.c.campaign_id == campaign).order_by(steps.c.position)),
+            rows(self.database, table.where(cells.c.campaign_id == campaign)),
+        )
+
+    def commit(self, changes: Changes, report: Json | None = None) -> None:
+        """Record results, states and the MLflow outbox together. For the cache, the first commit wins."""
+        with self.lease.write(report) as connection:
+            # Campaign rows first and in one order, as clients lock them, so that PostgreSQL sees no deadlock.
+            for campaign, values in sorted(changes.campaigns.items()):
+                running = campaigns.update().where(campaigns.c.id == campaign, campaigns.c.state == "running")
+                ended = {"finished_at": now()} if "state" in values else {}
+                connection.execute(running.values(**values, **ended))
+            self._commit_steps(connection, changes)
+            for campaign, cell, result in changes.cells:
+                self._commit_cell(connection, campaign, cell, result)
+            for campaign, values in changes.campaigns.items():
+                if "state" in values:
+                    connection.execute(outbox.insert().values(campaign_id=campaign))
+            for campaign, level, message in changes.logs:
+                log(connection, campaign, message, level)
+
+    def _commit_steps(self, connection: sa.Connection, changes: Changes) -> None:
+        updates, results = [], {}
+        for campaign, key, attempts, result in changes.steps:
+            values: dict[str, Any] = dict.fromkeys(("outputs", "flawed", "seconds", "provenance", "error"))
+            if isinstance(result, Receipt):
+                values |= {name: getattr(result, name) for name in ("outputs", "flawed", "seconds", "provenance")}
+                if attempts and not result.flawed:
+                    fields = (each.name for each in dataclasses.fields(result) if each.name != "flawed")
+                    results[key] = {"key": key, **{name: getattr(result, name) for name in fields}}
+            elif result:
+                values["error"] = storable(result)
+            state = "done" if isinstance(result, Receipt) else "failed" if result else "pending"
+            updates.append({"of": campaign, "at": key, "state": state, "attempts": attempts, **values})
+        if results:
+            connection.execute(self.database.insert_new(cache), [results[key] for key in sorted(results)])
+        if updates:
+            connection.execute(_STEP.where(steps.c.state != "done"), updates)
+
+    @staticmethod
+    def _commit_cell(connection: sa.Connection, campaign: str, cell: int, result: Json | str) -> None:
+        if isinstance(result, str):
+            values, found = {"state": "failed", "error": storable(result)}, []
+        else:
+            values, found = (
+                {"state": "done", "warnings": result["warnings"], "curves": result["curves"]},
+                result["metrics"],
+            )
+            values["warnings"] = [storable(warning) for warning in result["warnings"]]  # type: ignore[assignment]
+        if connection.execute(_CELL.where(cells.c.state != "done"), {"of": campaign, "at": cell, **values}).rowcount:
+            place = {"campaign_id": campaign, "cell": cell}
+            if found:
+                connection.execute(metrics.insert(), [{**place, "position": i, **row} for i, row in enumerate(found)])
+            connection.execute(outbox.insert(), place)

@@ -1,0 +1,46 @@
+"""Reading a campaign's results, whole or so far."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from quintain.core.work import Json
+from quintain.db.artifacts import Artifacts
+from quintain.db.campaigns import rows
+from quintain.db.database import Database
+from quintain.db.schema import cells, metrics, steps
+
+
+def cells_of(database: Database, campaign: str) -> list[Json]:
+    """Each cell with its state, warnings, curves and `metrics`."""
+    found = rows(database, sa.select(cells).where(cells.c.campaign_id == campaign).order_by(cells.c.cell))
+    for cell in found:
+        cell["metrics"] = []
+    query = sa.select(*metrics.c["cell", "metric", "value", "low", "high", "n"]).where(
+        metrics.c.campaign_id == campaign
+    )
+    for row in rows(database, query.order_by(metrics.c.cell, metrics.c.position)):
+        found[row.pop("cell")]["metrics"].append(row)
+    return found
+
+
+def metric_rows(database: Database, campaign: str) -> list[Json]:
+    return [
+        {"campaign": campaign, **cell["coordinates"], "knowledge": cell["knowledge"], **metric}
+        for cell in cells_of(database, campaign)
+        for metric in cell["metrics"]
+    ]
+
+
+def shard_tables(database: Database, artifacts: Artifacts, campaign: str, output: str) -> Iterator[pa.Table]:
+    """One named output of every finished shard, each behind its cell's coordinates."""
+    done = sa.select(steps.c.key, steps.c.outputs).where(steps.c.campaign_id == campaign, steps.c.state == "done")
+    outputs = {row["key"]: row["outputs"] for row in rows(database, done)}
+    for cell in cells_of(database, campaign):
+        for key in cell["sample_keys"]:
+            if output in outputs.get(key, ()):
+                table = artifacts.table(outputs[key][output])
+                for index, (name, value) in enumerate({"campaign": campaign, **cell["coordinates"]}.items()):
+                    table = table.add_column(index, name, pa.repeat(value, len(table)))
+                yield table

@@ -1,0 +1,223 @@
+"""The Python client. The command line is a thin layer over it."""
+
+import functools
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from quintain.core.errors import QuintainError
+from quintain.core.work import Json
+from quintain.db import campaigns, leases, queue, results
+from quintain.db.artifacts import Artifacts
+from quintain.db.database import Database
+from quintain.db.schema import ACTIVE
+from quintain.jobs.deployment import Deployment
+from quintain.jobs.document import Document, Source
+from quintain.jobs.executors import InlineExecutor, RayExecutor
+from quintain.jobs.settings import Settings
+from quintain.jobs.shipping import ship
+
+Rows = list[Json]
+Overrides = Mapping[str, Any] | None
+Watcher = Callable[[Json], None] | None
+"""Called with a campaign's status, several times a second."""
+
+_UNSUPERVISED_SECONDS = 60.0
+
+
+class Client:
+    """A workspace and its cluster. Keywords override the environment: `Client(home=..., executor="inline")`."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.settings = Settings.load(**settings)
+        self.database = Database.open(self.settings.db_url)
+        self.cluster = Deployment(self.settings, self.database)
+        self._inline = self.settings.executor == "inline"
+        self._here = InlineExecutor(self.settings, self.database)
+        self._executor = self._here if self._inline else RayExecutor(self.cluster)
+
+    @functools.cached_property
+    def artifacts(self) -> Artifacts:
+        return Artifacts(self.settings.artifacts)
+
+    def plan(self, source: Source, overrides: Overrides = None) -> Json:
+        """Check a campaign and say what it would take, without running anything."""
+        ask = self._executor.ask if self._inline or self.cluster.supervisor() else self._here.runner.plan
+        plan = self._plan(Document.load(source, overrides), ask)
+        found = queue.cached(self.database, (step["key"] for step in plan["steps"]))
+        return {
+            "name": plan["name"],
+            "family": plan["family"],
+            "cells": [
+                {
+                    **cell["coordinates"],
+                    "knowledge": cell["knowledge"],
+                    "cached": cell["summary_key"] in found,
+                }
+                for cell in plan["cells"]
+            ],
+            "steps": len(plan["steps"]),
+            "cached_steps": len(found),
+            "estimated_seconds": sum(s["job"]["needs"]["seconds"] for s in plan["steps"] if s["key"] not in found),
+            "notes": plan["notes"],
+        }
+
+    def submit(self, source: Source, overrides: Overrides = None) -> "Handle":
+        """Queue a campaign and return at once. With no cluster up, a local one runs until the queue is empty."""
+        if self._inline:
+            raise QuintainError("The inline executor runs only while you wait. Use `run`, or the Ray executor.")
+        document = Document.load(source, overrides)
+        with self.cluster.session():
+            return self._enqueue(document)
+
+    def run(self, source: Source, overrides: Overrides = None, watch: Watcher = None) -> "Handle":
+        """Run a campaign to its end. An interrupt cancels it; what had finished is kept."""
+        document = Document.load(source, overrides)
+        with self.cluster.session():
+            handle = self._enqueue(document)
+            self._see_through(handle.id, watch)
+        return handle
+
+    def resume(self, campaign: str, watch: Watcher = None) -> "Handle":
+        """Continue a cancelled, failed or stranded campaign. Only the inline executor waits for its end."""
+        status = self.status(campaign)
+        campaign = status["id"]
+        if status["state"] != "done":
+            with self.cluster.session():
+                self._executor.prepare()
+                if self._inline or status["state"] not in ACTIVE or status["queue"] != leases.CLUSTER:
+                    campaigns.resume(self.database, campaign, self._executor.queue(campaign))
+                if self._inline:
+                    self._see_through(campaign, watch)
+        return Handle(self, campaign)
+
+    def wait(self, campaign: str, timeout: float | None = None, watch: Watcher = None) -> Json:
+        """The campaign's status once it is done, failed or cancelled."""
+        for status in self._following(campaign, timeout):
+            if watch:
+                watch(status)
+            if status["state"] in ACTIVE:
+                time.sleep(0.1)
+        return status
+
+    def cancel(self, campaign: str) -> Json:
+        campaigns.cancel(self.database, self._id(campaign))
+        return self.status(campaign)
+
+    def status(self, campaign: str) -> Json:
+        [status] = campaigns.statuses(self.database, campaign) or campaigns.statuses(self.database, self._id(campaign))
+        return status
+
+    def list(self, active: bool = False, limit: int | None = None) -> pa.Table:
+        """Campaigns, newest first."""
+        return pa.Table.from_pylist(campaigns.statuses(self.database, active=active, limit=limit))
+
+    def logs(self, campaign: str, after: int = 0) -> pa.Table:
+        return pa.Table.from_pylist(campaigns.messages(self.database, self._id(campaign), after))
+
+    def results(self, campaign: str, samples: bool = False) -> pa.Table:
+        """The metrics of the cells that have finished, or the per-sample rows of the shards that have."""
+        if samples:
+            tables = [*results.shard_tables(self.database, self.artifacts, self._id(campaign), "samples")]
+            return pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})
+        return pa.Table.from_pylist(results.metric_rows(self.database, self._id(campaign)))
+
+    def examples(self, campaign: str) -> Iterator[pa.Table]:
+        """The adversarial examples that the judge saw, a shard at a time, since they may not fit in memory."""
+        return results.shard_tables(self.database, self.artifacts, self._id(campaign), "examples")
+
+    def cells(self, campaign: str) -> Rows:
+        """Each cell's coordinates, state, settings, metrics, curves, warnings and error."""
+        return results.cells_of(self.database, self._id(campaign))
+
+    @staticmethod
+    def methods(name: str | None = None) -> Rows:
+        """Everything registered, with its settings and citation."""
+        from quintain.jobs.catalogue import catalogue
+
+        return catalogue(name)
+
+    def _id(self, campaign: str) -> str:
+        return campaigns.find(self.database, campaign)
+
+    def _enqueue(self, document: Document) -> "Handle":
+        plan, campaign = self._plan(document, self._executor.ask), campaigns.new_id()
+        campaigns.enqueue(self.database, campaign, plan, self._executor.queue(campaign))
+        return Handle(self, campaign)
+
+    def _plan(self, document: Document, ask: Callable[[Json], Json]) -> Json:
+        """Ask a planner, shipping the files it wants, until it gives a plan."""
+        files: dict[str, dict[str, str]] = {}
+        while "wanted" in (reply := ask({"document": document.content, "files": files})):
+            files |= {request: ship(request, document.folder, self.artifacts) for request in reply["wanted"]}
+        if "error" in reply:
+            raise QuintainError(f"{document.origin}: {reply['error']}")
+        return dict(reply["plan"])
+
+    def _following(self, campaign: str, timeout: float | None) -> Iterator[Json]:
+        """The campaign's status, again and again, ending with its last."""
+        campaign = self._id(campaign)
+        start = supervised = time.monotonic()
+        while (status := self.status(campaign))["state"] in ACTIVE:
+            supervised = time.monotonic() if status["supervised"] else supervised
+            if time.monotonic() - supervised > _UNSUPERVISED_SECONDS:
+                raise QuintainError(f"Nothing is running {campaign}. Continue it with `quintain resume {campaign}`.")
+            if timeout is not None and time.monotonic() - start > timeout:
+                raise TimeoutError(f"{campaign} is still {status['state']} after {timeout:g} s.")
+            yield status
+        yield status
+
+    def _see_through(self, campaign: str, watch: Watcher) -> None:
+        try:
+            with self._executor.driving(campaign) as turn:
+                for status in self._following(campaign, None):
+                    if watch:
+                        watch(status)
+                    if status["state"] in ACTIVE:
+                        turn()
+        except KeyboardInterrupt:
+            campaigns.cancel(self.database, campaign)
+            raise
+
+
+class Handle:
+    """A submitted campaign. `await handle` gives its metrics."""
+
+    def __init__(self, client: Client, campaign: str) -> None:
+        self.client, self.id = client, campaign
+
+    def __repr__(self) -> str:
+        return f"Handle({self.id!r})"
+
+    def status(self) -> Json:
+        return self.client.status(self.id)
+
+    def wait(self, timeout: float | None = None) -> Json:
+        return self.client.wait(self.id, timeout)
+
+    def cancel(self) -> Json:
+        return self.client.cancel(self.id)
+
+    def resume(self) -> "Handle":
+        return self.client.resume(self.id)
+
+    def logs(self) -> pa.Table:
+        return self.client.logs(self.id)
+
+    def results(self, samples: bool = False) -> pa.Table:
+        return self.client.results(self.id, samples)
+
+    def __await__(self) -> Generator[Any, None, pa.Table]:
+        return self._finished().__await__()
+
+    async def _finished(self) -> pa.Table:
+        import asyncio
+
+        following = self.client._following(self.id, None)
+        while (state := (await asyncio.to_thread(next, following))["state"]) in ACTIVE:
+            await asyncio.sleep(0.1)
+        if state != "done":
+            raise QuintainError(f"{self.id} ended as {state}. Its logs say why, and `results` has what finished.")
+        return await asyncio.to_thread(self.results)

@@ -1,0 +1,94 @@
+"""Reading a campaign file, and overriding its keys."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from quintain.core.errors import QuintainError, suggest
+from quintain.core.work import Json
+
+MAX_BYTES = 2**20
+MAX_VALUES = 100_000
+MAX_DEPTH = 32
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Document:
+    content: Json
+    origin: str
+    """What errors call it."""
+    folder: Path
+    """What its paths are relative to."""
+
+    @classmethod
+    def load(cls, source: Source, overrides: Mapping[str, Any] | None = None) -> "Document":
+        """From a file, or from a mapping whose paths are relative to the working directory."""
+        if isinstance(source, Mapping):
+            content, origin, folder, name = source, "campaign", Path.cwd(), "campaign"
+        else:
+            path = Path(source).expanduser()
+            try:
+                if path.stat().st_size > MAX_BYTES:
+                    raise QuintainError(f"{path} is larger than a campaign file may be ({MAX_BYTES:,} bytes).")
+                content = read_yaml(path.read_bytes(), str(path))
+            except OSError as error:
+                raise QuintainError(f"Cannot read {path}: {error.strerror}.") from error
+            origin, folder, name = str(path), path.absolute().parent, path.stem
+        if not isinstance(content, Mapping):
+            raise QuintainError(f"{origin} should hold keys such as `family`, `data` and `victims`.")
+        plain = _plain({"name": name, **content}, origin, [MAX_VALUES])
+        for key, value in (overrides or {}).items():
+            _override(plain, key.split("."), _plain(value, key, [MAX_VALUES]), key)
+        if isinstance(plain["name"], int | float):
+            plain["name"] = str(plain["name"])
+        return cls(plain, origin, folder)
+
+
+def read_yaml(text: bytes | str, origin: str) -> Any:
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except RecursionError:
+        raise QuintainError(f"{origin} is nested more than {MAX_DEPTH} levels deep.") from None
+    except (YAMLError, ValueError) as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f", line {mark.line + 1}" if mark else ""
+        raise QuintainError(f"{origin}{place} is not valid YAML: {getattr(error, 'problem', None) or error}") from error
+
+
+def _plain(value: Any, origin: str, room: list[int], depth: int = 0) -> Any:
+    """A copy made of JSON's types. YAML's aliases can make a small file vast, so the values are counted."""
+    room[0] -= 1
+    if room[0] < 0 or depth > MAX_DEPTH:
+        raise QuintainError(f"{origin} has more than {MAX_VALUES:,} values, or more than {MAX_DEPTH} levels.")
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, origin, room, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, origin, room, depth + 1) for item in value]
+    if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return str(value)
+
+
+def _override(node: Any, path: list[str], value: Any, key: str) -> Any:
+    """Set a dotted key. In a list, a step of the path is an entry's label, name or position."""
+    if not path:
+        return value
+    step, *rest = path
+    if isinstance(node, list):
+        titles = [entry.get("label", entry.get("name")) if isinstance(entry, dict) else entry for entry in node]
+        found = [index for index, title in enumerate(titles) if step in (title, str(index))]
+        if not found:
+            raise QuintainError(f"Cannot set {key}: no entry is called '{step}'. {suggest(step, map(str, titles))}")
+        for index in found:
+            node[index] = _override(node[index], rest, value, key)
+        return node
+    node = node if isinstance(node, dict) else {"name": node} if isinstance(node, str) else {}
+    node[step] = _override(node.get(step), rest, value, key)
+    return node

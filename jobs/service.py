@@ -1,0 +1,135 @@
+"""The supervisor as a service on Ray. `main` holds a local cluster or attaches to a remote one."""
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from quintain.cluster import local
+from quintain.core.errors import redact
+from quintain.db import campaigns, requests
+from quintain.db.database import Database, Unavailable
+from quintain.db.leases import CLUSTER, Lease
+from quintain.db.mirror import QUIET, Mirror
+from quintain.jobs.deployment import holder_of, local_owner
+from quintain.jobs.outfit import Outfit
+from quintain.jobs.settings import Settings
+from quintain.jobs.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from quintain.cluster.pool import RayPool
+
+_PLANNING_SECONDS = 300.0
+
+
+def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event) -> None:
+    database = Database.open(settings.db_url)
+    while not (lease := Lease.take(database, CLUSTER, owner)):
+        if stop.wait(0.5):
+            return
+    over = threading.Event()
+    mirror = Mirror(database, settings.mlflow_uri, settings.home)
+    threading.Thread(target=mirror.follow, args=(over,), daemon=True).start()
+    threading.Thread(target=_answer_requests, args=(database, pool, over), daemon=True).start()
+    try:
+        supervisor = Supervisor(lease, pool, settings.attempts)
+        while not stop.is_set():
+            supervisor.tick()
+    finally:
+        over.set()
+        lease.release()
+
+
+def _answer_requests(database: Database, pool: "RayPool", over: threading.Event) -> None:
+    while not over.is_set():
+        with contextlib.suppress(Unavailable):
+            if request := requests.oldest(database):
+                reply = pool.plan(request[1], _PLANNING_SECONDS)
+                if "plan" in reply and (refusal := pool.refusal(reply["plan"]["resolved"][0]["execution"])):
+                    reply = {"error": f"execution: {refusal}"}
+                requests.answer(database, request[0], {"error": redact(reply["error"])} if "error" in reply else reply)
+                continue
+        over.wait(0.04)
+
+
+def start(settings: Settings, owner: str) -> Any:
+    """Start the supervisor on the Ray cluster that this process is connected to."""
+    from quintain.cluster import resident
+
+    serving = functools.partial(serve, settings, owner)
+    return resident.start(_name(settings), serving, Outfit.of(settings), settings.gpu_share)
+
+
+def _name(settings: Settings) -> str:
+    return f"supervisor-{settings.store_id}"
+
+
+def hold(settings: Settings) -> None:
+    holder = holder_of(settings)
+    holder.detach_lock()
+    scratch = tempfile.mkdtemp(prefix="quintain-", dir="/tmp")  # TMPDIR may be too long for a socket's path.
+    holder.record(scratch)
+    try:
+        os.environ.update(QUIET)
+        local.isolate(holder.folder / "token")
+        local.start(scratch, settings.workers)
+        holder.record(scratch)
+        _keep(settings, scratch)
+    finally:
+        holder.record(scratch)
+        holder.sweep()
+
+
+def _keep(settings: Settings, scratch: str) -> None:
+    from quintain.cluster import resident
+
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    holder, database = holder_of(settings), Database.open(settings.db_url)
+    vital = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
+    actor = start(settings, local_owner(settings))
+    recorded = 0.0
+    while not stop.wait(0.1):
+        if any(process.status() == psutil.STATUS_ZOMBIE for process in vital):
+            raise SystemExit("Ray has died.")
+        if time.monotonic() - recorded > 5:
+            recorded = time.monotonic()
+            holder.record(scratch)
+        if holder.pin.exists():
+            if not holder.ready.exists():
+                resident.warm(actor)
+                holder.ready.touch()
+            continue
+        with holder.vacancy() as vacant, contextlib.suppress(Unavailable):
+            if vacant and not any(row["queue"] == CLUSTER for row in campaigns.statuses(database, active=True)):
+                break
+    resident.end(_name(settings))
+
+
+def attach(settings: Settings, up: bool) -> None:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    import ray
+
+    from quintain.cluster import resident
+
+    ray.init(address=settings.ray_address, namespace=resident.NAMESPACE, logging_level="ERROR", log_to_driver=False)
+    if up:
+        head = min(node["NodeID"] for node in ray.nodes() if "node:__internal_head__" in node["Resources"])
+        resident.warm(start(settings, f"ray:{head[:12]}"))
+    else:
+        resident.end(_name(settings))
+
+
+def main() -> None:
+    settings = Settings.load()
+    if sys.argv[1] == "hold":
+        hold(settings)
+        os._exit(0)  # Ray's exit handlers would wait for processes that are already gone.
+    attach(settings, up=sys.argv[1] == "attach")
