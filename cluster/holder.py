@@ -5,17 +5,21 @@ and its tenants, so a killed process leaves nothing stale.
 """
 
 import contextlib
+import ctypes
 import fcntl
 import json
 import os
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Holder:
@@ -63,15 +67,17 @@ class Holder:
                     command,
                     env=environment,
                     cwd=self.folder,
-                    stdin=lock,  # Popen closes other descriptors; `detach_lock` moves this one aside.
+                    stdin=lock,  # Popen closes other descriptors; `move_in` moves this one aside.
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
                 )
 
     @staticmethod
-    def detach_lock() -> None:
-        """In the holder: keep the lock, but out of the reach of child processes that might outlive it."""
+    def move_in() -> None:
+        """In the holder: keep the lock out of its children's reach, and adopt their orphans so as to reap them."""
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         os.dup(0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
@@ -105,6 +111,8 @@ class Holder:
         for process in doomed:
             with contextlib.suppress(psutil.Error):
                 process.kill()
+        if state.get("pid") == os.getpid():
+            psutil.wait_procs(list(doomed), timeout=5)
         if state:
             shutil.rmtree(state["scratch"], ignore_errors=True)
         for path in (self.ready, self.folder / "state.json"):

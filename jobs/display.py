@@ -137,7 +137,7 @@ def watching() -> Iterator[Callable[[Json], None]]:
 
         def watch(status: Json) -> None:
             nonlocal printed
-            line = f"{status['id']} {status['name']}: {status['progress']:.0%}, {status['steps_done']}/{status['steps']} steps"
+            line = "{id} {name}: {progress:.0%}, {steps_done}/{steps} steps".format_map(status)
             line += f", ETA {duration(status['eta'])}" if status["eta"] else ""
             bar.update(task, description=line, total=1, completed=status["progress"])
             if not screen.is_terminal and time.monotonic() - printed > 10:

@@ -73,7 +73,7 @@ def _name(settings: Settings) -> str:
 
 def hold(settings: Settings) -> None:
     holder = holder_of(settings)
-    holder.detach_lock()
+    holder.move_in()
     scratch = tempfile.mkdtemp(prefix="quintain-", dir="/tmp")  # TMPDIR may be too long for a socket's path.
     holder.record(scratch)
     try:
