@@ -1,5 +1,6 @@
 """Starting Ray on this machine so that it listens on loopback only and contacts nobody."""
 
+import logging
 import os
 import secrets
 from pathlib import Path
@@ -37,7 +38,7 @@ def start(scratch: str, workers: int | None) -> None:
         include_dashboard=False,
         num_cpus=workers,
         object_store_memory=2**30,
-        logging_level="WARNING",
+        logging_level=logging.WARNING,
         _temp_dir=scratch,
         _system_config={"max_direct_call_object_size": 2**21},
     )

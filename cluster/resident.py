@@ -1,5 +1,6 @@
 """The detached actor in which the supervisor lives, and how to find, start and end it."""
 
+import functools
 import threading
 import traceback
 from collections.abc import Callable
@@ -21,7 +22,7 @@ Serve = Callable[[RayPool, threading.Event], None]
 class Resident:
     def __init__(self, serve: Serve, make_runner: MakeRunner, gpu_share: float) -> None:
         handle = ray.get_runtime_context().current_actor
-        self._new_pool = lambda: RayPool(make_runner, handle, gpu_share)
+        self._new_pool = functools.partial(RayPool, make_runner, handle, gpu_share)
         self._pool = self._new_pool()
         self._pool.warm(fully=False)
         self._stop = threading.Event()

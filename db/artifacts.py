@@ -9,7 +9,7 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 from pyarrow import fs
 
@@ -23,9 +23,10 @@ class Artifacts:
     def __init__(self, uri: str) -> None:
         self.shown = redact(uri)
         try:
-            self._fs, self._root = fs.FileSystem.from_uri(uri) if "://" in uri else (fs.LocalFileSystem(), uri)
+            located: tuple[Any, str] = fs.FileSystem.from_uri(uri) if "://" in uri else (fs.LocalFileSystem(), uri)
         except (OSError, ValueError) as error:
             raise QuintainError(redact(f"Cannot open QUINTAIN_ARTIFACTS: {error}")) from None
+        self._fs, self._root = located
         self._local = isinstance(self._fs, fs.LocalFileSystem)
 
     def put(self, content: "pa.Table | bytes") -> str:
@@ -40,7 +41,7 @@ class Artifacts:
 
     def put_file(self, file: IO[bytes], suffix: str = "") -> str:
         file.seek(0)
-        name = hashlib.file_digest(file, "sha256").hexdigest() + suffix  # type: ignore[arg-type]
+        name: str = hashlib.file_digest(file, "sha256").hexdigest() + suffix  # type: ignore[call-overload]
         if not self._exists(self._path(name)):
             file.seek(0)
             with self._writing(self._path(name)) as target:

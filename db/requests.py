@@ -21,7 +21,8 @@ def ask(database: Database, question: Json) -> str:
 
 def reply_to(database: Database, request: str) -> Json | None:
     with database.read() as connection:
-        return connection.scalar(sa.select(requests.c.reply).where(requests.c.id == request))
+        reply: Json | None = connection.scalar(sa.select(requests.c.reply).where(requests.c.id == request))
+    return reply
 
 
 def withdraw(database: Database, request: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 import signal
 import sys
@@ -119,7 +120,9 @@ def attach(settings: Settings, up: bool) -> None:
 
     from quintain.cluster import resident
 
-    ray.init(address=settings.ray_address, namespace=resident.NAMESPACE, logging_level="ERROR", log_to_driver=False)
+    ray.init(
+        address=settings.ray_address, namespace=resident.NAMESPACE, logging_level=logging.ERROR, log_to_driver=False
+    )
     if up:
         head = min(node["NodeID"] for node in ray.nodes() if "node:__internal_head__" in node["Resources"])
         resident.warm(start(settings, f"ray:{head[:12]}"))

@@ -12,6 +12,7 @@ from quintain.core.steps import Needs, Ref
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.checks import Check
 from quintain.tasks.blackbox.defense import Defense
+from quintain.tasks.blackbox.defenses.none import Undefended
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.shard import Shard
 from quintain.tasks.blackbox.summary import Summarise, WorstCase
@@ -31,7 +32,7 @@ class Blackbox(Campaign, family="blackbox"):
     victims: Annotated[tuple[Victim, ...], OneOrMore] = Field(min_length=1)
     threat: Annotated[tuple[Threat, ...], OneOrMore] = Field(min_length=1)
     attacks: Annotated[tuple[Attack, ...], OneOrMore] = Field(min_length=1)
-    defenses: Annotated[tuple[Defense, ...], OneOrMore] = Field("none", min_length=1)  # type: ignore[assignment]
+    defenses: Annotated[tuple[Defense, ...], OneOrMore] = Field((Undefended(),), min_length=1)
     shard: int | None = Field(None, ge=1, le=4096)
     """Images per step. By default 32, or 8 for a large model."""
 

@@ -28,4 +28,4 @@ def loss_of(kind: Loss, scores: Array, classes: Array, targeted: bool) -> Array:
         own = own - others.max(axis=1)
     if kind == "scale-free":
         own = own / np.maximum(scores.max(axis=1) - scores.min(axis=1), 1e-300)
-    return -own if targeted else own  # type: ignore[no-any-return]
+    return -own if targeted else own

@@ -44,7 +44,7 @@ class Threat(Spec):
         """From `image` to each row of `x` (N, C, H, W)."""
         delta = x - image
         if self.norm == "l0":
-            return np.count_nonzero(delta.any(axis=1).reshape(len(x), -1), axis=1).astype(float)
+            return np.asarray(delta.any(axis=1).sum(axis=(1, 2)), float)
         flat = delta.reshape(len(x), -1)
         return np.abs(flat).max(axis=1) if self.norm == "linf" else np.linalg.norm(flat, axis=1)  # type: ignore[no-any-return]
 
@@ -56,6 +56,6 @@ class Threat(Spec):
     def project(self, x: Array, image: Array) -> Array:
         """The rows of `x`, brought inside the L∞ or L2 ball around `image` and inside the pixel range."""
         if self.norm == "linf":
-            return np.clip(x, np.maximum(image - self.eps, 0), np.minimum(image + self.eps, 1))  # type: ignore[no-any-return]
+            return np.clip(x, np.maximum(image - self.eps, 0), np.minimum(image + self.eps, 1))
         scale = np.minimum(1, self.eps / np.maximum(self.distance(x, image), 1e-12))
         return np.clip(image + (x - image) * scale[:, None, None, None], 0, 1)  # type: ignore[no-any-return]

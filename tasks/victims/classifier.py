@@ -56,7 +56,7 @@ class Classifier:
     def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
         """Arguments: `output`, the module's form of answer, and `original`, to bypass the fused copy."""
         fused = seeds is None and not arguments.get("original")
-        x = torch.from_numpy(np.require(inputs, np.float32, "CW")).to(self.device)
+        x = torch.from_numpy(np.require(inputs, np.float32, ["C", "W"])).to(self.device)
         if fused and self._to_fuse:
             self._to_fuse = False
             try:

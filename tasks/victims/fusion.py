@@ -84,4 +84,4 @@ def _rewrite(traced: fx.GraphModule) -> nn.Module:
             source.target, node.target = node.target, source.target
     traced.delete_all_unused_submodules()
     traced.recompile()
-    return traced.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return traced.to(memory_format=torch.channels_last)

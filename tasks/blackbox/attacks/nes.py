@@ -37,6 +37,8 @@ class Nes(ScoreAttack, name="nes"):
             # The slopes' scale is dropped, since SAT shrinks it below what float32 holds.
             slopes = (slopes / max(np.abs(slopes).max(), 1e-300)).astype(np.float32)
             velocity = self.momentum * velocity + np.tensordot(slopes, noise, 1)
-            direction = np.sign(velocity) if threat.norm == "linf" else velocity / max(np.linalg.norm(velocity), 1e-12)
+            direction = (
+                np.sign(velocity) if threat.norm == "linf" else velocity / max(float(np.linalg.norm(velocity)), 1e-12)
+            )
             x = threat.project(x - self.step * threat.eps * direction, image)
             yield x
