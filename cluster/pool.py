@@ -47,8 +47,8 @@ class RayPool:
         self._survey()
 
     def warm(self, fully: bool) -> list[Any]:
-        """Start the planner and the hosts of this node, so that a first campaign finds torch imported."""
-        calls = [self._planning_host().warm.remote(fully)]
+        """Start this node's hosts, and if `fully` the planner and task workers, so that they have torch imported."""
+        calls = [self._planning_host().warm.remote(True)] if fully else []
         if node := self._placement.nodes.get(ray.get_runtime_context().get_node_id()):
             berths = ([berth for berth in node.berths if berth.gpu_share] or node.berths)[: 8 if fully else 2]
             calls += [self._host(berth).warm.remote() for berth in berths]

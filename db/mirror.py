@@ -32,6 +32,7 @@ QUIET = {
 }
 """The environment in which MLflow contacts nothing but its store."""
 
+_POLL_SECONDS = 0.2
 _STATUS = {"done": "FINISHED", "failed": "FAILED", "cancelled": "KILLED"}
 
 
@@ -64,10 +65,10 @@ class Mirror:
         """Drain the outbox until told to stop, backing off while MLflow is down."""
         with contextlib.suppress(Exception):  # Creating a store takes seconds; any error recurs in `drain`.
             self.client.get_experiment_by_name("quintain")
-        pause = 0.05
+        pause = _POLL_SECONDS
         while not stop.wait(pause):
             try:
-                pause = 0.05 if self.drain() is None else min(30, max(1, 2 * pause))
+                pause = _POLL_SECONDS if self.drain() is None else min(30, max(1, 2 * pause))
             except (Unavailable, LeaseLost):
                 pause = 1
 

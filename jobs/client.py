@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -15,7 +15,7 @@ from quintain.db.database import Database
 from quintain.db.schema import ACTIVE
 from quintain.jobs.deployment import Deployment
 from quintain.jobs.document import Document, Source
-from quintain.jobs.executors import InlineExecutor, RayExecutor
+from quintain.jobs.executors import Executor, InlineExecutor, RayExecutor
 from quintain.jobs.settings import Settings
 from quintain.jobs.shipping import ship
 
@@ -36,7 +36,7 @@ class Client:
         self.cluster = Deployment(self.settings, self.database)
         self._inline = self.settings.executor == "inline"
         self._here = InlineExecutor(self.settings, self.database)
-        self._executor = self._here if self._inline else RayExecutor(self.cluster)
+        self._executor: Executor = self._here if self._inline else RayExecutor(self.cluster)
 
     @functools.cached_property
     def artifacts(self) -> Artifacts:
@@ -44,9 +44,8 @@ class Client:
 
     def plan(self, source: Source, overrides: Overrides = None) -> Json:
         """Check a campaign and say what it would take, without running anything."""
-        ask = self._executor.ask if self._inline or self.cluster.supervisor() else self._here.runner.plan
-        plan = self._plan(Document.load(source, overrides), ask)
-        found = queue.cached(self.database, (step["key"] for step in plan["steps"]))
+        plan = self._plan(source, overrides, start=False)
+        found = self._cached(plan)
         return {
             "name": plan["name"],
             "family": plan["family"],
@@ -68,16 +67,17 @@ class Client:
         """Queue a campaign and return at once. With no cluster up, a local one runs until the queue is empty."""
         if self._inline:
             raise QuintainError("The inline executor runs only while you wait. Use `run`, or the Ray executor.")
-        document = Document.load(source, overrides)
         with self.cluster.session():
-            return self._enqueue(document)
+            return self._enqueue(self._plan(source, overrides), self._executor)
 
     def run(self, source: Source, overrides: Overrides = None, watch: Watcher = None) -> "Handle":
         """Run a campaign to its end. An interrupt cancels it; what had finished is kept."""
-        document = Document.load(source, overrides)
         with self.cluster.session():
-            handle = self._enqueue(document)
-            self._see_through(handle.id, watch)
+            plan = self._plan(source, overrides)
+            needless = self.cluster.absent() and len(self._cached(plan)) == len(plan["steps"])
+            executor = self._here if needless else self._executor  # Reading the cache needs no cluster.
+            handle = self._enqueue(plan, executor)
+            self._see_through(handle.id, executor, watch)
         return handle
 
     def resume(self, campaign: str, watch: Watcher = None) -> "Handle":
@@ -90,7 +90,7 @@ class Client:
                 if self._inline or status["state"] not in ACTIVE or status["queue"] != leases.CLUSTER:
                     campaigns.resume(self.database, campaign, self._executor.queue(campaign))
                 if self._inline:
-                    self._see_through(campaign, watch)
+                    self._see_through(campaign, self._executor, watch)
         return Handle(self, campaign)
 
     def wait(self, campaign: str, timeout: float | None = None, watch: Watcher = None) -> Json:
@@ -142,13 +142,26 @@ class Client:
     def _id(self, campaign: str) -> str:
         return campaigns.find(self.database, campaign)
 
-    def _enqueue(self, document: Document) -> "Handle":
-        plan, campaign = self._plan(document, self._executor.ask), campaigns.new_id()
-        campaigns.enqueue(self.database, campaign, plan, self._executor.queue(campaign))
+    def _cached(self, plan: Json) -> Collection[str]:
+        return queue.cached(self.database, (step["key"] for step in plan["steps"]))
+
+    def _enqueue(self, plan: Json, executor: Executor) -> "Handle":
+        executor.prepare()
+        if refusal := executor.refusal(plan["resolved"][0]["execution"]):
+            raise QuintainError(f"execution: {refusal}")
+        campaign = campaigns.new_id()
+        campaigns.enqueue(self.database, campaign, plan, executor.queue(campaign))
         return Handle(self, campaign)
 
-    def _plan(self, document: Document, ask: Callable[[Json], Json]) -> Json:
-        """Ask a planner, shipping the files it wants, until it gives a plan."""
+    def _plan(self, source: Source, overrides: Overrides, start: bool = True) -> Json:
+        """Ask a planner, shipping the files it wants, until it gives a plan.
+
+        The supervisor's planner has torch loaded already. Without one this process plans, so that a mistake
+        is reported before anything starts.
+        """
+        document = Document.load(source, overrides)
+        here = self._inline or self.cluster.absent() or not (start or self.cluster.supervisor())
+        ask = (self._here if here else self._executor).ask
         files: dict[str, dict[str, str]] = {}
         while "wanted" in (reply := ask({"document": document.content, "files": files})):
             files |= {request: ship(request, document.folder, self.artifacts) for request in reply["wanted"]}
@@ -169,9 +182,9 @@ class Client:
             yield status
         yield status
 
-    def _see_through(self, campaign: str, watch: Watcher) -> None:
+    def _see_through(self, campaign: str, executor: Executor, watch: Watcher) -> None:
         try:
-            with self._executor.driving(campaign) as turn:
+            with executor.driving(campaign) as turn:
                 for status in self._following(campaign, None):
                     if watch:
                         watch(status)

@@ -45,6 +45,10 @@ class Deployment:
             return None
         return found if found and found["report"] else None
 
+    def absent(self) -> bool:
+        """Whether running anything would mean starting a local cluster."""
+        return not (self.settings.ray_address or self.holder.alive() or self.supervisor())
+
     def ensure(self) -> Json | None:
         """The supervisor, or None while one is starting. Call it again and again while waiting on one."""
         if found := self.supervisor():

@@ -47,13 +47,17 @@ class RayExecutor:
         finally:
             requests.withdraw(self._database, request)
 
+    def refusal(self, execution: Json) -> str | None:
+        """Why no node could run a campaign placed like this."""
+        return self.ask({"execution": execution})["refusal"]  # type: ignore[no-any-return]
+
     @contextlib.contextmanager
     def driving(self, campaign: str) -> Iterator[Callable[[], None]]:
         """Yields what to call between looks at the running campaign."""
 
         def turn() -> None:
             self._cluster.ensure()
-            time.sleep(0.15)
+            time.sleep(0.2)
 
         yield turn
         _await_mirror(self._database, self._cluster.settings, campaign)
@@ -76,9 +80,10 @@ class InlineExecutor:
         """Nothing has to start."""
 
     def ask(self, question: Json) -> Json:
-        reply = self.runner.plan(question)
-        refusal = "plan" in reply and InlinePool(self.runner).refusal(reply["plan"]["resolved"][0]["execution"])
-        return {"error": f"execution: {refusal}"} if refusal else reply
+        return self.runner.plan(question)
+
+    def refusal(self, execution: Json) -> str | None:
+        return InlinePool(self.runner).refusal(execution)
 
     @contextlib.contextmanager
     def driving(self, campaign: str) -> Iterator[Callable[[], None]]:
@@ -97,6 +102,9 @@ class InlineExecutor:
         mirror.import_mlflow()
         threading.Thread(target=sender.drain, daemon=True).start()
         _await_mirror(self._database, self._settings, campaign)
+
+
+Executor = RayExecutor | InlineExecutor
 
 
 def _await_mirror(database: Database, settings: Settings, campaign: str) -> None:

@@ -78,6 +78,8 @@ def _plan(content: Json, shipment: Shipment, fetcher: Fetcher, origins: dict[str
     steps = _Steps(fetcher)
     cells = [(cell, swept) for campaign, swept in campaigns for cell in campaign.expand(steps)]
     first = campaigns[0][0]
+    if any((c.name, c.priority, c.execution) != (first.name, first.priority, first.execution) for c, _ in campaigns):
+        raise QuintainError("`name`, `priority` and `execution` cannot be swept.")
     inputs = {request: stored["manifest"] for request, stored in shipment.stored.items()}
     return {
         "name": first.name,

@@ -49,15 +49,19 @@ def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event
 
 
 def _answer_requests(database: Database, pool: "RayPool", over: threading.Event) -> None:
+    answered = 0.0
     while not over.is_set():
         with contextlib.suppress(Unavailable):
             if request := requests.oldest(database):
-                reply = pool.plan(request[1], _PLANNING_SECONDS)
-                if "plan" in reply and (refusal := pool.refusal(reply["plan"]["resolved"][0]["execution"])):
-                    reply = {"error": f"execution: {refusal}"}
-                requests.answer(database, request[0], {"error": redact(reply["error"])} if "error" in reply else reply)
+                asked, question = request
+                if "execution" in question:
+                    reply = {"refusal": pool.refusal(question["execution"])}
+                else:
+                    reply = pool.plan(question, _PLANNING_SECONDS)
+                requests.answer(database, asked, {"error": redact(reply["error"])} if "error" in reply else reply)
+                answered = time.monotonic()
                 continue
-        over.wait(0.04)
+        over.wait(0.02 if time.monotonic() - answered < 2 else 0.1)  # A client that shipped files asks again.
 
 
 def start(settings: Settings, owner: str) -> Any:

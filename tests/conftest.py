@@ -1,14 +1,17 @@
 import io
 import os
 import textwrap
+import uuid
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import sqlalchemy as sa
 from hypothesis import settings
 from PIL import Image
 
+from quintain.db.database import Database
 from quintain.jobs import Client
 
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
@@ -112,3 +115,31 @@ def evaluate(client, campaign):
         return handle.results(samples=True).drop_columns("campaign").to_pylist(), metrics
 
     return run
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """The URL of a throw-away server. `.ci/run` provides one; without it the PostgreSQL tests are skipped."""
+    url = os.environ.get("TEST_POSTGRES_URL")
+    if not url:
+        assert not os.environ.get("CI"), "CI must test PostgreSQL"
+        pytest.skip("TEST_POSTGRES_URL is not set")
+    return sa.make_url(url)
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def db_url(request, tmp_path):
+    """An empty database of each kind."""
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/quintain.db"
+    server, name = request.getfixturevalue("postgres"), f"test_{uuid.uuid4().hex}"
+    with sa.create_engine(server, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool).connect() as connection:
+        connection.exec_driver_sql(f"CREATE DATABASE {name}")
+    return server.set(database=name).render_as_string(hide_password=False)
+
+
+@pytest.fixture
+def database(db_url):
+    opened = Database.open(db_url)
+    yield opened
+    opened.engine.dispose()

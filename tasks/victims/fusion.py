@@ -60,6 +60,20 @@ def _state(module: nn.Module) -> list[Any]:
     return [random_state(), attributes, [buffer.double().sum().item() for buffer in module.buffers()]]
 
 
+class _Halve(nn.Module):
+    """2×2 max-pooling that does not also work out where each maximum was, as torch's does."""
+
+    def __init__(self, pool: nn.MaxPool2d) -> None:
+        super().__init__()
+        self.pool = pool
+
+    def forward(self, x: Tensor) -> Any:
+        if x.shape[-1] % 2 or x.shape[-2] % 2 or x.is_cuda:
+            return self.pool(x)
+        rows = torch.maximum(x[..., ::2, :], x[..., 1::2, :])
+        return torch.maximum(rows[..., ::2], rows[..., 1::2])
+
+
 def _rewrite(traced: fx.GraphModule) -> nn.Module:
     def layer(node: Any) -> Any:
         return traced.get_submodule(node.target) if getattr(node, "op", "") == "call_module" else None
@@ -82,6 +96,10 @@ def _rewrite(traced: fx.GraphModule) -> nn.Module:
                 traced.graph.erase_node(node)
         elif type(layer(node)) is nn.MaxPool2d and type(layer(source)) is nn.ReLU and only_input(source):
             source.target, node.target = node.target, source.target
+    for name, pool in list(traced.named_modules()):
+        plain = type(pool) is nn.MaxPool2d and (pool.padding, pool.dilation, pool.return_indices) == (0, 1, False)
+        if plain and pool.kernel_size == pool.stride in (2, (2, 2)):
+            traced.set_submodule(name, _Halve(pool))
     traced.delete_all_unused_submodules()
     traced.recompile()
     return traced.to(memory_format=torch.channels_last)
