@@ -175,7 +175,8 @@ def main() -> None:
         success, speed = rate("", run["hits"], run["n"]), run["rows"] / run["seconds"]
         print(
             f"| {name} | {run['seconds']:.1f} | {fastest / run['seconds']:.2f} "
-            f"| {success.value:.1%} [{success.low:.1%}, {success.high:.1%}] | {run['rows']:,} | {speed:,.0f} | {speed / bare:.0%} |"
+            f"| {success.value:.1%} [{success.low:.1%}, {success.high:.1%}] "
+            f"| {run['rows']:,} | {speed:,.0f} | {speed / bare:.0%} |"
         )
 
 

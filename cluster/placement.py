@@ -11,6 +11,7 @@ from quintain.core.work import Assignment, Json
 TASKS_PER_GPU_HOST = 8
 _REMEMBERED_MODELS = 8
 _QUICK_SECONDS = 1.0
+_LONGEST_SHUN_SECONDS = 8
 
 
 @dataclass(eq=False)
@@ -33,6 +34,9 @@ class Node:
     resources: dict[str, float]
     busy: int = 0
     berths: list[Berth] = field(default_factory=list)
+    losses: int = 0
+    """Steps lost on it in a row."""
+    shunned_until: float = 0.0
 
     @property
     def slots(self) -> int:
@@ -58,6 +62,17 @@ class Placement:
         self.nodes: dict[str, Node] = {}
         self.reserved: set[Node | Berth] = set()
         """Kept free for steps ahead in line that did not fit."""
+
+    def new_round(self, now: float) -> None:
+        """Forget the reservations, except of nodes that are being shunned."""
+        shunned = [node for node in self.nodes.values() if node.shunned_until > now]
+        self.reserved = {place for node in shunned for place in (node, *node.berths)}
+
+    def record(self, seat: Seat, lost: bool, now: float) -> None:
+        """Shun a node that keeps losing steps. Ray takes seconds to call one dead; retries must not run out first."""
+        for node in {seat.node, seat.berth.node if seat.berth else seat.node}:
+            node.losses = node.losses + 1 if lost else 0
+            node.shunned_until = now + min(2 ** (node.losses - 1), _LONGEST_SHUN_SECONDS) if node.losses > 1 else 0.0
 
     def update(self, alive: dict[str, dict[str, float]]) -> None:
         self.nodes = {name: self.nodes.get(name) or self._node(name, resources) for name, resources in alive.items()}

@@ -31,6 +31,7 @@ class _Flight:
     seat: Seat
     actor: Any
     result: Any
+    stopped: bool = False
     kill_at: float | None = None
 
 
@@ -84,7 +85,7 @@ class RayPool:
 
     def stop(self, key: str, force: bool = False) -> None:
         flight = self._flights[key]
-        berth = flight.seat.berth
+        berth, flight.stopped = flight.seat.berth, True
         if flight.seat.beside:
             flight.actor.interrupt.remote(flight.ticket)
         else:
@@ -100,7 +101,6 @@ class RayPool:
         self._news.put((key, fraction))
 
     def poll(self, timeout: float) -> list[Event]:
-        self._placement.reserved.clear()
         if time.monotonic() - self._surveyed > 0.5:
             self._survey()
         events: list[Event] = []
@@ -109,6 +109,7 @@ class RayPool:
                 key, news = self._news.get(timeout=0 if events else timeout)
                 events.append((key, self._land(key, news) if isinstance(news, Future) else news))
         except queue.Empty:
+            self._placement.new_round(time.monotonic())
             return events
 
     def refusal(self, execution: Json) -> str | None:
@@ -145,6 +146,8 @@ class RayPool:
             result = Failure("stopped", "It was stopped.")
         except Exception as error:
             result = Failure("lost", f"Its process died or could not start. {type(error).__name__}: {error}")
+        lost = isinstance(result, Failure) and result.kind == "lost" and not flight.stopped
+        self._placement.record(flight.seat, lost, time.monotonic())
         if (berth := flight.seat.berth) and berth.actor is flight.actor:
             berth.last_used = time.monotonic()
             # A task's own death says nothing of its host; but a host that died, or whose GPU failed, is replaced.

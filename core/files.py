@@ -82,7 +82,7 @@ def import_code(code: Code, fetcher: Fetcher) -> ModuleType:
             if where and (Path(where) == folder / f"{top}.py" or Path(where).is_relative_to(folder / top)):
                 del sys.modules[name]
     _neighbours.append(path.parent)
-    sys.path.append(str(path.parent))
+    sys.path.insert(0, str(path.parent))
     sys.dont_write_bytecode = True  # Bytecode is matched by size and second, so a quick edit would be missed.
     importlib.invalidate_caches()
 

@@ -57,9 +57,7 @@ class Queue:
         """Mark a campaign running, and return it with its steps and cells, unless it has just been cancelled."""
         start = campaigns.update().where(campaigns.c.id == campaign, campaigns.c.state.in_(ACTIVE))
         with self.lease.write() as connection:
-            started = start.values(state="running").returning(
-                campaigns.c.id, campaigns.c.priority, campaigns.c.resolved
-            )
+            started = start.values(state="running").returning(*campaigns.c["id", "priority", "resolved", "provenance"])
             head = connection.execute(started).mappings().first()
             if head is None:
                 return None

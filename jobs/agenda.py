@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Container, Iterator
 
+from quintain.core import versions
 from quintain.core.work import Assignment, Json, Outputs, Receipt
 
 
@@ -14,6 +15,8 @@ class Agenda:
         self.priority: int = head["priority"]
         self.execution: Json = head["resolved"][0]["execution"]
         self.plugins: list[Json] = head["resolved"][0]["plugins"]
+        self.mismatch = versions.mismatch(versions.installed(), head["provenance"].get("versions", {}))
+        """How this supervisor differs from the code that made the plan, whose keys then misname the results."""
         self.open = {step["key"]: step for step in steps if step["state"] == "pending"}
         self.outputs: dict[str, Outputs] = {step["key"]: step["outputs"] for step in steps if step["state"] == "done"}
         self.flawed = {step["key"] for step in steps if step["flawed"]}

@@ -56,7 +56,8 @@ class RayExecutor:
         """Yields what to call between looks at the running campaign."""
 
         def turn() -> None:
-            self._cluster.ensure()
+            if not self._cluster.settings.ray_address:  # A remote cluster restarts its own supervisor.
+                self._cluster.ensure()
             time.sleep(0.2)
 
         yield turn

@@ -74,6 +74,10 @@ class Supervisor:
                 self._finish(agenda, key, receipt, attempts=0)
             agenda.start_clock()
             self._log(agenda, f"running {len(agenda.open)} steps; {len(found)} came from the cache")
+            if agenda.mismatch:
+                self._log(
+                    agenda, f"There is {agenda.mismatch} where it was planned. Nothing will be cached.", "warning"
+                )
 
     def _dispatch(self) -> None:
         """Higher priority first; among equals, the campaign with the fewest steps running."""
@@ -97,7 +101,7 @@ class Supervisor:
         if isinstance(result, Receipt):
             for agenda in self._wanting(key):
                 step = agenda.open[key]
-                flawed = result.flawed or not agenda.flawed.isdisjoint(step["job"]["reads"])
+                flawed = result.flawed or bool(agenda.mismatch) or not agenda.flawed.isdisjoint(step["job"]["reads"])
                 self._finish(agenda, key, dataclasses.replace(result, flawed=flawed), step["attempts"] + 1)
                 if result.seconds >= 1:
                     self._log(agenda, f"{step['title']}: done in {result.seconds:.1f} s")

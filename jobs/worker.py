@@ -86,7 +86,7 @@ class Worker:
         context = _Context(self, assignment.key, assignment.reads, assignment.plugins, device, report, host)
         output = Step.parse(assignment.spec).run(context)
         outputs = {name: self.artifacts.put(content) for name, content in output.items()}
-        if context.checkpointed:
+        if context.checkpointed or context.resumed:
             self.artifacts.drop_checkpoint(assignment.key)
 
         samples: Any = output.get("samples")
@@ -95,12 +95,14 @@ class Worker:
             "node": socket.gethostname(),
             "pid": os.getpid(),
         }
+        described = (host or self).describe(context.references)
+        described["notes"] += ["resumed from a checkpoint"] * context.resumed
         return Receipt(
             outputs=outputs,
             seconds=time.perf_counter() - start,
             provenance={
                 **provenance,
-                **(host or self).describe(context.references),
+                **described,
                 "torch": str(torch.__version__),
             },
             summary=json.loads(output["summary"]) if "summary" in output else None,
@@ -166,7 +168,7 @@ class _Context:
         self.device = device
         self._report = report
         self.references: list[str] = []
-        self.checkpointed = False
+        self.checkpointed = self.resumed = False
         use_plugins(tuple(Code(**code) for code in plugins), worker.depot)
 
     def fetch(self, files: Files) -> Path:
@@ -196,8 +198,9 @@ class _Context:
         self._worker.artifacts.save_checkpoint(self._key, state)
 
     def restore(self) -> bytes | None:
-        self.checkpointed = True
-        return self._worker.artifacts.checkpoint(self._key)
+        state = self._worker.artifacts.checkpoint(self._key)
+        self.resumed = state is not None
+        return state
 
     def _reference(self, model: Model) -> str:
         """All that a host needs to load the model, and the name under which it keeps it."""

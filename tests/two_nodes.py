@@ -17,10 +17,10 @@ class TwoNodes:
         self.scratch = tempfile.mkdtemp(prefix="quintain-", dir="/tmp")
         token = Path(folder, "token")
         # The nodes get a home of their own, as they would on other machines.
-        environment = {**os.environ, "HOME": str(Path(folder, "nodes"))}
+        environment = {**os.environ, "HOME": str(Path(folder, "nodes")), "RAY_TMPDIR": self.scratch}
         environment.pop("QUINTAIN_HOME", None)
         self.process = subprocess.Popen(
-            [sys.executable, __file__, str(token), self.scratch, str(cpus)],
+            [sys.executable, __file__, str(token), str(cpus)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -68,7 +68,7 @@ class TwoNodes:
         shutil.rmtree(self.scratch, ignore_errors=True)
 
 
-def hold(token, scratch, cpus):
+def hold(token, cpus):
     from quintain.cluster import local
 
     local.isolate(Path(token))
@@ -76,9 +76,7 @@ def hold(token, scratch, cpus):
 
     common = {"num_cpus": int(cpus), "object_store_memory": 10**8}
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
-    cluster = Cluster(
-        True, head_node_args={**common, "include_dashboard": False, "temp_dir": scratch, "_system_config": quick}
-    )
+    cluster = Cluster(True, head_node_args={**common, "include_dashboard": False, "_system_config": quick})
     while True:
         node = cluster.add_node(**common, num_gpus=2, wait=False)
         raylet = node.all_processes["raylet"][0].process

@@ -53,8 +53,19 @@ def test_training_is_not_starved_of_the_only_gpu():
     assert placement.take(step(None, resident=True)) is None
     assert placement.take(step()) is None
     placement.release(query)
-    placement.reserved.clear()
+    placement.new_round(0)
     assert placement.take(step(None, resident=True)).berth.gpu_share == 1
+
+
+def test_a_node_that_keeps_losing_steps_is_shunned_for_a_while():
+    placement = cluster(a={"CPU": 1})
+    for _ in range(2):
+        placement.release(seat := placement.take(step()))
+        placement.record(seat, lost=True, now=0)
+        placement.new_round(0)
+    assert placement.take(step()) is None
+    placement.new_round(3)
+    assert placement.take(step())
 
 
 @pytest.mark.parametrize(
@@ -85,7 +96,7 @@ def test_every_step_is_placed_in_the_end_and_nothing_is_oversubscribed(gpus, ste
     for each in steps:
         while not (seat := placement.take(each)):
             placement.release(seats.pop(0))  # With nothing left to release, this would be a deadlock.
-            placement.reserved.clear()
+            placement.new_round(0)
         seats.append(seat)
         for node in placement.nodes.values():
             assert node.busy <= node.slots

@@ -1,0 +1,12 @@
+# One image for every node, so that versions match. From the project's root:
+#   docker build -f cluster/deploy/Dockerfile -t quintain .
+FROM python:3.11-slim
+# KubeRay's health checks call wget.
+RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+COPY . /src
+RUN pip install --no-cache-dir '/src[all]' 'ray[default]' \
+    && useradd --create-home quintain \
+    && install -d -o quintain /artifacts /mlflow
+USER quintain
+WORKDIR /home/quintain
+ENV RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true DO_NOT_TRACK=true
