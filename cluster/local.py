@@ -20,6 +20,7 @@ def isolate(token: Path) -> None:
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN_PATH=str(token),
         RAY_worker_niceness="0",
+        RAY_kill_idle_workers_interval_ms="0",  # A new worker spends seconds importing torch.
         OMP_NUM_THREADS="1",
         OPENBLAS_NUM_THREADS="1",
     )

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from quintain.cluster.host import MakeRunner
 from quintain.cluster.pool import RayPool
 from quintain.core.errors import redact
 
 NAMESPACE = "quintain"
+HEAD = "node:__internal_head__"
 
 Serve = Callable[[RayPool, threading.Event], None]
 """Supervises until the event is set. If it returns or raises before that, it is called again with a new pool."""
@@ -52,8 +52,7 @@ class Resident:
 
 
 def start(name: str, serve: Serve, make_runner: MakeRunner, gpu_share: float) -> Any:
-    """The actor of this name, started if there is none. It prefers the head node, which outlives workers."""
-    heads = [node for node in ray.nodes() if node["Alive"] and "node:__internal_head__" in node["Resources"]]
+    """The actor of this name, started if there is none. It lives on the head node, which outlives workers."""
     return (
         ray.remote(Resident)
         .options(
@@ -63,7 +62,7 @@ def start(name: str, serve: Serve, make_runner: MakeRunner, gpu_share: float) ->
             lifetime="detached",
             max_restarts=-1,
             num_cpus=0,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(heads[0]["NodeID"], soft=True) if heads else "DEFAULT",
+            resources={HEAD: 0.001},
         )
         .remote(serve, make_runner, gpu_share)
     )

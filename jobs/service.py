@@ -128,7 +128,7 @@ def attach(settings: Settings, up: bool) -> None:
         address=settings.ray_address, namespace=resident.NAMESPACE, logging_level=logging.ERROR, log_to_driver=False
     )
     if up:
-        head = min(node["NodeID"] for node in ray.nodes() if "node:__internal_head__" in node["Resources"])
+        head = min(node["NodeID"] for node in ray.nodes() if resident.HEAD in node["Resources"])
         resident.warm(start(settings, f"ray:{head[:12]}"))
     else:
         resident.end(_name(settings))

@@ -9,4 +9,6 @@ RUN pip install --no-cache-dir '/src[all]' 'ray[default]' \
     && install -d -o quintain /artifacts /mlflow
 USER quintain
 WORKDIR /home/quintain
+# Idle workers stay, since a new one spends seconds importing torch.
+ENV RAY_kill_idle_workers_interval_ms=0
 ENV RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 MLFLOW_DISABLE_TELEMETRY=true DO_NOT_TRACK=true

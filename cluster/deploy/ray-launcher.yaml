@@ -30,12 +30,12 @@ setup_commands:
 head_start_ray_commands:
   - ~/quintain-venv/bin/ray stop
   - >-
-    set -a; . ~/.quintain.env; RAY_AUTH_MODE=token; ulimit -n 65536;
+    set -a; . ~/.quintain.env; RAY_AUTH_MODE=token; RAY_kill_idle_workers_interval_ms=0; ulimit -n 65536;
     ~/quintain-venv/bin/ray start --head --port 6379 --disable-usage-stats --autoscaling-config ~/ray_bootstrap_config.yaml
     && QUINTAIN_RAY_ADDRESS=auto ~/quintain-venv/bin/quintain cluster up
 
 worker_start_ray_commands:
   - ~/quintain-venv/bin/ray stop
   - >-
-    set -a; . ~/.quintain.env; RAY_AUTH_MODE=token; ulimit -n 65536;
+    set -a; . ~/.quintain.env; RAY_AUTH_MODE=token; RAY_kill_idle_workers_interval_ms=0; ulimit -n 65536;
     ~/quintain-venv/bin/ray start --address "$RAY_HEAD_IP:6379"

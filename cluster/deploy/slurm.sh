@@ -18,6 +18,8 @@ set -euo pipefail
 # A token of this job's own. It reaches the nodes in the environment, never on a command line.
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+# Idle workers stay, since a new one spends seconds importing torch.
+export RAY_kill_idle_workers_interval_ms=0
 
 head=$(hostname --short)
 address=$(hostname --ip-address | awk '{print $NF}')
