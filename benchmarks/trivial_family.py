@@ -51,10 +51,10 @@ class Wait(Step, name="trivial.wait"):
 
 
 class Average(Step, name="trivial.average"):
-    parts: tuple[Ref, ...]
+    waits: tuple[Ref, ...]
 
     def run(self, context: Context) -> Output:
-        values = [context.table(part, "samples")["distance"][0].as_py() for part in self.parts]
+        values = [context.table(wait, "samples")["distance"][0].as_py() for wait in self.waits]
         return Summary(metrics=(metrics.mean("distance", values),)).output()
 
 
@@ -68,6 +68,6 @@ class Trivial(Campaign, family="trivial"):
         end = self.first + self.count
         for start in range(self.first, end, self.per_cell):
             numbers = range(start, min(start + self.per_cell, end))
-            parts = tuple(planner.add(Wait(number=n, seconds=self.seconds), f"wait {n}") for n in numbers)
-            summary = planner.add(Average(parts=parts), f"average from {start}")
-            yield Cell(coordinates={"start": start}, knowledge="oblivious", params={}, summary=summary, samples=parts)
+            waits = tuple(planner.add(Wait(number=n, seconds=self.seconds), f"wait {n}") for n in numbers)
+            summary = planner.add(Average(waits=waits), f"average from {start}")
+            yield Cell(coordinates={"start": start}, knowledge="oblivious", params={}, summary=summary, samples=waits)

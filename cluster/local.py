@@ -5,6 +5,10 @@ import os
 import secrets
 from pathlib import Path
 
+import psutil
+
+_SLOT_BYTES = 3 * 2**29  # A host and a task, each with torch imported.
+
 
 def isolate(token: Path) -> None:
     """Set up this process and its children for a private cluster. Call it before anything imports Ray."""
@@ -34,6 +38,9 @@ def start(scratch: str, workers: int | None) -> None:
     """`scratch` holds Unix sockets, so its path must be at most 40 bytes long."""
     import ray
 
+    affordable = max(1, psutil.virtual_memory().total // _SLOT_BYTES)
+    if workers is None and affordable < (os.cpu_count() or 1):
+        workers = affordable
     ray.init(
         address="local",
         include_dashboard=False,

@@ -6,6 +6,7 @@ changes nothing, so MLflow may be down for any length of time.
 
 import contextlib
 import datetime
+import fcntl
 import functools
 import json
 import logging
@@ -64,7 +65,7 @@ class Mirror:
     def follow(self, stop: threading.Event) -> None:
         """Drain the outbox until told to stop, backing off while MLflow is down."""
         with contextlib.suppress(Exception):  # Creating a store takes seconds; any error recurs in `drain`.
-            self.client.get_experiment_by_name("quintain")
+            _ = self.client
         pause = _POLL_SECONDS
         while not stop.wait(pause):
             try:
@@ -99,7 +100,14 @@ class Mirror:
 
     @functools.cached_property
     def client(self) -> Any:
-        return import_mlflow().MlflowClient(self.uri)
+        if not self.uri.startswith("sqlite"):
+            return import_mlflow().MlflowClient(self.uri)
+        self.files.mkdir(parents=True, exist_ok=True)
+        with (self.files / ".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # Two processes that create MLflow's tables at once can ruin them.
+            client = import_mlflow().MlflowClient(self.uri)
+            client.get_experiment_by_name("quintain")
+            return client
 
     def _note(self, lease: Lease, entry: Json, error: str) -> None:
         with lease.write() as connection:

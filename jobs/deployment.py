@@ -30,6 +30,10 @@ def local_owner(settings: Settings) -> str:
     return f"local:{socket.gethostname()}:{settings.home}"
 
 
+def has_work(database: Database) -> bool:
+    return any(row["queue"] == leases.CLUSTER for row in campaigns.statuses(database, active=True))
+
+
 class Deployment:
     def __init__(self, settings: Settings, database: Database) -> None:
         self.settings, self.database = settings, database
@@ -83,9 +87,7 @@ class Deployment:
     def _see_off(self) -> None:
         deadline = time.monotonic() + 60
         while not self.holder.wait_gone(0.2) and time.monotonic() < deadline:
-            if any(row["queue"] == leases.CLUSTER for row in campaigns.statuses(self.database, active=True)):
-                return
-            if self.holder.occupied():
+            if has_work(self.database) or self.holder.occupied():
                 return
         if self._child:
             self._child.wait(5)

@@ -14,6 +14,9 @@ from rich.table import Table
 
 from quintain.core.work import Json
 
+_WIDE = 150
+"""The columns from which a figure and its interval fit on one line."""
+
 
 def console(stderr: bool = False) -> Console:
     terminal = (sys.stderr if stderr else sys.stdout).isatty()
@@ -32,7 +35,9 @@ def as_json(value: Any) -> None:
 def table(rows: Iterable[Json], columns: Iterable[str] | None = None) -> None:
     rows = list(rows)
     columns = list(columns or dict.fromkeys(key for row in rows for key in row))
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    grid = Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0) if console().width >= 100 else 0
+    )
     for column in columns:
         grid.add_column(column.replace("_", " "), overflow="fold")
     for row in rows:
@@ -66,6 +71,7 @@ def statuses(rows: list[Json]) -> None:
 
 def cells(found: list[Json]) -> None:
     """The result table, then what should be known before trusting it."""
+    wide = console().width >= _WIDE
     places = [cell["coordinates"] for cell in found]
     constant = {key: value for key, value in places[0].items() if all(place.get(key) == value for place in places)}
     if constant:
@@ -75,11 +81,11 @@ def cells(found: list[Json]) -> None:
             **{key: value for key, value in cell["coordinates"].items() if key not in constant},
             "attacker": cell["knowledge"],
             **({} if cell["state"] == "done" else {"state": cell["state"]}),
-            **{metric["metric"]: _figure(metric) for metric in cell["metrics"]},
+            **{metric["metric"]: _figure(metric, wide) for metric in cell["metrics"]},
         }
         for cell in found
     )
-    console().print("Each figure is followed by its 95% interval and its n.", style="dim")
+    console().print("Brackets hold 95% intervals.", style="dim")
     remarks: dict[tuple[str, str], list[str]] = {}
     for cell in found:
         said = [("Failed", cell["error"])] if cell["error"] else [("Warning", text) for text in cell["warnings"] or ()]
@@ -90,7 +96,7 @@ def cells(found: list[Json]) -> None:
         console().print(f"{kind} ({scope}): {text}", style="red" if kind == "Failed" else "yellow", soft_wrap=True)
 
 
-def _figure(metric: Json) -> str:
+def _figure(metric: Json, wide: bool) -> str:
     if metric["value"] is None:
         return "-"
     share = metric["metric"].endswith(("_rate", "_accuracy"))
@@ -104,7 +110,8 @@ def _figure(metric: Json) -> str:
         else f"{number:.4g}"
         for number in (metric["value"], metric["low"], metric["high"])
     )
-    return f"{value}{'%' if share else ''} {f'[{low}, {high}] ' if low else ''}n={metric['n']}"
+    value, n, interval = value + "%" * share, f"n={metric['n']}", f"[{low},{' ' * wide}{high}]" if low else ""
+    return f"{value} {n}\n{interval}".strip() if not wide else " ".join(filter(None, (value, interval, n)))
 
 
 def method(entry: Json) -> None:

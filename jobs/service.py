@@ -15,11 +15,11 @@ import psutil
 
 from quintain.cluster import local
 from quintain.core.errors import redact
-from quintain.db import campaigns, requests
+from quintain.db import requests
 from quintain.db.database import Database, Unavailable
 from quintain.db.leases import CLUSTER, Lease
-from quintain.db.mirror import QUIET, Mirror
-from quintain.jobs.deployment import holder_of, local_owner
+from quintain.db.mirror import QUIET, Mirror, backlog
+from quintain.jobs.deployment import has_work, holder_of, local_owner
 from quintain.jobs.outfit import Outfit
 from quintain.jobs.settings import Settings
 from quintain.jobs.supervisor import Supervisor
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from quintain.cluster.pool import RayPool
 
 _PLANNING_SECONDS = 300.0
+_CONNECT_SECONDS = 15.0
 
 
 def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event) -> None:
@@ -113,8 +114,10 @@ def _keep(settings: Settings, scratch: str) -> None:
                 holder.ready.touch()
             continue
         with holder.vacancy() as vacant, contextlib.suppress(Unavailable):
-            if vacant and not any(row["queue"] == CLUSTER for row in campaigns.statuses(database, active=True)):
-                break
+            if vacant and not has_work(database):
+                waiting, error = backlog(database)
+                if error or not waiting:
+                    break
     resident.end(_name(settings))
 
 
@@ -124,14 +127,23 @@ def attach(settings: Settings, up: bool) -> None:
 
     from quintain.cluster import resident
 
+    watchdog = threading.Timer(_CONNECT_SECONDS, _give_up)  # Ray retries a port that is not its own for minutes.
+    watchdog.daemon = True
+    watchdog.start()
     ray.init(
         address=settings.ray_address, namespace=resident.NAMESPACE, logging_level=logging.ERROR, log_to_driver=False
     )
+    watchdog.cancel()
     if up:
         head = min(node["NodeID"] for node in ray.nodes() if resident.HEAD in node["Resources"])
         resident.warm(start(settings, f"ray:{head[:12]}"))
     else:
         resident.end(_name(settings))
+
+
+def _give_up() -> None:
+    print(f"It did not answer as a Ray cluster within {_CONNECT_SECONDS:g} s.", file=sys.stderr, flush=True)
+    os._exit(1)
 
 
 def main() -> None:

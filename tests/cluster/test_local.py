@@ -97,6 +97,7 @@ def test_training_continues_from_its_checkpoint_after_everything_dies(fresh, cam
     assert not checkpoint.exists()
     assert samples(handle) == evaluate(**keys)[0]
     until(lambda: not fresh.cluster.holder.alive())  # It was never pinned, so it leaves with the queue empty.
+    assert mirror.backlog(fresh.database) == (0, None)
 
 
 def test_workers_placements_and_the_inline_executor_give_the_same_rows(up, campaign, evaluate):
