@@ -290,7 +290,7 @@ def ui(port: int = 5000) -> None:
     settings = Settings.load()
     if settings.mlflow_uri.startswith("http"):
         raise QuintainError(f"The UI is already served at {settings.mlflow_uri}.")
-    require("flask_cors", "ui")
+    require("graphene", "ui")
     settings.home.mkdir(parents=True, exist_ok=True)
     os.chdir(settings.home)
     command = [
