@@ -2,7 +2,7 @@
 
     python benchmarks/soak.py [--seed 0] [--submitters 20] [--faults 50] [--db-url URL]
 
-The seed fixes the campaigns and the sequence of faults, though not the moments at which they land.
+The seed fixes the campaigns and every random draw, though not what is running when a fault lands.
 Only processes of the cluster that this script started are killed.
 """
 
@@ -71,7 +71,6 @@ def soak(client: Client, seed: int, submitters: int, faults: int) -> None:
         }
         for _ in range(submitters)
     ]
-    planned = rng.choices(list(FAULTS), list(FAULTS.values()), k=faults)
     processes = []
     for index, document in enumerate(documents):
         (home / f"{index}.yaml").write_text(json.dumps(document))
@@ -82,9 +81,10 @@ def soak(client: Client, seed: int, submitters: int, faults: int) -> None:
 
     cancelled: set[str] = set()
     landed: Counter[str] = Counter()
-    for fault in planned:
+    while landed.total() < faults:  # A fault that finds nothing to hit does not count.
+        [fault] = rng.choices(list(FAULTS), list(FAULTS.values()))
         time.sleep(rng.uniform(0.5, 4))
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + 15
         while not (hit := strike(client, fault, rng, cancelled)) and time.monotonic() < deadline:
             client.cluster.ensure()
             time.sleep(0.2)
