@@ -10,7 +10,9 @@ from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner
 from quintain.core.errors import QuintainError, blame
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.blackbox.attack import Attack
+from quintain.tasks.blackbox.attacks.none import NoAttack
 from quintain.tasks.blackbox.checks import Check
+from quintain.tasks.blackbox.cost import Cost
 from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.defenses.none import Undefended
 from quintain.tasks.blackbox.setting import Setting
@@ -75,6 +77,9 @@ class Blackbox(Campaign, family="blackbox"):
                 own = dataclasses.replace(setting, threat=threat)
                 title = f"{listed.title} on {victim.title} + {defense.title}"
                 shards = self._shards(own, attack.prepare(own), title)
+            if isinstance(attack, NoAttack):
+                cells.append(_cost(own, shards, {**place, "attack": listed.title}, params))
+                continue
             series = (index, threat.replace(eps=0.5, norm="l2"), threat.norm)
             summary = Summarise(
                 shards=shards,
@@ -135,6 +140,23 @@ class Blackbox(Campaign, family="blackbox"):
             needs = Needs(seconds=seconds, large=large, resident=attack.access == "gradients")
             refs.append(setting.planner.add(step, f"{title}, images {start + 1}-{start + len(rows)}", needs))
         return tuple(refs)
+
+
+def _cost(setting: Setting, shards: tuple[Ref, ...], place: dict[str, Any], params: dict[str, Any]) -> Cell:
+    """The cell of the attack `none`. It is no rival in the worst case."""
+    step = Cost(
+        shards=shards,
+        network=setting.victim.network,
+        check=setting.check,
+        defense=setting.defense,
+        split=setting.test,
+        rows=tuple(setting.rows),
+        seed=setting.seed,
+    )
+    needs = Needs(seconds=(len(setting.rows) + 2000) * setting.victim.seconds, resident=True)
+    summary = setting.planner.add(step, f"cost of {place['victim']} + {place['defense']}", needs)
+    params = {**params, "attack": NoAttack().dump(), "threat": setting.threat.dump()}
+    return Cell(coordinates=place, knowledge="oblivious", params=params, summary=summary, samples=shards)
 
 
 def _threat_for(attack: Attack, threat: Threat) -> Threat:

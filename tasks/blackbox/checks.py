@@ -9,7 +9,7 @@ from quintain.core.errors import QuintainError, blames_sample
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.tasks.images.split import Split
-from quintain.tasks.victims.classifier import Classifier
+from quintain.tasks.victims.classifier import Classifier, read_output
 from quintain.tasks.victims.fusion import random_state
 from quintain.tasks.victims.victim import Network
 
@@ -41,7 +41,7 @@ class Check(Step, name="blackbox.check"):
         raw, again = self._answers(classifier, images), self._answers(classifier, images)
         random = before != random_state() or not np.array_equal(raw, again)
 
-        output = self._read_output(classifier.module, raw) if self.output == "auto" else self.output
+        output = read_output(classifier.module, raw) if self.output == "auto" else self.output
         classes = max(2, raw.shape[1])
         highest = int(self.split.labels(context).max())
         if highest >= classes:
@@ -73,16 +73,3 @@ class Check(Step, name="blackbox.check"):
         if not answers:
             raise QuintainError(f"The victim answers none of {len(images)} images of shape {images.shape[1:]}: {why}")
         return np.stack(answers)
-
-    @staticmethod
-    def _read_output(module: nn.Module, raw: Array) -> Literal["logits", "probabilities"]:
-        if raw.min() < 0 or raw.max() > 1:
-            return "logits"
-        if raw.shape[1] > 1:
-            return "probabilities" if np.allclose(raw.sum(axis=1), 1, atol=1e-3) else "logits"
-        if isinstance(list(module.modules())[-1], nn.Sigmoid):
-            return "probabilities"
-        raise QuintainError(
-            "The victim's one output stays in [0, 1], so it may be a logit or a probability. "
-            "Set its `output` to `logits` or `probabilities`."
-        )

@@ -37,13 +37,17 @@ class Outcomes:
         return int(np.isin(self.outcome, outcomes).sum())
 
     @property
+    def clean_accuracy(self) -> Metric:
+        return metrics.rate("clean_accuracy", int(np.nansum(self.clean)), int(np.isfinite(self.clean).sum()))
+
+    @property
     def success(self) -> Metric:
         return metrics.rate("success_rate", self.count("success"), self.count("success", "failure"))
 
     def report(self, budget: int) -> tuple[list[Metric], Curve]:
         spent = np.sort(self.queries[self.outcome == "success"])
         found = [
-            metrics.rate("clean_accuracy", int(np.nansum(self.clean)), int(np.isfinite(self.clean).sum())),
+            self.clean_accuracy,
             metrics.rate("robust_accuracy", int(self.robust.sum()), len(self.outcome) - self.count("error")),
             self.success,
             metrics.median("median_queries", spent.tolist(), (0, budget)),
@@ -55,8 +59,17 @@ class Outcomes:
         return found, Curve(name="success_by_queries", x_label="queries", x=x.tolist(), y=y.tolist())
 
 
-def _read(context: Context, shards: tuple[Ref, ...]) -> pa.Table:
+def read_samples(context: Context, shards: tuple[Ref, ...]) -> pa.Table:
     return pa.concat_tables(context.table(shard, "samples") for shard in shards)
+
+
+def chance_warning(clean: Metric, findings: Findings) -> list[str]:
+    if clean.n < 20 or clean.low is None or clean.low > 1 / findings.classes:
+        return []
+    return [
+        "Clean accuracy is no better than chance. Check that the model takes pixels in [0, 1], "
+        "normalises them itself, and numbers its classes as the data does."
+    ]
 
 
 def _clearly_above(first: Metric, second: Metric) -> bool:
@@ -72,7 +85,7 @@ class Summarise(Step, name="blackbox.summarise"):
     """The same cell at the next smaller radius, where the campaign sweeps it."""
 
     def run(self, context: Context) -> Output:
-        table = _read(context, self.shards)
+        table = read_samples(context, self.shards)
         outcomes = Outcomes.of(table)
         findings = Findings.read(context, self.check)
         warnings = list(findings.mended)
@@ -88,17 +101,12 @@ class Summarise(Step, name="blackbox.summarise"):
             for name, column in (("ever_seen_rate", "ever_seen"), ("control_rate", "control")):
                 found.append(metrics.rate(name, judged[column].to_pylist().count(True), len(judged)))
 
-        clean = found[0]
-        if clean.n >= 20 and clean.low is not None and clean.low <= 1 / findings.classes:
-            warnings.append(
-                "Clean accuracy is no better than chance. Check that the model takes pixels in [0, 1], "
-                "normalises them itself, and numbers its classes as the data does."
-            )
+        warnings += chance_warning(outcomes.clean_accuracy, findings)
         if flat := judged["zero_gradient"].to_pylist().count(True):
             warnings.append(f"{flat} samples had a gradient of zero, so this attack may overstate robustness.")
         if self.scale_free and findings.classes < 3:
             warnings.append("With two classes the scale-free loss is constant, so this is a random search.")
-        if self.smaller_eps and _clearly_above(Outcomes.of(_read(context, self.smaller_eps)).success, found[2]):
+        if self.smaller_eps and _clearly_above(Outcomes.of(read_samples(context, self.smaller_eps)).success, found[2]):
             warnings.append("Success is lower than at a smaller eps, so this attack is failing at this one.")
         return Summary(metrics=tuple(found), curves=(curve,), warnings=tuple(warnings)).output()
 
@@ -112,7 +120,7 @@ class WorstCase(Step, name="blackbox.worst-case"):
 
     def run(self, context: Context) -> Output:
         black, white = (
-            [Outcomes.of(_read(context, cell)) for cell in cells] for cells in (self.black_box, self.white_box)
+            [Outcomes.of(read_samples(context, cell)) for cell in cells] for cells in (self.black_box, self.white_box)
         )
         worst = _worst(black + white)
         if worst.count("error") and not worst.count("success", "failure"):

@@ -4,7 +4,7 @@ import contextlib
 import random
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array
 from quintain.tasks.victims.fusion import Unfusable, fuse
+from quintain.tasks.victims.noise import row_noise
 
 
 class Classifier:
@@ -47,11 +48,7 @@ class Classifier:
             got = f"shape {tuple(answer.shape)}" if isinstance(answer, Tensor) else type(answer).__name__
             raise QuintainError(f"The model must return one row of scores per image, but returned {got}.")
         scores = answer.reshape(len(x), -1).double()
-        if output == "raw":
-            return scores
-        if scores.shape[1] == 1:
-            scores = torch.cat([1 - scores if output == "probabilities" else torch.zeros_like(scores), scores], 1)
-        return scores.clamp_min(1e-300).log() if output == "probabilities" else scores
+        return scores if output == "raw" else as_logits(scores, output, scores.shape[1])
 
     def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
         """Arguments: `output`, the module's form of answer, and `original`, to bypass the fused copy."""
@@ -66,9 +63,31 @@ class Classifier:
                 self.notes.append(f"not fused: {reason}")
         with (
             torch.no_grad(),
+            row_noise(seeds),
             contextlib.nullcontext() if seeds is None else seeded(zlib.crc32(seeds.tobytes())),
         ):
             return self.logits(x, arguments.get("output", "logits"), fused).cpu().numpy()
+
+
+def as_logits(scores: Tensor, output: str, columns: int) -> Tensor:
+    """Logits from float64 logits or probabilities. One column is the score of class 1 against class 0."""
+    if columns == 1:
+        scores = torch.cat([1 - scores if output == "probabilities" else torch.zeros_like(scores), scores], 1)
+    return scores.clamp_min(1e-300).log() if output == "probabilities" else scores
+
+
+def read_output(module: nn.Module, raw: Array) -> Literal["logits", "probabilities"]:
+    """What form the module answers in, judged from some of its answers."""
+    if raw.min() < 0 or raw.max() > 1:
+        return "logits"
+    if raw.shape[1] > 1:
+        return "probabilities" if np.allclose(raw.sum(axis=1), 1, atol=1e-2) else "logits"
+    if isinstance(list(module.modules())[-1], nn.Sigmoid):
+        return "probabilities"
+    raise QuintainError(
+        "The victim's one output stays in [0, 1], so it may be a logit or a probability. "
+        "Set its `output` to `logits` or `probabilities`."
+    )
 
 
 @contextlib.contextmanager

@@ -15,11 +15,13 @@ from torch.nn import functional
 from quintain.core import seeds
 from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
+from quintain.core.files import Files
 from quintain.core.spec import Number
 from quintain.core.steps import Context, Needs, Output, Ref, Step
 from quintain.tasks.images.data import ImageData
 from quintain.tasks.images.split import Frame, Split
 from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.victims.hardening import Hardening
 from quintain.tasks.victims.victim import Deployed, Network, Victim, count_weights, row_seconds
 
 
@@ -36,11 +38,13 @@ class Trainable(Victim):
     """Shift images by up to 1/16 of their size and mirror them. By default colour images only."""
     threads: int = Field(2, ge=1)
     """CPU threads for training. The weights' last bits depend on it."""
+    checkpoint: Files | None = None
+    """Weights to load in place of training: safetensors or a saved state dict."""
 
     def architecture(self, frame: Frame, classes: int) -> nn.Module:
         raise NotImplementedError
 
-    def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
+    def deploy(self, planner: Planner, data: ImageData, seed: int, hardening: tuple[Hardening, ...] = ()) -> Deployed:
         names = data.reader(planner, "train").classes
         split = data.split(planner, "train", data.frame(planner, "train"), names)
         labels = split.labels(planner)
@@ -50,15 +54,20 @@ class Trainable(Victim):
         recipe = self.replace(optimize=True)
         with torch.device("meta"):
             weights = count_weights(self.architecture(split.frame, classes))
-        train = Train(victim=recipe, split=split, classes=classes, seed=seed)
+        train = Train(victim=recipe, hardening=hardening, split=split, classes=classes, seed=seed)
         seconds = 5 * self.epochs * len(labels) * row_seconds(weights, split.frame)
-        ref = planner.add(train, f"train {self.title}", Needs(seconds=seconds, resident=True, threads=self.threads))
-        network = Trained(victim=recipe, frame=split.frame, classes=classes, weights=ref, optimize=self.optimize)
+        seconds *= 1 + sum(part.cost for part in hardening)
+        title = " with ".join([f"train {self.title}", *(part.name for part in hardening)])
+        ref = planner.add(train, title, Needs(seconds=seconds, resident=True, threads=self.threads))
+        network = Trained(
+            victim=recipe, hardening=hardening, frame=split.frame, classes=classes, weights=ref, optimize=self.optimize
+        )
         return Deployed(network=network, frame=split.frame, classes=names, weights=weights)
 
 
 class Trained(Network, name="trained"):
     victim: Trainable
+    hardening: tuple[Hardening, ...] = ()
     frame: Frame
     classes: int
     weights: Ref
@@ -66,11 +75,14 @@ class Trained(Network, name="trained"):
     def build(self, context: Context) -> nn.Module:
         module = self.victim.architecture(self.frame, self.classes)
         module.load_state_dict(safetensors.torch.load(context.data(self.weights, "weights")))
-        return module.eval()
+        for part in self.hardening:
+            part.modify(module)
+        return module.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload,no-any-return]
 
 
 class Train(Step, name="train"):
     victim: Trainable
+    hardening: tuple[Hardening, ...] = ()
     split: Split
     classes: int
     seed: int
@@ -81,6 +93,8 @@ class Train(Step, name="train"):
         pixels = self._decode(context, len(labels))
         with seeded(seeds.derive(self.seed, "weights")):
             module = recipe.architecture(self.split.frame, self.classes)
+        for change in self.hardening:
+            change.modify(module)
         module.to(context.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         batches = max(1, min(math.ceil(len(labels) / recipe.batch), len(labels) // 2))
         optimiser = torch.optim.AdamW(module.parameters(), recipe.rate, weight_decay=0.05, fused=True)
@@ -96,22 +110,27 @@ class Train(Step, name="train"):
                 part.load_state_dict(state[name])
 
         augment = self.split.frame.channels == 3 if recipe.augment is None else recipe.augment
+        # This thread's CPU time is the wall time of an idle machine, whatever else is running.
+        clock = time.thread_time if context.device == "cpu" else time.perf_counter
         for epoch in range(done, recipe.epochs):
-            start = time.perf_counter()
+            start = clock()
             # A seed per epoch, so that resuming from a checkpoint gives the same weights.
             with seeded(seeds.derive(self.seed, "epoch", epoch)):
                 for index, rows in enumerate(torch.randperm(len(labels)).tensor_split(batches)):
                     context.progress((epoch + index / batches) / recipe.epochs)
                     x = torch.from_numpy(pixels[rows.numpy()]).to(context.device) / 255
                     x = (_augment(x) if augment else x).contiguous(memory_format=torch.channels_last)
-                    loss = functional.cross_entropy(module(x), labels[rows].to(context.device))
+                    y = labels[rows].to(context.device)
+                    for change in self.hardening:
+                        x = change.batch(module, x, y).contiguous(memory_format=torch.channels_last)
+                    loss = functional.cross_entropy(module(x), y)
                     optimiser.zero_grad()
                     loss.backward()
                     optimiser.step()
                     schedule.step()
             if not loss.isfinite():
                 raise QuintainError(f"Training diverged in epoch {epoch + 1}. Lower the victim's `rate`.")
-            seconds += time.perf_counter() - start
+            seconds += clock() - start
             buffer = io.BytesIO()
             state = {name: part.state_dict() for name, part in parts.items()}
             torch.save({"epochs": epoch + 1, "seconds": seconds, **state}, buffer)

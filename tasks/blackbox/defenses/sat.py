@@ -21,6 +21,8 @@ class Sat(Defense, name="sat"):
     makes is broken for the victim's label, so the label never changes.
     """
 
+    stage = "output"
+
     low: Number = Field(0, ge=0)
     """The lower end of ε's interval."""
     high: Number = Field(1, gt=0)
@@ -51,9 +53,13 @@ class Sat(Defense, name="sat"):
         return defended
 
     def adapt(self, attack: Attack) -> Attack:
-        return attack.replace(loss="scale-free") if isinstance(attack, ScoreAttack) else attack
+        return (
+            attack.replace(loss="scale-free")
+            if isinstance(attack, ScoreAttack) and attack.access == "scores"
+            else attack
+        )
 
     def countered_by(self, attack: Attack) -> bool:
         if isinstance(attack, ScoreAttack):
-            return attack.loss == "scale-free"
+            return attack.loss == "scale-free" and attack.access == "scores"
         return attack.access == "gradients"  # It descends the logits behind the transformation.
