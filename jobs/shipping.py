@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from quintain.core import listing
 from quintain.core.errors import QuintainError
 from quintain.db.artifacts import Artifacts
 
@@ -49,23 +50,31 @@ def ship(request: str, folder: Path, artifacts: Artifacts) -> dict[str, str]:
             "",
         )
 
+    sources = {file.relative_to(root).as_posix(): file for file in files}
+    if role == "images" and main.lower().endswith(listing.TABLES):
+        try:
+            sources |= _listed(path)
+        except (QuintainError, OSError) as error:
+            return {"error": str(error)}
+
     def store(file: Path) -> str:
         with file.open("rb") as content:
             return artifacts.put_file(content)
 
     try:
         with ThreadPoolExecutor(8) as threads:
-            names = dict(
-                zip(
-                    (file.relative_to(root).as_posix() for file in files),
-                    threads.map(store, files),
-                    strict=True,
-                )
-            )
+            names = dict(zip(sources, threads.map(store, sources.values()), strict=True))
     except OSError as error:
         return {"error": f"cannot copy {error.filename or path} to {artifacts.shown}: {error.strerror or error}"}
     manifest = json.dumps({"main": main, "files": names}, sort_keys=True).encode()
     return {"manifest": artifacts.put(manifest), "origin": str(root)}
+
+
+def _listed(table: Path) -> dict[str, Path]:
+    """The images that a table names, relative to itself. Its reader reports any that are missing."""
+    cells = {cell for _, row in listing.read(table) for cell in row if listing.is_image(cell)}
+    found = {listing.shipped_name(cell): table.parent / listing.portable(cell) for cell in cells}
+    return {name: path for name, path in found.items() if os.path.isfile(path)}  # noqa: PTH113
 
 
 def _visible_files(path: Path) -> list[Path]:

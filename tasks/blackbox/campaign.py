@@ -15,6 +15,7 @@ from quintain.tasks.blackbox.checks import Check
 from quintain.tasks.blackbox.cost import Cost
 from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.defenses.none import Undefended
+from quintain.tasks.blackbox.preflight import preflight
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.shard import Shard
 from quintain.tasks.blackbox.summary import Summarise, WorstCase
@@ -59,7 +60,13 @@ class Blackbox(Campaign, family="blackbox"):
     def _set_up(self, planner: Planner, victim: Victim, defense: Defense, rows: list[int]) -> Setting:
         deployed = defense.deploy(victim, planner, self.data, self.seed)
         test = self.data.split(planner, "test", deployed.frame, deployed.classes)
-        check = Check(network=deployed.network, output=deployed.output, split=test, rows=tuple(rows[:_CHECKED_ROWS]))
+        check = Check(
+            network=deployed.network,
+            output=deployed.output,
+            split=test,
+            rows=tuple(rows[:_CHECKED_ROWS]),
+            scaling=deployed.own_scaling,
+        )
         ref = planner.add(check, f"check {victim.title}", Needs(resident=True))
         return Setting(planner, self.data, self.seed, deployed, ref, defense, self.threat[0], test, rows)
 
@@ -75,6 +82,7 @@ class Blackbox(Campaign, family="blackbox"):
                 attack = defense.adapt(listed) if listed.adaptive else listed
                 threat = _threat_for(attack, setting.threat)
                 own = dataclasses.replace(setting, threat=threat)
+                preflight(own)
                 title = f"{listed.title} on {victim.title} + {defense.title}"
                 shards = self._shards(own, attack.prepare(own), title)
             if isinstance(attack, NoAttack):

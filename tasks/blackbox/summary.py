@@ -102,6 +102,8 @@ class Summarise(Step, name="blackbox.summarise"):
                 found.append(metrics.rate(name, judged[column].to_pylist().count(True), len(judged)))
 
         warnings += chance_warning(outcomes.clean_accuracy, findings)
+        if aimless := int((table["target"].to_numpy() == table["label"].to_numpy()).sum()):
+            warnings.append(f"{aimless} samples were skipped because the target is their true label.")
         if flat := judged["zero_gradient"].to_pylist().count(True):
             warnings.append(f"{flat} samples had a gradient of zero, so this attack may overstate robustness.")
         if self.scale_free and findings.classes < 3:

@@ -4,26 +4,31 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from quintain.core.errors import QuintainError
-from quintain.tasks.images.source import Reader, decode
+from quintain.tasks.images.parts import PARTS, of_part
+from quintain.tasks.images.source import EncodedReader
 
-SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
+class FolderReader(EncodedReader):
+    """`names` are the images inside `root`'s folders, relative to it."""
 
-class FolderReader(Reader):
-    numbered = False
+    def __init__(self, root: Path, names: list[str], part: str | None) -> None:
+        def top(name: str) -> str | None:
+            return PARTS.get(name.partition("/")[0].lower())
 
-    def __init__(self, root: Path, paths: list[Path]) -> None:
-        self.root = root
-        self.names = [path.relative_to(root) for path in paths if path.suffix.lower() in SUFFIXES]
-        self.names = [name for name in self.names if len(name.parts) > 1]
-        if not self.names:
-            raise QuintainError("Found no data. Give Parquet files, or a folder with a folder of images per class.")
-        classes, self.labels = np.unique([name.parts[0] for name in self.names], return_inverse=True)
-        self.classes = tuple(classes.tolist())
+        if not names:
+            raise QuintainError(
+                "Found no data. Give a folder with a folder of images per class, Parquet files, an .npz file, "
+                "or a CSV file of paths and labels."
+            )
+        depth = 0
+        if len({top(name) for name in names} - {None}) > 1:
+            names, depth = [name for name in of_part(names, top, part) if name.count("/") > 1], 1
+            if not names:
+                raise QuintainError(f"The folder's {part} part has no folder of images per class.")
+        self.root, self.names = root, names
+        self.set_labels(np.array([name.split("/")[depth] for name in names]), "the folder")
 
-    def images(self, rows: Sequence[int]) -> Iterator[Image.Image]:
-        for row in rows:
-            yield decode(self.root / self.names[row], str(self.names[row]))
+    def files(self, rows: Sequence[int]) -> Iterator[tuple[Path, str]]:
+        return ((self.root / self.names[row], self.names[row]) for row in rows)

@@ -1,15 +1,23 @@
 """A source as one victim sees it: arrays of one shape, with the victim's class numbers."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from PIL import Image
+from pydantic import BeforeValidator, Field
 
 from quintain.core.files import Fetcher
-from quintain.core.spec import Spec
+from quintain.core.spec import Number, Spec
 from quintain.core.steps import Array
+from quintain.tasks.images.pictures import Picture
 from quintain.tasks.images.source import Source
+
+_PerChannel = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
+Mean = Annotated[tuple[Number, ...] | None, _PerChannel]
+Std = Annotated[tuple[Annotated[Number, Field(gt=0)], ...] | None, _PerChannel]
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 class Frame(Spec):
@@ -20,21 +28,29 @@ class Frame(Spec):
     width: int
     crop: float = 1.0
     """The share of each side that is kept after resizing."""
+    stretch: bool = False
+    """Whether an image of other proportions is stretched to the frame's, instead of cropped."""
+    resample: int = int(Image.Resampling.BICUBIC)
 
-    def fit(self, image: Image.Image) -> Array:
-        """The image as (C, H, W) bytes: resized to cover the frame, then cropped at the centre."""
-        image = image.convert("L" if self.channels == 1 else "RGB")
-        if image.size != (self.width, self.height):
-            scale = self.crop * min(image.width / self.width, image.height / self.height)
-            left, top = (image.width - scale * self.width) / 2, (image.height - scale * self.height) / 2
-            box = (
-                max(left, 0),
-                max(top, 0),
-                min(image.width - left, image.width),
-                min(image.height - top, image.height),
-            )
-            image = image.resize((self.width, self.height), Image.Resampling.BICUBIC, box)
-        return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    def fit(self, picture: Picture) -> Array:
+        """The picture as (C, H, W), in bytes or floats as it came. Transparency is dropped, as torchvision does."""
+        if isinstance(picture, np.ndarray):
+            planes = np.tensordot(_LUMA, picture, 1)[None] if len(picture) > self.channels else picture
+            fitted = np.stack([self._resize(Image.fromarray(plane)) for plane in planes]).clip(0, 1)
+            return np.broadcast_to(fitted, (self.channels, self.height, self.width))
+        picture = picture.convert("RGBA") if picture.mode == "P" else picture
+        return np.atleast_3d(self._resize(picture.convert("L" if self.channels == 1 else "RGB"))).transpose(2, 0, 1)
+
+    def _resize(self, image: Image.Image) -> Array:
+        """Resized to cover the frame, then cropped at the centre."""
+        width, height = image.size
+        if (width, height) != (self.width, self.height):
+            scales = [width / self.width, height / self.height]
+            across, down = scales if self.stretch else [min(scales)] * 2
+            left = max(0, (width - self.crop * across * self.width) / 2)
+            top = max(0, (height - self.crop * down * self.height) / 2)
+            image = image.resize((self.width, self.height), self.resample, (left, top, width - left, height - top))
+        return np.asarray(image)
 
 
 class Split(Spec):
@@ -47,12 +63,15 @@ class Split(Spec):
         labels = self.source.open(fetcher).labels
         return labels if self.relabel is None else np.asarray(self.relabel)[labels]
 
+    def _fitted(self, fetcher: Fetcher, rows: Sequence[int]) -> Iterator[Array]:
+        return map(self.frame.fit, self.source.open(fetcher).images(rows))
+
     def pixels(self, fetcher: Fetcher, rows: Sequence[int]) -> Iterator[Array]:
         """(C, H, W) bytes for rows in ascending order."""
-        return map(self.frame.fit, self.source.open(fetcher).images(rows))
+        return (x if x.dtype == np.uint8 else (x * 255).round().astype(np.uint8) for x in self._fitted(fetcher, rows))
 
     def load(self, fetcher: Fetcher, rows: Sequence[int]) -> tuple[Array, Array]:
         """Images as (N, C, H, W) floats in [0, 1], and their labels, for rows in any order."""
         unique, back = np.unique(rows, return_inverse=True)
-        images = np.stack(list(self.pixels(fetcher, unique.tolist())))[back]
-        return np.ascontiguousarray(images, np.float32) / 255, self.labels(fetcher)[list(rows)]
+        images = [x / np.float32(255 if x.dtype == np.uint8 else 1) for x in self._fitted(fetcher, unique.tolist())]
+        return np.ascontiguousarray(np.stack(images)[back]), self.labels(fetcher)[list(rows)]

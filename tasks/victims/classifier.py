@@ -20,7 +20,7 @@ class Classifier:
     """Answers queries with a fused copy of a module, and the judge and gradients with the module itself."""
 
     def __init__(self, module: nn.Module, device: str, optimize: bool) -> None:
-        self.was_training = module.training
+        self.was_training = any(map(_in_training, module.modules()))
         self.module = module.to(device).eval().requires_grad_(False)
         self.device = device
         self.notes: list[str] = []
@@ -67,6 +67,11 @@ class Classifier:
             contextlib.nullcontext() if seeds is None else seeded(zlib.crc32(seeds.tobytes())),
         ):
             return self.logits(x, arguments.get("output", "logits"), fused).cpu().numpy()
+
+
+def _in_training(part: nn.Module) -> bool:
+    modal = isinstance(part, nn.modules.batchnorm._BatchNorm | nn.modules.dropout._DropoutNd)
+    return (modal and part.training) or getattr(part, "exported_in_training", False)
 
 
 def as_logits(scores: Tensor, output: str, columns: int) -> Tensor:

@@ -22,7 +22,8 @@ def convene(members: Sequence[Deployed]) -> Deployed:
         if first.classes and member.classes and first.classes != member.classes:
             raise QuintainError("The members of an ensemble must have the same classes, in the same order.")
     network = Committee(members=tuple(members), optimize=all(member.network.optimize for member in members))
-    return first.replace(network=network, weights=sum(member.weights for member in members), output="logits")
+    weights = sum(member.weights for member in members)
+    return first.replace(network=network, weights=weights, output="logits")
 
 
 class Committee(Network, name="committee"):

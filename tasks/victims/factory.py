@@ -3,6 +3,7 @@
 import hashlib
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from pydantic import Field, model_validator
 from torch import nn
@@ -13,8 +14,11 @@ from quintain.core.files import Code, Fetcher, Files, import_code
 from quintain.core.spec import Spec
 from quintain.core.steps import Context
 from quintain.tasks.images.data import ImageData
-from quintain.tasks.victims.classifier import seeded
-from quintain.tasks.victims.victim import Deployed, Network, Victim, count_weights
+from quintain.tasks.images.split import Frame
+from quintain.tasks.victims.checkpoints import load_state, read_state
+from quintain.tasks.victims.classifier import Classifier, seeded
+from quintain.tasks.victims.layers import normalised
+from quintain.tasks.victims.victim import Deployed, Loadable, Network, count_weights
 
 
 class Call(Spec):
@@ -34,7 +38,7 @@ class Call(Spec):
         return {"file": file, "function": function}
 
 
-class Factory(Victim, name="factory"):
+class Factory(Loadable, name="factory"):
     """Your own model: a function that returns an `nn.Module` taking NCHW floats in [0, 1]."""
 
     call: Call
@@ -61,17 +65,43 @@ class Factory(Victim, name="factory"):
             raise QuintainError(f"Building the model raised {type(error).__name__}: {error}") from error
         if not isinstance(module, nn.Module):
             raise QuintainError(f"{self.call.function}() returned {type(module).__name__}, not an nn.Module.")
-        return module
+        if self.checkpoint:
+            load_state(module, read_state(fetcher.fetch(self.checkpoint)))
+        return normalised(module, self.mean, self.std)
 
     def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
         module = self.make(planner)
+        network = Built(factory=self, fingerprint=_fingerprint(module), optimize=self.optimize)
+        frame = data.frame(planner, "test")
+        # The model is run at planning only where nothing else can tell, since it may be slow or need a GPU.
+        first = next((part.in_channels for part in module.modules() if isinstance(part, nn.Conv2d)), None)
+        if data.channels is None and first == 4 - frame.channels:
+            try:
+                _count_outputs(module, frame)
+            except QuintainError:
+                frame = frame.replace(channels=first)
+                planner.note(
+                    f"{self.title} takes {'grey' if first == 1 else 'colour'} images, so the data is converted."
+                )
         return Deployed(
-            network=Built(factory=self, fingerprint=_fingerprint(module), optimize=self.optimize),
-            frame=data.frame(planner, "test"),
-            classes=data.reader(planner, "train").classes if data.train else None,
+            network=network,
+            frame=frame,
+            classes=data.classes_of(planner, None, lambda: _count_outputs(module, frame)),
             weights=count_weights(module),
             output=self.output,
+            own_scaling=True,
         )
+
+
+def _count_outputs(module: nn.Module, frame: Frame) -> int:
+    shape = (frame.channels, frame.height, frame.width)
+    try:
+        with seeded(0):
+            return int(Classifier(module, "cpu", optimize=False)(np.full((2, *shape), 0.5, np.float32)).shape[1])
+    except (QuintainError, MemoryError):
+        raise
+    except Exception as error:
+        raise QuintainError(f"On images of shape {shape} the model raised {error!r}. See `data.size`.") from error
 
 
 class Built(Network, name="factory"):

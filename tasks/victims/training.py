@@ -14,19 +14,23 @@ from torch.nn import functional
 
 from quintain.core import seeds
 from quintain.core.campaign import Planner
-from quintain.core.errors import QuintainError
+from quintain.core.errors import QuintainError, SettingError
 from quintain.core.files import Files
 from quintain.core.spec import Number
 from quintain.core.steps import Context, Needs, Output, Ref, Step
 from quintain.tasks.images.data import ImageData
 from quintain.tasks.images.split import Frame, Split
+from quintain.tasks.victims.checkpoints import fitted, load_state, read_state
 from quintain.tasks.victims.classifier import seeded
 from quintain.tasks.victims.hardening import Hardening
-from quintain.tasks.victims.victim import Deployed, Network, Victim, count_weights, row_seconds
+from quintain.tasks.victims.layers import normalised
+from quintain.tasks.victims.victim import Deployed, Loadable, Network, count_weights, row_seconds
+
+_MAX_CLASSES = 100_000
 
 
-class Trainable(Victim):
-    """An architecture, trained on `data.train` with AdamW under a one-cycle schedule."""
+class Trainable(Loadable):
+    """An architecture, trained on `data.train` with AdamW under a one-cycle schedule unless it has a `checkpoint`."""
 
     epochs: int = Field(10, ge=1)
     """Passes over the training data."""
@@ -38,19 +42,26 @@ class Trainable(Victim):
     """Shift images by up to 1/16 of their size and mirror them. By default colour images only."""
     threads: int = Field(2, ge=1)
     """CPU threads for training. The weights' last bits depend on it."""
-    checkpoint: Files | None = None
-    """Weights to load in place of training: safetensors or a saved state dict."""
 
     def architecture(self, frame: Frame, classes: int) -> nn.Module:
         raise NotImplementedError
 
     def deploy(self, planner: Planner, data: ImageData, seed: int, hardening: tuple[Hardening, ...] = ()) -> Deployed:
-        names = data.reader(planner, "train").classes
+        if self.checkpoint:
+            return self._restore(planner, data, self.checkpoint)
+        if self.mean or self.std:
+            raise QuintainError(
+                "`mean` and `std` go with a `checkpoint`. A victim trained here takes pixels in [0, 1]."
+            )
+        names = data.classes_to_learn(planner)
         split = data.split(planner, "train", data.frame(planner, "train"), names)
         labels = split.labels(planner)
         if len(labels) < 2:
             raise QuintainError("Training needs at least two images.")
         classes = max(len(names or ()), int(labels.max()) + 1, 2)
+        if classes > (len(names) if names else _MAX_CLASSES):
+            known = f"there are {len(names)} classes" if names else "labels count classes from 0"
+            raise SettingError("data.train", f"has labels up to {labels.max()}, but {known}; at least two are needed.")
         recipe = self.replace(optimize=True)
         with torch.device("meta"):
             weights = count_weights(self.architecture(split.frame, classes))
@@ -63,6 +74,29 @@ class Trainable(Victim):
             victim=recipe, hardening=hardening, frame=split.frame, classes=classes, weights=ref, optimize=self.optimize
         )
         return Deployed(network=network, frame=split.frame, classes=names, weights=weights)
+
+    def _restore(self, planner: Planner, data: ImageData, checkpoint: Files) -> Deployed:
+        frame = data.frame(planner, "train" if data.train else "test")
+        module, classes = fitted(lambda n: self.architecture(frame, n), read_state(planner.fetch(checkpoint)))
+        return Deployed(
+            network=Restored(victim=self, frame=frame, classes=classes, optimize=self.optimize),
+            frame=frame,
+            classes=data.classes_of(planner, None, lambda: max(2, classes)),
+            weights=count_weights(module),
+            own_scaling=True,
+        )
+
+
+class Restored(Network, name="restored"):
+    victim: Trainable
+    frame: Frame
+    classes: int
+
+    def build(self, context: Context) -> nn.Module:
+        assert self.victim.checkpoint
+        module = self.victim.architecture(self.frame, self.classes)
+        load_state(module, read_state(context.fetch(self.victim.checkpoint)))
+        return normalised(module, self.victim.mean, self.victim.std).eval()
 
 
 class Trained(Network, name="trained"):

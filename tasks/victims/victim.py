@@ -5,10 +5,11 @@ from typing import Any, Literal
 from torch import nn
 
 from quintain.core.campaign import Planner
+from quintain.core.files import Files
 from quintain.core.spec import Entry, Spec
 from quintain.core.steps import Context, Model
 from quintain.tasks.images.data import ImageData
-from quintain.tasks.images.split import Frame
+from quintain.tasks.images.split import Frame, Mean, Std
 from quintain.tasks.victims.classifier import Classifier
 
 
@@ -34,6 +35,8 @@ class Deployed(Spec):
     weights: int
     """The number of parameters, for estimates."""
     output: Literal["auto", "logits", "probabilities"] = "logits"
+    own_scaling: bool = False
+    """Whether the user, and not the model's source, answers for the range of its input."""
 
     @property
     def seconds(self) -> float:
@@ -57,6 +60,17 @@ class Victim(Entry):
 
     def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
         raise NotImplementedError
+
+
+class Loadable(Victim):
+    """A victim whose weights may come from a file."""
+
+    checkpoint: Files | None = None
+    """Your weights for it: safetensors, or a state dict from `torch.save`."""
+    mean: Mean = None
+    """What the model expects to have been subtracted from pixels in [0, 1], if not what its source says."""
+    std: Std = None
+    """What it expects them to have been divided by after that; 1/255 for a model that takes 0..255."""
 
 
 def count_weights(module: nn.Module) -> int:

@@ -53,6 +53,8 @@ class Sat(Defense, name="sat"):
         return defended
 
     def adapt(self, attack: Attack) -> Attack:
+        if "answers" in type(attack).model_fields:  # A substitute learns from the labels, which SAT keeps.
+            return attack.replace(answers="label")
         return (
             attack.replace(loss="scale-free")
             if isinstance(attack, ScoreAttack) and attack.access == "scores"

@@ -1,0 +1,20 @@
+# Table 5 and the distance between classes: what each defense costs, at full scale. It needs GPUs.
+# docs/sat-paper.md says how to give it data, and what to set for MNIST and ImageNet.
+name: sat-table5-full
+family: blackbox
+data:
+  train: ../data/cifar10
+  test: ../data/cifar10
+  limit: 2000
+victims:
+  - {name: resnet50, epochs: 100, batch: 128, rate: 0.002}
+threat: {norm: linf, eps: 0.05, budget: 10000}
+attacks:
+  - none
+defenses:
+  - none
+  - {name: adv-train, eps: 0.05}
+  - transform
+  - ensemble
+  - rse
+  - sat

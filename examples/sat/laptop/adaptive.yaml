@@ -1,0 +1,29 @@
+# The nine attacks of Tables 2-4 by an attacker who knows of SAT, at a size for a laptop.
+# docs/sat-paper.md says how to give it data, and what to set for MNIST and ImageNet.
+name: sat-adaptive-laptop
+family: blackbox
+data:
+  train: ../data/cifar10
+  test: ../data/cifar10
+  limit: 64
+victims:
+  - {name: small-cnn, width: 16, epochs: 6, threads: 1}
+threat: {norm: linf, eps: 0.05, budget: 1000}
+attacks:
+  - {name: zoo, adaptive: true}
+  - {name: autozoom, adaptive: true}
+  - {name: hopskipjump, adaptive: true}
+  - &copy
+    name: substitute
+    label: substitute-fgsm
+    method: fgsm
+    architecture: {name: small-cnn, width: 16, epochs: 3, threads: 1}
+    images: 300
+    rounds: 3
+    adaptive: true
+  - {<<: *copy, label: substitute-mi-fgsm, method: mi-fgsm}
+  - {<<: *copy, label: substitute-cw, method: cw}
+  - {name: one-pixel, threat: {norm: l0, eps: 4}, adaptive: true}
+  - {name: nes, label: nes-partial, partial: true, adaptive: true}
+  - {name: poba-ga, adaptive: true}
+defenses: [sat]
