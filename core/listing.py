@@ -29,8 +29,11 @@ def read(path: Path) -> list[tuple[int, list[str]]]:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
         return [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
 
-    def merit(separator: str) -> int:
-        return sum(len(cells) > 1 and any(map(is_image, cells)) for _, cells in split(text[: 2**16], separator))
+    def merit(separator: str) -> tuple[int, int]:
+        names = [
+            cell for _, cells in split(text[: 2**16], separator) if len(cells) > 1 for cell in cells if is_image(cell)
+        ]
+        return len(names), -sum(name.count(mark) for name in names for mark in ',;\t|"')
 
     try:
         return split(text, max(",;\t| ", key=merit))
