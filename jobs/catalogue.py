@@ -31,6 +31,7 @@ def catalogue(name: str | None = None) -> list[Json]:
                 "description": " ".join((field.description or "").split()),
             }
             for key, field in method.model_fields.items()
+            if field.repr
         ]
         about = {"summary": " ".join(summary.split()), "citation": " ".join(citation.split())}
         entries.append({"kind": method.kind, "name": method.registered, **about, "settings": settings})

@@ -3,14 +3,15 @@
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
+from quintain.core.errors import QuintainError
 from quintain.core.spec import Entry
-from quintain.core.steps import Array, Context
+from quintain.core.steps import Array, Context, Ref
 from quintain.tasks.blackbox.driver import Answer, drive
 from quintain.tasks.blackbox.losses import Loss, loss_of
 from quintain.tasks.blackbox.sample import Sample
-from quintain.tasks.blackbox.threat import Access, Norm
+from quintain.tasks.blackbox.threat import ACCESS, Access, Norm, Threat
 
 if TYPE_CHECKING:
     from quintain.tasks.blackbox.meter import Meter
@@ -39,8 +40,45 @@ class Attack(Entry):
         """What it must see of the model. It is shown no more."""
         raise NotImplementedError
 
+    @property
+    def resident(self) -> bool:
+        """Whether it must run on a host's device, beside the models that it loads."""
+        return self.access == "gradients"
+
+    @property
+    def preparation(self) -> Ref | None:
+        """A step that queried the victim beforehand. Its `queries` output is reported apart from the budget."""
+        return None
+
+    def members(self, threat: Threat) -> list["Attack"]:
+        """The attacks that this entry stands for. A suite has several."""
+        return [self]
+
+    def own_threat(self, threat: Threat) -> Threat:
+        """The campaign's threat with this attack's changes."""
+        try:
+            return threat.replace(**self.threat)
+        except ValidationError as error:
+            raise QuintainError(f"its threat: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from error
+
+    def objection(self, threat: Threat) -> str | None:
+        """Why it cannot run under a threat, if it cannot."""
+        if threat.norm not in self.norms:
+            return (
+                f"{self.name} works under {' or '.join(self.norms)}, not {threat.norm}. "
+                f"Give it a threat of its own, such as `threat: {{norm: {self.norms[0]}, eps: …}}`."
+            )
+        if threat.access and ACCESS.index(self.access) > ACCESS.index(threat.access):
+            return f"{self.name} needs access to {self.access}, but the threat allows only {threat.access}."
+        if threat.target is not None and not self.can_target:
+            return f"{self.name} cannot aim at a target class."
+        return None
+
     def prepare(self, setting: "Setting") -> "Attack":
-        """Check the setting and schedule any steps that must come first; return the attack that reads them."""
+        """Check the setting and schedule any steps that must come first; return the attack that reads them.
+
+        A field that only this method fills is marked `repr=False`, which keeps it out of `quintain methods`.
+        """
         return self
 
     def craft(self, meter: "Meter", context: Context) -> list[Array | None]:
@@ -68,7 +106,7 @@ class QueryAttack(Attack):
         return None
 
     def craft(self, meter: "Meter", context: Context) -> list[Array | None]:
-        return drive(self, meter)
+        return drive(self, meter, self.search)
 
 
 class ScoreAttack(QueryAttack):

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
 from quintain.core.errors import QuintainError, blame
@@ -16,7 +16,7 @@ from quintain.tasks.blackbox.defenses.none import Undefended
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.shard import Shard
 from quintain.tasks.blackbox.summary import Summarise, WorstCase
-from quintain.tasks.blackbox.threat import ACCESS, Threat
+from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data import ImageData
 from quintain.tasks.victims.victim import Victim
 
@@ -68,19 +68,21 @@ class Blackbox(Campaign, family="blackbox"):
         planner, defense = setting.planner, setting.defense
         params = {"victim": victim.dump(), "defense": defense.dump(), "seed": self.seed}
         cells, rivals = [], []
-        for index, listed in enumerate(self.attacks):
+        for index, listed in self._members(setting.threat):
             with blame(f"attacks[{index}]"):
                 attack = defense.adapt(listed) if listed.adaptive else listed
                 threat = _threat_for(attack, setting.threat)
                 own = dataclasses.replace(setting, threat=threat)
                 title = f"{listed.title} on {victim.title} + {defense.title}"
-                shards = self._shards(own, attack.prepare(own), title)
-            series = (index, threat.replace(eps=0.5, norm="l2"), threat.norm)
+                prepared = attack.prepare(own)
+                shards = self._shards(own, prepared, title)
+            series = (listed.title, threat.replace(eps=0.5, norm="l2"), threat.norm)
             summary = Summarise(
                 shards=shards,
                 check=setting.check,
                 budget=threat.budget,
                 scale_free=getattr(attack, "loss", None) == "scale-free",
+                preparation=prepared.preparation,
                 smaller_eps=smaller.get(series, ()),
             )
             smaller[series] = shards
@@ -114,6 +116,15 @@ class Blackbox(Campaign, family="blackbox"):
         )
         return [lead, *cells]
 
+    def _members(self, threat: Threat) -> list[tuple[int, Attack]]:
+        """The attacks with every suite expanded, each with its entry's place in the file."""
+        members = []
+        for index, entry in enumerate(self.attacks):
+            with blame(f"attacks[{index}]"):
+                members += [(index, member) for member in entry.members(threat)]
+        check_labels("attacks", [member for _, member in members])
+        return members
+
     def _shards(self, setting: Setting, attack: Attack, title: str) -> tuple[Ref, ...]:
         large = setting.victim.seconds > _LARGE_SECONDS
         size = self.shard or (8 if large else 32)
@@ -132,28 +143,16 @@ class Blackbox(Campaign, family="blackbox"):
             )
             # About half the budget is spent, since skipped and broken samples stop early.
             seconds = len(rows) * setting.threat.budget * setting.victim.seconds / 2
-            needs = Needs(seconds=seconds, large=large, resident=attack.access == "gradients")
+            needs = Needs(seconds=seconds, large=large, resident=attack.resident)
             refs.append(setting.planner.add(step, f"{title}, images {start + 1}-{start + len(rows)}", needs))
         return tuple(refs)
 
 
 def _threat_for(attack: Attack, threat: Threat) -> Threat:
     """The campaign's threat with the attack's own changes, if the attack can work under it."""
-    try:
-        threat = threat.replace(**attack.threat)
-    except ValidationError as error:
-        raise QuintainError(f"its threat: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from error
-    if threat.norm not in attack.norms:
-        raise QuintainError(
-            f"{attack.name} works under {' or '.join(attack.norms)}, not {threat.norm}. "
-            f"Give it a threat of its own, such as `threat: {{norm: {attack.norms[0]}, eps: …}}`."
-        )
-    if threat.access and ACCESS.index(attack.access) > ACCESS.index(threat.access):
-        raise QuintainError(
-            f"{attack.name} needs access to {attack.access}, but the threat allows only {threat.access}."
-        )
-    if threat.target is not None and not attack.can_target:
-        raise QuintainError(f"{attack.name} cannot aim at a target class.")
+    threat = attack.own_threat(threat)
+    if objection := attack.objection(threat):
+        raise QuintainError(objection)
     return threat
 
 

@@ -1,5 +1,6 @@
 """The driver: runs one search per sample and sends their candidates to the meter together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +10,9 @@ from quintain.core.errors import blames_sample
 from quintain.core.steps import Array
 
 if TYPE_CHECKING:
-    from quintain.tasks.blackbox.attack import QueryAttack
+    from quintain.tasks.blackbox.attack import QueryAttack, Search
     from quintain.tasks.blackbox.meter import Meter
+    from quintain.tasks.blackbox.sample import Sample
 
 _BATCH_BYTES = 2**25
 
@@ -29,16 +31,16 @@ class Answer:
     """How many more candidates the budget allows."""
 
 
-def drive(attack: "QueryAttack", meter: "Meter") -> list[Array | None]:
+def drive(attack: "QueryAttack", meter: "Meter", search: "Callable[[Sample], Search]") -> list[Array | None]:
     """Each sample's example: its first success, else the image its search returned, else its lowest loss."""
-    return _Driver(attack, meter).run()
+    return _Driver(attack, meter, search).run()
 
 
 class _Driver:
-    def __init__(self, attack: "QueryAttack", meter: "Meter") -> None:
+    def __init__(self, attack: "QueryAttack", meter: "Meter", search: "Callable[[Sample], Search]") -> None:
         self.attack, self.meter = attack, meter
         self.repeats = min(attack.repeats, meter.threat.budget)
-        self.searches = {owner: attack.search(sample) for owner, sample in enumerate(meter.samples)}
+        self.searches = {owner: search(sample) for owner, sample in enumerate(meter.samples)}
         self.answers: dict[int, Any] = dict.fromkeys(self.searches)
         """What to send next to each search that is still going."""
         self.examples: list[Array | None] = [None] * len(meter.samples)

@@ -1,5 +1,6 @@
 """One image under attack."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +22,8 @@ class Sample:
     threat: Threat
     rng: np.random.Generator
     """The attack's own stream for this image."""
+    exemplars: Callable[[], Array] = lambda: np.empty(0, np.float32)
+    """Loads a few test images that the goal describes: of the target class or, untargeted, of any other class."""
 
     @property
     def goal(self) -> int:

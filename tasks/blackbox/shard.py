@@ -1,5 +1,6 @@
 """The step that attacks and judges one shard of images."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -94,8 +95,16 @@ class Shard(Step, name="blackbox.shard"):
             if isinstance(target, str):
                 ahead = 1 if target == "next" else int(seeds.stream(self.seed, row, "target").integers(1, classes))
                 target = (label + ahead) % classes
-            samples.append(Sample(row, image, label, target, self.threat, seeds.stream(self.seed, row, "attack")))
+            exemplars = functools.partial(self._exemplars, context, row, label, target)
+            rng = seeds.stream(self.seed, row, "attack")
+            samples.append(Sample(row, image, label, target, self.threat, rng, exemplars))
         return samples
+
+    def _exemplars(self, context: Context, row: int, label: int, target: int | None) -> Array:
+        labels = self.split.labels(context)
+        rows = np.flatnonzero(labels != label if target is None else labels == target)
+        chosen = seeds.stream(self.seed, row, "exemplars").permutation(rows[:64])[:8].tolist()
+        return self.split.load(context, chosen)[0] if chosen else np.empty(0, np.float32)
 
     def _attack(self, meter: Meter, context: Context, rows: dict[int, dict[str, Any]]) -> dict[int, Array]:
         crafted = self.attack.craft(meter, context) if meter.samples else []

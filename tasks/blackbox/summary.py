@@ -70,6 +70,8 @@ class Summarise(Step, name="blackbox.summarise"):
     scale_free: bool = False
     smaller_eps: tuple[Ref, ...] = ()
     """The same cell at the next smaller radius, where the campaign sweeps it."""
+    preparation: Ref | None = None
+    """The step in which the attack queried the victim beforehand."""
 
     def run(self, context: Context) -> Output:
         table = _read(context, self.shards)
@@ -87,6 +89,10 @@ class Summarise(Step, name="blackbox.summarise"):
         if len(judged) > judged["control"].null_count:
             for name, column in (("ever_seen_rate", "ever_seen"), ("control_rate", "control")):
                 found.append(metrics.rate(name, judged[column].to_pylist().count(True), len(judged)))
+
+        if self.preparation:
+            spent = int(context.data(self.preparation, "queries"))
+            found.append(Metric(name="training_queries", value=spent, low=spent, high=spent, n=1))
 
         clean = found[0]
         if clean.n >= 20 and clean.low is not None and clean.low <= 1 / findings.classes:

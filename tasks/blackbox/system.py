@@ -60,6 +60,6 @@ class System:
         classifier: Any = self.context.load(self.network)
 
         def victim(x: Tensor) -> Tensor:
-            return classifier.logits(x, self.findings.output)  # type: ignore[no-any-return]
+            return classifier.differentiable(x, self.findings.output)  # type: ignore[no-any-return]
 
         return self.defense.differentiable(victim, self.context) if through_defense else victim

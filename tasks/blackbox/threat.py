@@ -46,16 +46,26 @@ class Threat(Spec):
         if self.norm == "l0":
             return np.asarray(delta.any(axis=1).sum(axis=(1, 2)), float)
         flat = delta.reshape(len(x), -1)
-        return np.abs(flat).max(axis=1) if self.norm == "linf" else np.linalg.norm(flat, axis=1)  # type: ignore[no-any-return]
+        return np.abs(flat).max(axis=1) if self.norm == "linf" else np.sqrt(np.vecdot(flat, flat))  # type: ignore[no-any-return]
 
     @property
     def radius(self) -> float:
         """`eps`, and the rounding that float32 pixels add to a change of exactly that size."""
-        return self.eps + 2e-7 if self.norm == "linf" else self.eps * (1 + 1e-5)
+        return self.eps + 2e-7 if self.norm == "linf" else self.eps * (1 + 1e-5) + 1e-6
 
-    def project(self, x: Array, image: Array) -> Array:
+    def box(self, image: Array) -> tuple[Array, Array]:
+        """The lowest and highest value that each pixel may take."""
+        reach = self.eps if self.norm == "linf" else 1
+        return np.maximum(image - reach, 0), np.minimum(image + reach, 1)
+
+    def project(self, x: Array, image: Array, eps: float | None = None) -> Array:
         """The rows of `x`, brought inside the L∞ or L2 ball around `image` and inside the pixel range."""
+        eps = self.eps if eps is None else eps
+        delta: Array = x - image
         if self.norm == "linf":
-            return np.clip(x, np.maximum(image - self.eps, 0), np.minimum(image + self.eps, 1))
-        scale = np.minimum(1, self.eps / np.maximum(self.distance(x, image), 1e-12))
-        return np.clip(image + (x - image) * scale[:, None, None, None], 0, 1)  # type: ignore[no-any-return]
+            delta.clip(-eps, eps, out=delta)
+        else:
+            flat = delta.reshape(len(x), -1)
+            delta *= (eps / np.maximum(np.sqrt(np.vecdot(flat, flat)), eps)).reshape(-1, 1, 1, 1)
+        delta += image
+        return delta.clip(0, 1, out=delta)

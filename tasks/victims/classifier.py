@@ -28,6 +28,7 @@ class Classifier:
         self._dtype = next((tensor.dtype for tensor in module.parameters()), torch.float32)
         self._fused: nn.Module | None = None
         self._to_fuse = optimize
+        self._same_gradient: bool | None = None
 
     def batch_size(self, inputs: Array) -> int:
         # On a CPU, activations that outgrow the cache cost more than a larger batch saves.
@@ -52,6 +53,21 @@ class Classifier:
         if scores.shape[1] == 1:
             scores = torch.cat([1 - scores if output == "probabilities" else torch.zeros_like(scores), scores], 1)
         return scores.clamp_min(1e-300).log() if output == "probabilities" else scores
+
+    def differentiable(self, x: Tensor, output: str = "logits") -> Tensor:
+        """Logits to descend: the fused copy's if its gradient agrees too. Tracing drops a custom backward pass."""
+        if self._same_gradient is None:
+            with seeded(0), torch.enable_grad():
+                probe = torch.rand(2, *x.shape[1:]).to(x.device).requires_grad_()
+                self(probe.detach().cpu().numpy())  # The first query fuses the module.
+                self._same_gradient = False
+                if self._fused:
+                    # Autograd refuses a module that has no gradient.
+                    with contextlib.suppress(RuntimeError):
+                        totals = [self.logits(probe, output, fused).square().sum() for fused in (False, True)]
+                        own, twin = (torch.autograd.grad(total, probe)[0] for total in totals)
+                        self._same_gradient = bool((own - twin).norm() < 1e-2 * own.norm())
+        return self.logits(x, output, self._same_gradient)
 
     def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
         """Arguments: `output`, the module's form of answer, and `original`, to bypass the fused copy."""

@@ -1,0 +1,150 @@
+"""Transfer from a substitute model."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, field_validator
+from torch import Tensor
+
+from quintain.core.errors import QuintainError
+from quintain.core.spec import Number
+from quintain.core.steps import Array, Context, Needs, Ref
+from quintain.tasks.blackbox import probes
+from quintain.tasks.blackbox.attack import Attack
+from quintain.tasks.blackbox.descent import logit_loss, steepest
+from quintain.tasks.blackbox.meter import Meter
+from quintain.tasks.blackbox.setting import Setting
+from quintain.tasks.blackbox.stealing import Copy, Steal
+from quintain.tasks.blackbox.threat import Access, Threat
+from quintain.tasks.victims.small_cnn import SmallCnn
+from quintain.tasks.victims.training import Trainable
+from quintain.tasks.victims.victim import count_weights, row_seconds
+
+Slope = Callable[[Array], Array]
+"""The gradient of the copy's loss at a batch."""
+
+_MOST_QUERIES = 10**7
+
+
+class Substitute(Attack, name="substitute"):
+    """Trains a copy of the defended victim on its answers, then attacks the copy with gradients.
+
+    Papernot, McDaniel, Goodfellow, Jha, Celik and Swami, "Practical black-box attacks against machine
+    learning", AsiaCCS 2017; on the copy, FGSM (Goodfellow, Shlens and Szegedy, ICLR 2015), MI-FGSM (Dong et
+    al., CVPR 2018) or Carlini and Wagner's L2 attack (IEEE S&P 2017). The copy keeps its weights from round
+    to round. `cw` has a fixed c, and its tanh spans only the threat's box. The queries that train the copy
+    are outside the budget, and are reported as `training_queries`.
+    """
+
+    norms = ("linf", "l2")
+    transfers = True
+
+    method: Literal["fgsm", "mi-fgsm", "cw"] = "mi-fgsm"
+    """The attack on the copy."""
+    architecture: Trainable = SmallCnn()
+    """The copy: any trainable victim. Its `epochs` are for each round."""
+    answers: Literal["scores", "label"] = "scores"
+    """What the copy learns from."""
+    images: int = Field(150, ge=2)
+    """Images of `data.train` to start from."""
+    rounds: int = Field(4, ge=0, le=20)
+    """Augmentations. Each doubles the set, so training takes `images` × 2^`rounds` queries."""
+    stride: Number = Field(0.1, gt=0)
+    """λ, the step of the augmentation."""
+    steps: int | None = Field(None, ge=1)
+    """Iterations: by default 10 for `mi-fgsm` and 50 for `cw`."""
+    decay: Number = Field(1, ge=0)
+    """μ, the momentum of `mi-fgsm`."""
+    c: Number = Field(10, gt=0)
+    """The weight of the margin against the squared distance in `cw`."""
+    confidence: Number = Field(20, ge=0)
+    """κ, the margin that `cw` aims for. Larger ones transfer better."""
+    trained: Copy | None = Field(None, repr=False)
+
+    @field_validator("architecture")
+    @classmethod
+    def _check_trainable(cls, victim: Any) -> Any:
+        if not isinstance(victim, Trainable):
+            raise ValueError(f"must be a victim that can be trained, such as small-cnn, not {victim.name}.")
+        return victim
+
+    @property
+    def access(self) -> Access:
+        return self.answers
+
+    @property
+    def resident(self) -> bool:
+        return True
+
+    @property
+    def preparation(self) -> Ref | None:
+        return self.trained.weights if self.trained else None
+
+    def prepare(self, setting: Setting) -> "Substitute":
+        frame, recipe, queries = setting.victim.frame, self.architecture, self.images * 2**self.rounds
+        if queries > _MOST_QUERIES:
+            raise QuintainError(
+                f"Training would take {queries:,} queries; the most is {_MOST_QUERIES:,}. Cut `rounds`."
+            )
+        step = Steal(
+            network=setting.victim.network,
+            check=setting.check,
+            defense=setting.defense,
+            architecture=recipe,
+            split=setting.data.split(setting.planner, "train", frame, None),
+            answers=self.answers,
+            images=self.images,
+            rounds=self.rounds,
+            stride=self.stride,
+            seed=setting.seed,
+        )
+        with torch.device("meta"):
+            seconds = 10 * recipe.epochs * queries * row_seconds(count_weights(recipe.architecture(frame, 10)), frame)
+        needs = Needs(seconds=seconds, resident=True, threads=recipe.threads)
+        weights = setting.planner.add(step, f"train a substitute behind {setting.defense.title}", needs)
+        return self.replace(trained=Copy(architecture=recipe, frame=frame, weights=weights))
+
+    def craft(self, meter: Meter, context: Context) -> list[Array | None]:
+        assert self.trained, "`prepare` schedules the copy."
+        copy, threat = context.load(self.trained), meter.threat
+        examples: list[Array | None] = []
+        for rows in probes.blocks(len(meter.samples), meter.samples[0].image):
+            images = np.stack([sample.image for sample in meter.samples[rows]])
+            goals = torch.from_numpy(meter.goals[rows]).to(context.device)
+
+            def slope(x: Array, goals: Tensor = goals, done: float = rows.start / len(meter.samples)) -> Array:
+                context.progress(done)
+                inputs = torch.tensor(x, device=context.device, requires_grad=True)
+                kind: Any = "margin" if self.method == "cw" else "cross-entropy"
+                loss = logit_loss(kind, threat.target is not None, copy.differentiable(inputs), goals)
+                loss = loss.clamp_min(-self.confidence) if self.method == "cw" else loss
+                return torch.autograd.grad(loss.sum(), inputs)[0].cpu().numpy()
+
+            examples.extend((self.carlini_wagner if self.method == "cw" else self.momentum)(slope, images, threat))
+        return examples
+
+    def momentum(self, slope: Slope, images: Array, threat: Threat) -> Array:
+        """MI-FGSM. With one step it is FGSM."""
+        steps = 1 if self.method == "fgsm" else self.steps or 10
+        x, velocity = images, np.zeros_like(images)
+        for _ in range(steps):
+            gradient = slope(x)
+            mass = np.abs(gradient).sum(axis=(1, 2, 3), keepdims=True)
+            velocity = self.decay * velocity + gradient / np.maximum(mass, 1e-37)
+            x = threat.project(x - threat.eps / steps * steepest(velocity, threat.norm), images)
+        return x
+
+    def carlini_wagner(self, slope: Slope, images: Array, threat: Threat) -> Array:
+        """Adam on ‖x − image‖² + c·max(margin, −κ), where x = middle + half·tanh(w)."""
+        low, high = threat.box(images)
+        middle, half = (high + low) / 2, (high - low) / 2
+        w = torch.from_numpy(np.arctanh(np.clip((images - middle) / np.maximum(half, 1e-12), -0.99, 0.99)))
+        optimiser = torch.optim.Adam([w], 0.2 if threat.norm == "linf" else 0.2 * threat.eps / images[0].size ** 0.5)
+        x = images
+        for _ in range(self.steps or 50):
+            w.grad = torch.from_numpy((2 * (x - images) + self.c * slope(x)) * half) * (1 - w.tanh() ** 2)
+            optimiser.step()
+            x = threat.project(middle + half * w.tanh().numpy(), images)
+        return x

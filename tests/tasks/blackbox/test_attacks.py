@@ -1,0 +1,270 @@
+"""Each attack's own maths, against what can be worked out for the sandbox's linear victim."""
+
+import numpy as np
+import pytest
+import scipy.fft
+import torch
+from torch import nn
+from torch.nn import functional
+
+from quintain.tasks.blackbox import probes
+from quintain.tasks.blackbox.attack import Attack
+from quintain.tasks.blackbox.attacks.one_pixel import paint
+from quintain.tasks.blackbox.attacks.poba_ga import visibility
+from quintain.tasks.blackbox.attacks.square import bumps
+from quintain.tasks.blackbox.decoders import stretch
+from quintain.tasks.blackbox.defense import Defense
+from quintain.tasks.blackbox.defenses.sat import Sat
+from quintain.tasks.blackbox.descent import Adam
+from quintain.tasks.blackbox.driver import Answer
+from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.sandbox import Sandbox, weights
+from quintain.tasks.blackbox.stealing import augment
+from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.victims.classifier import Classifier
+
+W = weights()[0] - weights()[1]
+
+
+def attack(name, **settings):
+    return Attack.parse({"name": name, **settings})
+
+
+def sample(shape=W.shape, **threat):
+    image = np.full(shape, 0.5, np.float32)
+    return Sample(0, image, 0, None, Threat(**{"eps": 0.05, **threat}), np.random.default_rng(0))
+
+
+def follow(search, margin, yields):
+    """Answer a search with the loss `margin + W·δ`. Returns what it yielded, and what it returned."""
+    blocks, answer = [], None
+    try:
+        while len(blocks) < yields:
+            blocks.append(search.send(answer).copy())
+            loss = margin + np.tensordot(blocks[-1].astype(float) - 0.5, W, 3)
+            answer = Answer(loss < 0, (loss < 0).astype(int), None, loss, 1000 - sum(map(len, blocks)))
+    except StopIteration as end:
+        return blocks, end.value
+    return blocks, None
+
+
+def cosine(a, b):
+    return np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b)
+
+
+def craft(sandbox, attack, threat, count=20):
+    meter = sandbox.meter(threat, attack.access, count)
+    return meter, sandbox.prepare(attack, threat).craft(meter, sandbox)
+
+
+def test_adam_agrees_with_torch_and_keeps_a_clock_per_coordinate():
+    ours, x, gradients = Adam(3), np.zeros(3), np.random.default_rng(0).normal(size=(5, 3))
+    reference = torch.zeros(2, dtype=torch.float64)
+    optimiser = torch.optim.Adam([reference], 1, eps=0)
+    for gradient in gradients:
+        x[:2] -= ours.step(gradient[:2], [0, 1])
+        reference.grad = torch.tensor(gradient[:2])
+        optimiser.step()
+    assert x[:2] == pytest.approx(reference.numpy())
+    assert ours.step(np.array([-1e-9]), [2]) == pytest.approx([-1])
+
+
+def test_stretch_is_bilinear_resizing():
+    z = torch.rand(1, 3, 4, 3)
+    expected = functional.interpolate(z, (10, 8), mode="bilinear").numpy()
+    assert stretch(4, 10) @ z.numpy() @ stretch(3, 8).T == pytest.approx(expected, abs=1e-6)
+
+
+def test_zoo_reaches_the_best_corner_after_one_pass():
+    (block, x), _ = follow(attack("zoo", coordinates=W.size, h=1e-3).search(sample()), 99, 2)
+    assert np.count_nonzero(block != 0.5) == len(block) == 2 * W.size
+    assert x[0] - 0.5 == pytest.approx(-0.05 * np.sign(W), abs=1e-6)
+
+
+def test_autozoom_stays_in_its_small_space_and_descends():
+    down, across = stretch(5, 10), stretch(4, 8)
+    search = attack("autozoom").descend(lambda z: down @ z @ across.T, sample(norm="l2", eps=0.5))
+    delta = follow(search, 99, 300)[0][-1][0] - 0.5
+    shadow = down @ np.linalg.pinv(down) @ delta @ (across @ np.linalg.pinv(across)).T
+    assert delta == pytest.approx(shadow, abs=1e-5)
+    assert cosine(delta, -W) > 0.5
+
+
+def test_nes_estimates_the_gradient():
+    # With n directions in d dimensions, the cosine is about √(n / (n + d)).
+    _, estimate = follow(attack("nes", pairs=3 * W.size).estimate(sample(), sample().image[None]), 99, 9)
+    assert cosine(estimate, W) == pytest.approx(0.75**0.5, abs=0.04)
+
+
+def test_partial_nes_reads_only_the_scores_shown():
+    scores = np.array([[-0.5, -1.5, -2.5, -np.inf], [-np.inf, -0.5, -1.5, -2.0]])
+    loss = attack("nes", partial=True, loss="scale-free").measure(scores, np.array([0, 0]), False)
+    assert loss.tolist() == [0.5, -1]
+    top = np.array([[-0.5, -np.inf, -np.inf, -np.inf]])
+    assert attack("nes", partial=True, loss="scale-free").measure(top, np.array([0]), False) == [-0.5]
+
+
+def test_hopskipjump_estimates_the_normal():
+    # Reading only signs keeps a share 2/π of each probe's information.
+    on_boundary = (0.5 - W / np.vdot(W, W))[None]
+    _, normal = follow(attack("hopskipjump").normal(sample(), on_boundary, 3 * W.size), 1, 9)
+    assert cosine(normal, -W) == pytest.approx((1 + np.pi / 6) ** -0.5, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "norm", "dual", "within"), [("hopskipjump", "l2", 2, 1.15), ("hopskipjump", "linf", 1, 1.4), ("rays", "linf", 1, 1.05)]
+)
+def test_label_attacks_approach_the_least_distance(name, norm, dual, within):
+    victim = sample(norm=norm)
+    x = np.concatenate(follow(attack(name).search(victim), 2, 1500 if name == "rays" else 400)[0])
+    fooled = 2 + np.tensordot(x - 0.5, W, 3) < 0
+    least = 2 / np.linalg.norm(W.ravel(), dual)
+    assert 0.999 * least < victim.threat.distance(x[fooled], victim.image).min() < within * least
+
+
+def test_simba_steps_along_single_cosines():
+    blocks, _ = follow(attack("simba", step=0.01).search(sample(norm="l2", eps=1)), 99, 2)
+    spectrum = np.abs(scipy.fft.dctn(blocks[1][0] - 0.5, axes=(1, 2), norm="ortho"))
+    assert spectrum[:, :5, :4].max() == pytest.approx(0.01, rel=1e-3)
+    assert np.count_nonzero(spectrum > 1e-5) == 1
+
+
+def test_pixel_simba_reaches_the_best_corner_in_one_pass():
+    blocks, _ = follow(attack("simba", basis="pixel").search(sample()), 99, 2 * W.size + 1)
+    assert min(np.vdot(x - 0.5, W) for x in blocks) == pytest.approx(-0.05 * np.abs(W).sum(), rel=1e-4)
+
+
+def test_square_halves_on_the_papers_schedule():
+    sides = [attack("square", p_init=0.05).side(done / 10_000, 224, 224) for done in (0, 10, 11, 51, 201, 8001)]
+    assert sides == [50, 50, 35, 25, 18, 2]
+
+
+def test_l2_squares_bump_is_the_papers():
+    # The outer ring of a peak of side 3 is 1/4 high, and its centre 1/4 + 1.
+    upper, lower = np.array([[1, 5, 1]]) / 27**0.5, -np.array([[1, 1, 1], [1, 5, 1]]) / 30**0.5
+    assert bumps(3)[0] == pytest.approx(np.concatenate([upper, lower]) / 2**0.5)
+
+
+def test_l2_square_stays_on_the_sphere_and_changes_two_squares():
+    blocks, _ = follow(attack("square", p_init=0.01).search(sample(norm="l2", eps=0.5)), 99, 50)
+    assert [np.linalg.norm(x - 0.5) for x in blocks] == pytest.approx([0.5] * 50, rel=1e-4)
+    assert 9 <= np.count_nonzero((np.abs(blocks[1] - blocks[0]) > 1e-5).any(axis=1)) <= 18
+
+
+def test_one_pixel_paints_its_genes():
+    genes = np.array([[[0.25, 0.99, 0.1, 0.2, 0.3]]])
+    x = paint(np.zeros((3, 10, 8), np.float32), genes, slice(0, 1))
+    assert x[0, :, 2, 7] == pytest.approx([0.1, 0.2, 0.3])
+    assert np.count_nonzero(x) == 3
+
+
+def test_one_pixel_finds_one_of_the_best_pixels():
+    blocks, _ = follow(attack("one-pixel", population=40).search(sample(norm="l0", eps=1)), 99, 60)
+    reach = np.sort(np.abs(W).sum(axis=0).ravel()) / 2
+    assert -np.tensordot(np.concatenate(blocks) - 0.5, W, 3).min() > 0.99 * reach[-3]
+
+
+def test_poba_gas_visibility_is_the_papers():
+    deltas = np.array([0, -0.58]).reshape(2, 1, 1, 1)
+    assert visibility(deltas) == pytest.approx([0, 0.5 - 1 / (1 + np.exp(5.8))])
+
+
+def test_poba_gas_children_share_out_their_parents_genes():
+    (parents, children), _ = follow(attack("poba-ga", mutation=1e-9).search(sample()), 99, 2)
+    sums = parents[:, None] + parents
+    for family in children[:10] + children[10:]:
+        assert (np.abs(sums - family) > 1e-6).sum(axis=(2, 3, 4)).min() <= 1  # One gene always mutates.
+
+
+def test_jacobian_augmentation_climbs_the_labels_probability():
+    linear = nn.Sequential(nn.Flatten(), nn.Linear(3, 2, bias=False))
+    linear[1].weight.data = torch.tensor([[1.0, -2, 0], [0, 0, 1]])
+    grown = augment(linear, torch.tensor([[[[0.5, 0.5, 0.05]]]]), torch.tensor([0]), 0.1)
+    assert grown.flatten().tolist() == pytest.approx([0.6, 0.4, 0])
+
+
+@pytest.mark.parametrize("method", ["fgsm", "mi-fgsm", "cw"])
+def test_attacks_on_a_linear_copy_reach_the_best_corner(method):
+    substitute, images = attack("substitute", method=method, c=1000), sample().image[None]
+    descend = substitute.carlini_wagner if method == "cw" else substitute.momentum
+    assert descend(lambda x: W[None], images, Threat(eps=0.05))[0] - 0.5 == pytest.approx(-0.05 * np.sign(W), abs=2e-3)
+
+
+@pytest.mark.parametrize(("norm", "eps", "dual"), [("linf", 0.02, 1), ("l2", 0.2, 2)])
+def test_pgd_breaks_exactly_the_images_that_can_be_broken(norm, eps, dual):
+    meter, _ = craft(Sandbox(), attack("pgd", objective="margin", restarts=8), Threat(norm=norm, eps=eps))
+    breakable = set()
+    for owner, each in enumerate(meter.samples):
+        rivals = (weights()[each.label] - np.delete(weights(), each.label, 0)).reshape(3, -1)
+        if min(rivals @ (each.image.ravel() - 0.5) / np.linalg.norm(rivals, dual, axis=1)) < eps:
+            breakable.add(owner)
+    assert 5 < len(breakable) < 15
+    assert meter.seen.keys() <= breakable
+    assert len(breakable - meter.seen.keys()) <= 1  # The pixel range takes a little of the ball.
+    assert meter.queries[0] < 5
+
+
+class Mirror(Defense):
+    """Flips the image left to right, so the bare victim's gradient points the wrong way."""
+
+    def wrap(self, victim, context):
+        return lambda x, seeds: victim(x[..., ::-1], seeds)
+
+    def differentiable(self, victim, context):
+        return lambda x: victim(x.flip(3))
+
+
+def test_bpda_descends_the_stand_in():
+    sandbox, threat = Sandbox(Mirror.model_construct()), Threat(eps=0.2, target="next")
+    plain, adaptive = (len(craft(sandbox, attack("pgd", bpda=bpda), threat)[0].seen) for bpda in (False, True))
+    assert (plain < 12, adaptive) == (True, 20)
+
+
+class Hiss(Defense):
+    """Drowns the gradient in noise, and leaves the answers alone."""
+
+    def differentiable(self, victim, context):
+        return lambda x: victim(x + 5 * torch.randn_like(x) * (x - x.detach()))
+
+
+def test_eot_averages_noise_away_and_pays_for_each_draw():
+    sandbox, threat = Sandbox(Hiss.model_construct()), Threat(eps=0.03)
+    one, many = (craft(sandbox, attack("pgd", bpda=True, eot=eot, steps=10), threat)[0] for eot in (1, 50))
+    assert len(many.seen) > len(one.seen) + 5
+    assert (one.queries[-1], many.queries[-1]) == (10, 500)
+
+
+def test_a_custom_backward_pass_survives_fusing():
+    class Through(nn.Module):
+        def forward(self, x):
+            with torch.no_grad():
+                square = x * x
+            return (square + x).flatten(1)
+
+    x = torch.full((1, 1, 2, 2), 0.25, requires_grad=True)
+    Classifier(Through(), "cpu", optimize=True).differentiable(x).sum().backward()
+    assert x.grad.flatten().tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("name", ["square", "nes", "zoo", "autozoom", "simba", "poba-ga", "one-pixel"])
+def test_the_scale_free_loss_undoes_sat(name):
+    threat = Threat(norm="l0", eps=3) if name == "one-pixel" else Threat(eps=0.04)
+    sandbox = Sandbox(Sat())
+    plain, adaptive = (len(craft(sandbox, attack(name, loss=loss), threat)[0].seen) for loss in (None, "scale-free"))
+    assert adaptive >= plain + 2
+
+
+@pytest.mark.parametrize("name", ["zoo", "nes", "hopskipjump", "poba-ga", "one-pixel"])
+def test_blocks_of_large_images_stay_small(name):
+    large = sample((3, 224, 224), **({"norm": "l0", "eps": 1} if name == "one-pixel" else {}))
+    search, answer, sizes = attack(name).search(large), None, []
+    while max(sizes, default=0) < 2:
+        sizes.append(len(search.send(answer)))
+        answer = Answer(np.ones(sizes[-1], bool), None, None, np.zeros(sizes[-1]), 999)
+    assert max(sizes) * large.image.nbytes <= 2**24
+
+
+def test_signs_are_fair():
+    drawn = probes.signs(np.random.default_rng(0), 101, 99)
+    assert set(drawn.ravel()) == {-1, 1}
+    assert abs(drawn.mean()) < 0.03
