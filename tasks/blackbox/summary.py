@@ -83,6 +83,8 @@ class Summarise(Step, name="blackbox.summarise"):
     scale_free: bool = False
     smaller_eps: tuple[Ref, ...] = ()
     """The same cell at the next smaller radius, where the campaign sweeps it."""
+    preparation: Ref | None = None
+    """The step in which the attack queried the victim beforehand."""
 
     def run(self, context: Context) -> Output:
         table = read_samples(context, self.shards)
@@ -100,6 +102,10 @@ class Summarise(Step, name="blackbox.summarise"):
         if len(judged) > judged["control"].null_count:
             for name, column in (("ever_seen_rate", "ever_seen"), ("control_rate", "control")):
                 found.append(metrics.rate(name, judged[column].to_pylist().count(True), len(judged)))
+
+        if self.preparation:
+            spent = int(context.data(self.preparation, "queries"))
+            found.append(Metric(metric="training_queries", value=spent, low=spent, high=spent, n=1))
 
         warnings += chance_warning(outcomes.clean_accuracy, findings)
         if aimless := int((table["target"].to_numpy() == table["label"].to_numpy()).sum()):
