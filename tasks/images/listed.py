@@ -10,8 +10,7 @@ from quintain.core import listing
 from quintain.core.errors import QuintainError
 from quintain.tasks.images.source import IMAGE_COLUMNS, LABEL_COLUMNS, EncodedReader, pick_column
 
-_WHOLE = re.compile(r"([+-]?\d{1,18})(?:[.,]0{1,2})?")
-_NUMBER = re.compile(r"[+-]?\d*[.,]\d+")
+_NUMBER = re.compile(r"[+-]?\d{1,9}([.,]\d+)?([eE][+-]?\d{1,2})?")
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null"}
 
 
@@ -26,13 +25,16 @@ class ListedReader(EncodedReader):
             raise QuintainError(f"{table.name} has no row with both the name of an image file and a label.")
         first = rows[start][1]
         above = rows[start - 1][1] if start else []
-        header = above if sum(map(bool, above)) > 1 else [str(place + 1) for place in range(len(first))]
+        header = (
+            above if sum(map(bool, above)) > 1 else [str(place + 1) if cell else "" for place, cell in enumerate(first)]
+        )
         body = [(line, cells + [""] * (len(header) - len(cells))) for line, cells in rows[start:] if cells != header]
 
-        filled = [name for place, name in enumerate(header) if name and any(cells[place] for _, cells in body)]
         paths = [name for name, cell in zip(header, body[0][1], strict=False) if listing.is_image(cell)]
         image = pick_column("image", image, header if image else paths, IMAGE_COLUMNS, table.name)
-        label = pick_column("label", label, [name for name in filled if name != image], LABEL_COLUMNS, table.name)
+        label = pick_column(
+            "label", label, [name for name in header if name not in ("", image)], LABEL_COLUMNS, table.name
+        )
         if header.count(label) > 1:
             raise QuintainError(f"{table.name} has two columns called '{label}'. Rename one.")
         self.names = [cells[header.index(image)] for _, cells in body]
@@ -42,13 +44,13 @@ class ListedReader(EncodedReader):
             where = f"Line {line} of {table.name}"
             if not listing.is_image(name) or any(cells[len(header) :]):
                 raise QuintainError(f"{where} does not fit the columns {', '.join(header)}.")
-            if value.lower() in _MISSING or (_NUMBER.fullmatch(value) and not _WHOLE.fullmatch(value)):
+            if value.lower() in _MISSING or (_number(value) or 0) % 1:
                 raise QuintainError(f"{where} has the label '{value}', which is neither a whole number nor a name.")
             if not self._path(name).is_file():
                 raise QuintainError(
                     f"{where} names {name}, which is not there. Paths are relative to the table, or to `folder`."
                 )
-        numbers = [int(match[1]) for value in values if (match := _WHOLE.fullmatch(value))]
+        numbers = [number for number in map(_number, values) if number is not None]
         self.set_labels(np.array(numbers if len(numbers) == len(values) else values), table.name)
 
     def _path(self, name: str) -> Path:
@@ -59,3 +61,7 @@ class ListedReader(EncodedReader):
 
     def files(self, rows: Sequence[int]) -> Iterator[tuple[Path, str]]:
         return ((self._path(self.names[row]), self.names[row]) for row in rows)
+
+
+def _number(cell: str) -> float | None:
+    return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else None

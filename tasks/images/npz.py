@@ -51,6 +51,8 @@ class NpzReader(Reader):
         self._stack = _channels_first(stack, f"'{image}' in {path.name}")
         if not math.isfinite(high - low):
             raise QuintainError(f"'{image}' in {path.name} holds values that are not finite.")
+        self._shift: Array
+        self._divisor: Array
         if mean or std:
             if {len(mean or (0,)), len(std or (1,))} - {1, self._stack.shape[1]}:
                 raise QuintainError(f"`mean` and `std` need one value, or one for each channel of {path.name}.")

@@ -1,5 +1,6 @@
 """The contract of a data source."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal
@@ -16,6 +17,7 @@ Part = Literal["train", "validation", "test"]
 
 IMAGE_COLUMNS = ("image", "img", "images", "path", "file", "filename", "x", "data")
 LABEL_COLUMNS = ("label", "labels", "y", "target", "targets", "class", "category", "fine_label")
+_IDENTIFIER = re.compile(r"(?i)(image|img|file|row|sample)?[ _]?(ids?|idx|index)|__index_level_0__")
 
 
 class Reader:
@@ -87,9 +89,9 @@ class Source(Method):
 
 def pick_column(key: str, given: str | None, names: Sequence[str], usual: Sequence[str], where: str) -> str:
     """The column that the setting `key` names, or else the only one, or else the one with the most usual name."""
-    if given in names:
+    if given is not None and given in names:
         return given
-    if given is None and len(names) == 1:
+    if given is None and len(names) == 1 and not _IDENTIFIER.fullmatch(names[0]):
         return names[0]
     folded = {name.casefold(): name for name in names}
     for name in [given.casefold()] if given else usual:
@@ -97,4 +99,4 @@ def pick_column(key: str, given: str | None, names: Sequence[str], usual: Sequen
             return folded[name]
     if given:
         raise QuintainError(f"{where} has no column '{given}'. {suggest(given, names)}")
-    raise QuintainError(f"Cannot tell where {where} keeps its {key}s. Set `{key}`. {suggest('', names)}")
+    raise QuintainError(f"Cannot tell where {where} keeps its {key}s. Set `{key}`; it has {list(names) or 'no other'}.")

@@ -111,7 +111,7 @@ class Trained(Network, name="trained"):
         module.load_state_dict(safetensors.torch.load(context.data(self.weights, "weights")))
         for part in self.hardening:
             part.modify(module)
-        return module.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload,no-any-return]
+        return module.to(memory_format=torch.channels_last).eval()
 
 
 class Train(Step, name="train"):

@@ -45,12 +45,11 @@ class Aaa(Defense, name="aaa"):
         margin = z[rows, label] - (z + hidden).max(axis=1)
         attractor = (np.floor(margin / self.interval) + 0.5) * self.interval
         target = attractor - self.reversal * (margin - attractor)
-        confidence = np.exp(log_softmax(z / self.temperature))[rows, label]
+        confidence = _softmax(z / self.temperature)[rows, label]
 
         mean, square = np.zeros_like(z), np.zeros_like(z)
         for step in range(1, self.iterations + 1):
-            p = np.exp(z - z.max(axis=1, keepdims=True))
-            p /= p.sum(axis=1, keepdims=True)
+            p = _softmax(z)
             top, rival = p[rows, label], (z + hidden).argmax(axis=1)
             gradient = (self.calibration * np.sign(top - confidence) * top)[:, None] * (own - p)
             pull = np.sign(z[rows, label] - z[rows, rival] - target)
@@ -72,3 +71,8 @@ class Aaa(Defense, name="aaa"):
             # Another change to the scores, such as SAT's, would leave no margin to unfold.
             return attack.unfold == (self.interval, self.reversal) and attack.loss != "scale-free"
         return attack.access == "gradients"  # It descends the logits behind the edit.
+
+
+def _softmax(z: Array) -> Array:
+    p = np.exp(z - z.max(axis=1, keepdims=True))
+    return np.asarray(p / p.sum(axis=1, keepdims=True))

@@ -68,7 +68,7 @@ def test_a_model_that_is_merely_poor_is_run_with_a_warning(run, victim):
     [
         ("build = lambda: nn.Sequential(nn.Dropout(0.9), plain())", "training mode"),
         (
-            "def build():\n    model = nn.Sequential(nn.Dropout(0.9), plain()).eval()\n    model[0].train()\n    return model",
+            "build = lambda: plain().insert(0, nn.Dropout(0.9))",
             "training mode",
         ),
         ("build = lambda: nn.Sequential(plain(), nn.Softmax(1))", "returns probabilities"),

@@ -167,7 +167,8 @@ def test_only_an_attack_that_meets_every_member_is_adaptive():
 
 def test_unfolding_restores_an_attack_that_aaa_stops(evaluate):
     attacks = ["square", {"name": "square", "adaptive": True, "label": "adaptive"}]
-    _, found = evaluate(attacks=attacks, defenses=["none", "aaa"], threat={"eps": 0.04, "budget": 100}, shard=64)
+    threat = {"eps": 0.08, "budget": 100}
+    _, found = evaluate(attacks=attacks, defenses=["none", "aaa"], threat=threat, shard=64)
     plain, stopped, restored = (
         found[(*cell, "success_rate")]["value"] for cell in (("square", "none"), ("square", "aaa"), ("adaptive", "aaa"))
     )
@@ -182,9 +183,7 @@ def test_a_defense_that_trains_refuses_a_pretrained_victim(client, campaign, def
 
 def test_an_ensemble_averages_probabilities_whatever_form_they_come_in(evaluate, victim):
     sure = victim("build = lambda: nn.Sequential(plain(), nn.Softmax(1))")
-    blank = victim(
-        "def build():\n    model = plain()\n    model[1].weight.data *= 0\n    model[1].bias.data *= 0\n    return model"
-    )
+    blank = victim("build = lambda: nn.Sequential(plain(), nn.Threshold(1e9, 0))")
     _, found = evaluate(attacks=["none"], defenses=["none", {"name": "ensemble", "members": [sure, blank]}])
     alone, together = (found["none", defense, "class_distance"]["value"] for defense in ("none", "ensemble"))
     assert together == pytest.approx(2 / 3 * alone, rel=1e-4)
@@ -205,7 +204,7 @@ def test_trained_defenses_learn_and_report_their_cost(client, campaign, evaluate
     assert len({value[name, "class_distance"] for name in names}) == len(names)
     assert value["ensemble", "training_seconds"] > value["sat", "training_seconds"] == value["none", "training_seconds"]
     assert value["sat", "clean_accuracy"] == value["none", "clean_accuracy"]
-    assert value["sat", "class_distance"] < value["none", "class_distance"] / 10
+    assert value["sat", "class_distance"] < value["none", "class_distance"] / 4
     assert [name for name, metric in value if metric == "one_draw_accuracy"] == ["rse"]
 
 

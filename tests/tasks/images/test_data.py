@@ -170,7 +170,7 @@ def test_npz_that_has_no_one_reading_is_refused(desk, tmp_path, images, labels, 
         ("path,label\n", "../pictures/{0}.png,{1}\n"),
         ("\ufeffMy test set;;\r\n\r\nClass;Note;File\r\n", '{1}.0;"a, b";..\\pictures\\{0}.png\r\n;;\r\n'),
         (",filename,target\n", "{0},{2}/pictures/{0}.png,{1}\n"),
-        ("", "../pictures/{0}.png {1}\n"),
+        ("", "../pictures/{0}.png {1}.00E+00\n"),
     ],
 )
 def test_a_csv_travels_with_the_images_that_it_names(desk, tmp_path, head, line):
@@ -196,6 +196,13 @@ def test_a_bad_line_of_a_csv_is_named(desk, tmp_path, line, message):
     (tmp_path / "a.csv").write_text(f"path,label\na.png,0\n{line}\n")
     with pytest.raises(QuintainError, match=message):
         desk.load({"path": "a.csv", "folder": "pictures"})
+
+
+def test_row_numbers_are_never_taken_for_labels(desk, tmp_path):
+    save(tmp_path / "a.png")
+    (tmp_path / "a.csv").write_text("id,path\n1,a.png\n")
+    with pytest.raises(QuintainError, match=r"Cannot tell where a\.csv keeps its labels"):
+        desk.load("a.csv")
 
 
 def test_a_torchvision_data_set_by_name(desk, tmp_path):
