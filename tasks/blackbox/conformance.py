@@ -89,12 +89,12 @@ def _run(sandbox: Sandbox, attack: Attack, threat: Threat, count: int, global_se
     run.faults += [(_rule(why), f"{why} at a budget of {threat.budget}") for why in meter.errors.values()]
 
     judge = Judge(sandbox.system, threat, 0)
-    for sample, image, example in zip(meter.samples, before, run.examples, strict=True):
+    for owner, (sample, image, example) in enumerate(zip(meter.samples, before, run.examples, strict=True)):
         if not np.array_equal(sample.image, image):
             run.faults.append(("input untouched", "it changed `sample.image`"))
-        if example is None:
+        elif example is None or owner in meter.errors:
             continue
-        if objection := judge.objection(sample, example):
+        elif objection := judge.objection(sample, example):
             run.faults.append(("constraint", objection))
         elif (distance := threat.distance(example[None], image)[0]) > threat.radius:
             run.faults.append(

@@ -92,7 +92,7 @@ class Summarise(Step, name="blackbox.summarise"):
 
         if self.preparation:
             spent = int(context.data(self.preparation, "queries"))
-            found.append(Metric(name="training_queries", value=spent, low=spent, high=spent, n=1))
+            found.append(Metric(metric="training_queries", value=spent, low=spent, high=spent, n=1))
 
         clean = found[0]
         if clean.n >= 20 and clean.low is not None and clean.low <= 1 / findings.classes:

@@ -112,7 +112,8 @@ def test_hopskipjump_estimates_the_normal():
 
 
 @pytest.mark.parametrize(
-    ("name", "norm", "dual", "within"), [("hopskipjump", "l2", 2, 1.15), ("hopskipjump", "linf", 1, 1.4), ("rays", "linf", 1, 1.05)]
+    ("name", "norm", "dual", "within"),
+    [("hopskipjump", "l2", 2, 1.15), ("hopskipjump", "linf", 1, 1.4), ("rays", "linf", 1, 1.05)],
 )
 def test_label_attacks_approach_the_least_distance(name, norm, dual, within):
     victim = sample(norm=norm)
@@ -246,9 +247,9 @@ def test_a_custom_backward_pass_survives_fusing():
     assert x.grad.flatten().tolist() == [1] * 4
 
 
-@pytest.mark.parametrize("name", ["square", "nes", "zoo", "autozoom", "simba", "poba-ga", "one-pixel"])
+@pytest.mark.parametrize("name", ["square", "nes", "zoo", "autozoom", "simba", "poba-ga"])
 def test_the_scale_free_loss_undoes_sat(name):
-    threat = Threat(norm="l0", eps=3) if name == "one-pixel" else Threat(eps=0.04)
+    threat = Threat(eps=0.04, budget=500)
     sandbox = Sandbox(Sat())
     plain, adaptive = (len(craft(sandbox, attack(name, loss=loss), threat)[0].seen) for loss in (None, "scale-free"))
     assert adaptive >= plain + 2

@@ -29,9 +29,11 @@ ATTACKS = [
 ]
 
 
-@pytest.mark.parametrize("entry", ATTACKS, ids=lambda entry: "-".join(str(v) for v in entry.values() if v != COPY))
+@pytest.mark.parametrize(
+    "entry", ATTACKS, ids=lambda entry: "-".join(str(v) for v in entry.values() if type(v) is not dict)
+)
 def test_every_attack_conforms(entry):
-    assert conformance.violations(Attack.parse(entry)) == {}
+    assert conformance.violations(Attack.parse(entry), budget=600) == {}
 
 
 def test_the_art_adapter_conforms(monkeypatch):
