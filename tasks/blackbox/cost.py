@@ -1,7 +1,6 @@
 """What a defense costs when nobody attacks."""
 
 import math
-import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,7 +16,7 @@ from quintain.tasks.blackbox.defenses.none import Undefended
 from quintain.tasks.blackbox.summary import Outcomes, chance_warning, read_samples
 from quintain.tasks.blackbox.system import System
 from quintain.tasks.images.split import Split
-from quintain.tasks.victims.training import Trained
+from quintain.tasks.victims.training import Trained, clock_for
 from quintain.tasks.victims.victim import Network
 
 _FOLDS = 10
@@ -73,13 +72,14 @@ class Cost(Step, name="blackbox.cost"):
         """The time per image, and what the defense adds to its own network's, timed in turns on one batch."""
         x, _, row_seeds = next(self._batches(context))
         bare = System(context, self.network, system.findings, Undefended())
+        clock = clock_for(context.device)
         seconds = np.empty((_TIMINGS, 2))
         for turn in range(_TIMINGS):
             context.progress(1)
             for index in (turn % 2, 1 - turn % 2):
-                start = time.perf_counter()
+                start = clock()
                 (system, bare)[index].scores(x, row_seeds)
-                seconds[turn, index] = time.perf_counter() - start
+                seconds[turn, index] = clock() - start
         return [
             metrics.median("inference_ms", (1000 * seconds[:, 0] / len(x)).tolist(), (0, math.inf)),
             metrics.median("inference_overhead", (seconds[:, 0] / seconds[:, 1] - 1).tolist(), (-1, math.inf)),

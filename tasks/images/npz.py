@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+import weakref
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,7 +24,7 @@ _SLACK = 0.01
 
 
 class NpzReader(Reader):
-    """The images are unpacked into a temporary file, which the system pages in and out."""
+    """The images are unpacked into a temporary file, since an archive can only be read from its start."""
 
     def __init__(
         self,
@@ -45,31 +46,37 @@ class NpzReader(Reader):
                     raise QuintainError(f"{path.name} has no array of labels as long as '{image}'.")
                 label = pick_column("label", label, columns, LABEL_COLUMNS, path.name)
                 self.set_labels(_flat(npy.read_array(archive.open(f"{label}.npy"), allow_pickle=False)), path.name)
-                stack, low, high = _unpack(archive.open(f"{image}.npy"))
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+                self._layout, low, high = _unpack(archive.open(f"{image}.npy"), self._file)
+                self._name = f"'{image}' in {path.name}"
+                stack = self._map()
         except (zipfile.BadZipFile, ValueError, EOFError) as error:
             raise QuintainError(f"Cannot read {path.name} as arrays of numbers or text: {error}") from error
-        self._stack = _channels_first(stack, f"'{image}' in {path.name}")
+        self._channels = stack.shape[1]
         if not math.isfinite(high - low):
-            raise QuintainError(f"'{image}' in {path.name} holds values that are not finite.")
+            raise QuintainError(f"{self._name} holds values that are not finite.")
         self._shift: Array
         self._divisor: Array
         if mean or std:
-            if {len(mean or (0,)), len(std or (1,))} - {1, self._stack.shape[1]}:
+            if {len(mean or (0,)), len(std or (1,))} - {1, self._channels}:
                 raise QuintainError(f"`mean` and `std` need one value, or one for each channel of {path.name}.")
             self._shift, self._divisor = np.reshape(mean or 0, (-1, 1, 1)), 1 / np.reshape(std or 1, (-1, 1, 1))
         else:
-            self._shift, self._divisor = np.zeros(1), np.array(self._white(low, high, path.name))
+            self._shift, self._divisor = np.zeros(1), np.array(self._white(stack.dtype, low, high, path.name))
         self._bytes = stack.dtype == np.uint8 and not (mean or std) and high > 1
-        self._name = path.name
 
-    def _white(self, low: float, high: float, name: str) -> int:
-        whole = self._stack.dtype.kind != "f"
+    def _map(self) -> Array:
+        return _channels_first(np.memmap(self._file, mode="r", **self._layout), self._name)
+
+    def _white(self, dtype: np.dtype[Any], low: float, high: float, name: str) -> int:
+        whole = dtype.kind != "f"
         if low >= -_SLACK and high <= 1 + _SLACK:
             return 1
-        if low >= 0 and high <= 255 and (high > 32 or self._stack.dtype == np.uint8):
+        if low >= 0 and high <= 255 and (high > 32 or dtype == np.uint8):
             self.notes = () if whole else (f"The floats in {name} reach {high:g}, and were divided by 255.",)
             return 255
-        if self._stack.dtype == np.uint16:
+        if dtype == np.uint16:
             return 65535
         raise QuintainError(
             f"The images in {name} run from {low:.3g} to {high:.3g}, so they are not pixels in [0, 1] or 0..255. "
@@ -78,7 +85,7 @@ class NpzReader(Reader):
 
     def images(self, rows: Sequence[int]) -> Iterator[Picture]:
         for row in rows:
-            values = np.asarray(self._stack[row])
+            values = np.array(self._map()[row])  # A map that stayed open would keep every page it had read.
             if self._bytes:
                 yield Image.fromarray(values[0] if len(values) == 1 else values.transpose(1, 2, 0))
                 continue
@@ -88,27 +95,29 @@ class NpzReader(Reader):
             yield pixels.clip(0, 1).astype(np.float32)
 
     def all_grey(self) -> bool:
-        return bool(self._stack.shape[1] == 1)
+        return bool(self._channels == 1)
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
 
 
-def _unpack(file: IO[bytes]) -> tuple[Array, float, float]:
-    """An array on disk, with its least and greatest values."""
+def _unpack(file: IO[bytes], copy: IO[bytes]) -> tuple[dict[str, Any], float, float]:
+    """Copy an array's values. Returns their layout, and the least and greatest of them."""
     shape, fortran, dtype = _header(file)
     if dtype.kind not in "biuf" or not math.prod(shape):
         raise ValueError("the images are not numbers, or there are none.")
     extremes = []
-    with tempfile.TemporaryFile() as copy:
-        while block := file.read(2**20 * dtype.itemsize):
-            values = np.frombuffer(block, dtype)
-            extremes += [float(values.min()), float(values.max())]
-            copy.write(block)
-        copy.flush()
-        stack = np.memmap(copy, dtype, "r", shape=shape, order="F" if fortran else "C")
-    return stack, float(np.min(extremes)), float(np.max(extremes))
+    while block := file.read(2**20 * dtype.itemsize):
+        values = np.frombuffer(block, dtype)
+        extremes += [float(values.min()), float(values.max())]
+        copy.write(block)
+    copy.flush()
+    return (
+        {"dtype": dtype, "shape": shape, "order": "F" if fortran else "C"},
+        float(np.min(extremes)),
+        float(np.max(extremes)),
+    )
 
 
 def _channels_first(stack: Array, name: str) -> Array:

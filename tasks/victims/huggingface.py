@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -59,6 +60,16 @@ class HuggingFace(Victim, name="huggingface"):
         except (OSError, ValueError) as error:
             raise QuintainError(f"Cannot load {self.title}: {str(error).strip().splitlines()[0]}") from error
 
+    def _commit(self) -> str:
+        """What the revision is now. It enters the key, so new weights under an old name are a new victim."""
+        cached = require("transformers.utils", "huggingface").cached_file(
+            self.model, "config.json", revision=self.revision
+        )
+        snapshot = Path(cached).parent
+        if snapshot.parent.name != "snapshots":
+            raise QuintainError(f"{self.model} is a folder here, which workers may not have. Give it as `path`.")
+        return snapshot.name
+
     def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
         config, processor = self.read("AutoConfig", planner), self.read("AutoImageProcessor", planner)
         with self._explained(), torch.device("meta"):
@@ -77,8 +88,7 @@ class HuggingFace(Victim, name="huggingface"):
             **_resizing(processor.to_dict(), made.shape[2]),
         )
         network = HuggingFaceNetwork(
-            # The commit is part of the key, so new weights under an old name are a new victim.
-            victim=self.replace(revision=getattr(config, "_commit_hash", None) or self.revision),
+            victim=self if self.path else self.replace(revision=self._commit()),
             mean=(-black / (white - black)).round(6).tolist(),
             std=(1 / (white - black)).round(6).tolist(),
             bgr=bool(red and (red[0] - black).argmax() == 2),

@@ -4,6 +4,7 @@ import io
 import math
 import tempfile
 import time
+from collections.abc import Callable
 
 import numpy as np
 import safetensors.torch
@@ -144,8 +145,7 @@ class Train(Step, name="train"):
                 part.load_state_dict(state[name])
 
         augment = self.split.frame.channels == 3 if recipe.augment is None else recipe.augment
-        # This thread's CPU time is the wall time of an idle machine, whatever else is running.
-        clock = time.thread_time if context.device == "cpu" else time.perf_counter
+        clock = clock_for(context.device)
         for epoch in range(done, recipe.epochs):
             start = clock()
             # A seed per epoch, so that resuming from a checkpoint gives the same weights.
@@ -181,6 +181,11 @@ class Train(Step, name="train"):
                 context.progress(0)
             file.flush()
             return np.memmap(file, np.uint8, "r", shape=(count, frame.channels, frame.height, frame.width))
+
+
+def clock_for(device: str) -> Callable[[], float]:
+    """On a CPU, this thread's time: that of an idle machine, whatever else is running."""
+    return time.thread_time if device == "cpu" else time.perf_counter
 
 
 def _augment(x: Tensor) -> Tensor:
