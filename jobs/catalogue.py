@@ -8,7 +8,7 @@ from quintain.core import registry
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.work import Json
 
-_INTERNAL = ("model", "step")
+_INTERNAL = ("hardening", "model", "step")
 
 
 def catalogue(name: str | None = None) -> list[Json]:
@@ -31,6 +31,7 @@ def catalogue(name: str | None = None) -> list[Json]:
                 "description": " ".join((field.description or "").split()),
             }
             for key, field in method.model_fields.items()
+            if field.repr
         ]
         about = {"summary": " ".join(summary.split()), "citation": " ".join(citation.split())}
         entries.append({"kind": method.kind, "name": method.registered, **about, "settings": settings})

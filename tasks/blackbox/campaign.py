@@ -4,19 +4,22 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
 from quintain.core.errors import QuintainError, blame
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.blackbox.attack import Attack
+from quintain.tasks.blackbox.attacks.none import NoAttack
 from quintain.tasks.blackbox.checks import Check
+from quintain.tasks.blackbox.cost import Cost
 from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.defenses.none import Undefended
+from quintain.tasks.blackbox.preflight import preflight
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.shard import Shard
 from quintain.tasks.blackbox.summary import Summarise, WorstCase
-from quintain.tasks.blackbox.threat import ACCESS, Threat
+from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data import ImageData
 from quintain.tasks.victims.victim import Victim
 
@@ -57,7 +60,13 @@ class Blackbox(Campaign, family="blackbox"):
     def _set_up(self, planner: Planner, victim: Victim, defense: Defense, rows: list[int]) -> Setting:
         deployed = defense.deploy(victim, planner, self.data, self.seed)
         test = self.data.split(planner, "test", deployed.frame, deployed.classes)
-        check = Check(network=deployed.network, output=deployed.output, split=test, rows=tuple(rows[:_CHECKED_ROWS]))
+        check = Check(
+            network=deployed.network,
+            output=deployed.output,
+            split=test,
+            rows=tuple(rows[:_CHECKED_ROWS]),
+            scaling=deployed.own_scaling,
+        )
         ref = planner.add(check, f"check {victim.title}", Needs(resident=True))
         return Setting(planner, self.data, self.seed, deployed, ref, defense, self.threat[0], test, rows)
 
@@ -68,19 +77,25 @@ class Blackbox(Campaign, family="blackbox"):
         planner, defense = setting.planner, setting.defense
         params = {"victim": victim.dump(), "defense": defense.dump(), "seed": self.seed}
         cells, rivals = [], []
-        for index, listed in enumerate(self.attacks):
+        for index, listed in self._members(setting.threat):
             with blame(f"attacks[{index}]"):
                 attack = defense.adapt(listed) if listed.adaptive else listed
                 threat = _threat_for(attack, setting.threat)
                 own = dataclasses.replace(setting, threat=threat)
+                preflight(own)
                 title = f"{listed.title} on {victim.title} + {defense.title}"
-                shards = self._shards(own, attack.prepare(own), title)
-            series = (index, threat.replace(eps=0.5, norm="l2"), threat.norm)
+                prepared = attack.prepare(own)
+                shards = self._shards(own, prepared, title)
+            if isinstance(attack, NoAttack):
+                cells.append(_cost(own, shards, {**place, "attack": listed.title}, params))
+                continue
+            series = (listed.title, threat.replace(eps=0.5, norm="l2"), threat.norm)
             summary = Summarise(
                 shards=shards,
                 check=setting.check,
                 budget=threat.budget,
                 scale_free=getattr(attack, "loss", None) == "scale-free",
+                preparation=prepared.preparation,
                 smaller_eps=smaller.get(series, ()),
             )
             smaller[series] = shards
@@ -114,6 +129,15 @@ class Blackbox(Campaign, family="blackbox"):
         )
         return [lead, *cells]
 
+    def _members(self, threat: Threat) -> list[tuple[int, Attack]]:
+        """The attacks with every suite expanded, each with its entry's place in the file."""
+        members = []
+        for index, entry in enumerate(self.attacks):
+            with blame(f"attacks[{index}]"):
+                members += [(index, member) for member in entry.members(threat)]
+        check_labels("attacks", [member for _, member in members])
+        return members
+
     def _shards(self, setting: Setting, attack: Attack, title: str) -> tuple[Ref, ...]:
         large = setting.victim.seconds > _LARGE_SECONDS
         size = self.shard or (8 if large else 32)
@@ -132,28 +156,33 @@ class Blackbox(Campaign, family="blackbox"):
             )
             # About half the budget is spent, since skipped and broken samples stop early.
             seconds = len(rows) * setting.threat.budget * setting.victim.seconds / 2
-            needs = Needs(seconds=seconds, large=large, resident=attack.access == "gradients")
+            needs = Needs(seconds=seconds, large=large, resident=attack.resident)
             refs.append(setting.planner.add(step, f"{title}, images {start + 1}-{start + len(rows)}", needs))
         return tuple(refs)
 
 
+def _cost(setting: Setting, shards: tuple[Ref, ...], place: dict[str, Any], params: dict[str, Any]) -> Cell:
+    """The cell of the attack `none`. It is no rival in the worst case."""
+    step = Cost(
+        shards=shards,
+        network=setting.victim.network,
+        check=setting.check,
+        defense=setting.defense,
+        split=setting.test,
+        rows=tuple(setting.rows),
+        seed=setting.seed,
+    )
+    needs = Needs(seconds=(len(setting.rows) + 2000) * setting.victim.seconds, resident=True)
+    summary = setting.planner.add(step, f"cost of {place['victim']} + {place['defense']}", needs)
+    params = {**params, "attack": NoAttack().dump(), "threat": setting.threat.dump()}
+    return Cell(coordinates=place, knowledge="oblivious", params=params, summary=summary, samples=shards)
+
+
 def _threat_for(attack: Attack, threat: Threat) -> Threat:
     """The campaign's threat with the attack's own changes, if the attack can work under it."""
-    try:
-        threat = threat.replace(**attack.threat)
-    except ValidationError as error:
-        raise QuintainError(f"its threat: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from error
-    if threat.norm not in attack.norms:
-        raise QuintainError(
-            f"{attack.name} works under {' or '.join(attack.norms)}, not {threat.norm}. "
-            f"Give it a threat of its own, such as `threat: {{norm: {attack.norms[0]}, eps: …}}`."
-        )
-    if threat.access and ACCESS.index(attack.access) > ACCESS.index(threat.access):
-        raise QuintainError(
-            f"{attack.name} needs access to {attack.access}, but the threat allows only {threat.access}."
-        )
-    if threat.target is not None and not attack.can_target:
-        raise QuintainError(f"{attack.name} cannot aim at a target class.")
+    threat = attack.own_threat(threat)
+    if objection := attack.objection(threat):
+        raise QuintainError(objection)
     return threat
 
 

@@ -4,7 +4,7 @@ import contextlib
 import random
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array
 from quintain.tasks.victims.fusion import Unfusable, fuse
+from quintain.tasks.victims.noise import row_noise
 
 
 class Classifier:
     """Answers queries with a fused copy of a module, and the judge and gradients with the module itself."""
 
     def __init__(self, module: nn.Module, device: str, optimize: bool) -> None:
-        self.was_training = module.training
+        self.was_training = any(map(_in_training, module.modules()))
         self.module = module.to(device).eval().requires_grad_(False)
         self.device = device
         self.notes: list[str] = []
@@ -28,6 +29,7 @@ class Classifier:
         self._dtype = next((tensor.dtype for tensor in module.parameters()), torch.float32)
         self._fused: nn.Module | None = None
         self._to_fuse = optimize
+        self._same_gradient: bool | None = None
 
     def batch_size(self, inputs: Array) -> int:
         # On a CPU, activations that outgrow the cache cost more than a larger batch saves.
@@ -47,11 +49,22 @@ class Classifier:
             got = f"shape {tuple(answer.shape)}" if isinstance(answer, Tensor) else type(answer).__name__
             raise QuintainError(f"The model must return one row of scores per image, but returned {got}.")
         scores = answer.reshape(len(x), -1).double()
-        if output == "raw":
-            return scores
-        if scores.shape[1] == 1:
-            scores = torch.cat([1 - scores if output == "probabilities" else torch.zeros_like(scores), scores], 1)
-        return scores.clamp_min(1e-300).log() if output == "probabilities" else scores
+        return scores if output == "raw" else as_logits(scores, output, scores.shape[1])
+
+    def differentiable(self, x: Tensor, output: str = "logits") -> Tensor:
+        """Logits to descend: the fused copy's if its gradient agrees too. Tracing drops a custom backward pass."""
+        if self._same_gradient is None:
+            with seeded(0), torch.enable_grad():
+                probe = torch.rand(2, *x.shape[1:]).to(x.device).requires_grad_()
+                self(probe.detach().cpu().numpy())  # The first query fuses the module.
+                self._same_gradient = False
+                if self._fused:
+                    # Autograd refuses a module that has no gradient.
+                    with contextlib.suppress(RuntimeError):
+                        totals = [self.logits(probe, output, fused).square().sum() for fused in (False, True)]
+                        own, twin = (torch.autograd.grad(total, probe)[0] for total in totals)
+                        self._same_gradient = bool((own - twin).norm() < 1e-2 * own.norm())
+        return self.logits(x, output, self._same_gradient)
 
     def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
         """Arguments: `output`, the module's form of answer, and `original`, to bypass the fused copy."""
@@ -66,9 +79,36 @@ class Classifier:
                 self.notes.append(f"not fused: {reason}")
         with (
             torch.no_grad(),
+            row_noise(seeds),
             contextlib.nullcontext() if seeds is None else seeded(zlib.crc32(seeds.tobytes())),
         ):
             return self.logits(x, arguments.get("output", "logits"), fused).cpu().numpy()
+
+
+def _in_training(part: nn.Module) -> bool:
+    modal = isinstance(part, nn.modules.batchnorm._BatchNorm | nn.modules.dropout._DropoutNd)
+    return (modal and part.training) or getattr(part, "exported_in_training", False)
+
+
+def as_logits(scores: Tensor, output: str, columns: int) -> Tensor:
+    """Logits from float64 logits or probabilities. One column is the score of class 1 against class 0."""
+    if columns == 1:
+        scores = torch.cat([1 - scores if output == "probabilities" else torch.zeros_like(scores), scores], 1)
+    return scores.clamp_min(1e-300).log() if output == "probabilities" else scores
+
+
+def read_output(module: nn.Module, raw: Array) -> Literal["logits", "probabilities"]:
+    """What form the module answers in, judged from some of its answers."""
+    if raw.min() < 0 or raw.max() > 1:
+        return "logits"
+    if raw.shape[1] > 1:
+        return "probabilities" if np.allclose(raw.sum(axis=1), 1, atol=1e-2) else "logits"
+    if isinstance(list(module.modules())[-1], nn.Sigmoid):
+        return "probabilities"
+    raise QuintainError(
+        "The victim's one output stays in [0, 1], so it may be a logit or a probability. "
+        "Set its `output` to `logits` or `probabilities`."
+    )
 
 
 @contextlib.contextmanager

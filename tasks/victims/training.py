@@ -4,6 +4,7 @@ import io
 import math
 import tempfile
 import time
+from collections.abc import Callable
 
 import numpy as np
 import safetensors.torch
@@ -14,17 +15,23 @@ from torch.nn import functional
 
 from quintain.core import seeds
 from quintain.core.campaign import Planner
-from quintain.core.errors import QuintainError
+from quintain.core.errors import QuintainError, SettingError
+from quintain.core.files import Files
 from quintain.core.spec import Number
 from quintain.core.steps import Context, Needs, Output, Ref, Step
 from quintain.tasks.images.data import ImageData
 from quintain.tasks.images.split import Frame, Split
+from quintain.tasks.victims.checkpoints import fitted, load_state, read_state
 from quintain.tasks.victims.classifier import seeded
-from quintain.tasks.victims.victim import Deployed, Network, Victim, count_weights, row_seconds
+from quintain.tasks.victims.hardening import Hardening
+from quintain.tasks.victims.layers import normalised
+from quintain.tasks.victims.victim import Deployed, Loadable, Network, count_weights, row_seconds
+
+_MAX_CLASSES = 100_000
 
 
-class Trainable(Victim):
-    """An architecture, trained on `data.train` with AdamW under a one-cycle schedule."""
+class Trainable(Loadable):
+    """An architecture, trained on `data.train` with AdamW under a one-cycle schedule unless it has a `checkpoint`."""
 
     epochs: int = Field(10, ge=1)
     """Passes over the training data."""
@@ -40,25 +47,62 @@ class Trainable(Victim):
     def architecture(self, frame: Frame, classes: int) -> nn.Module:
         raise NotImplementedError
 
-    def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
-        names = data.reader(planner, "train").classes
+    def deploy(self, planner: Planner, data: ImageData, seed: int, hardening: tuple[Hardening, ...] = ()) -> Deployed:
+        if self.checkpoint:
+            return self._restore(planner, data, self.checkpoint)
+        if self.mean or self.std:
+            raise QuintainError(
+                "`mean` and `std` go with a `checkpoint`. A victim trained here takes pixels in [0, 1]."
+            )
+        names = data.classes_to_learn(planner)
         split = data.split(planner, "train", data.frame(planner, "train"), names)
         labels = split.labels(planner)
         if len(labels) < 2:
             raise QuintainError("Training needs at least two images.")
         classes = max(len(names or ()), int(labels.max()) + 1, 2)
+        if classes > (len(names) if names else _MAX_CLASSES):
+            known = f"there are {len(names)} classes" if names else "labels count classes from 0"
+            raise SettingError("data.train", f"has labels up to {labels.max()}, but {known}; at least two are needed.")
         recipe = self.replace(optimize=True)
         with torch.device("meta"):
             weights = count_weights(self.architecture(split.frame, classes))
-        train = Train(victim=recipe, split=split, classes=classes, seed=seed)
+        train = Train(victim=recipe, hardening=hardening, split=split, classes=classes, seed=seed)
         seconds = 5 * self.epochs * len(labels) * row_seconds(weights, split.frame)
-        ref = planner.add(train, f"train {self.title}", Needs(seconds=seconds, resident=True, threads=self.threads))
-        network = Trained(victim=recipe, frame=split.frame, classes=classes, weights=ref, optimize=self.optimize)
+        seconds *= 1 + sum(part.cost for part in hardening)
+        title = " with ".join([f"train {self.title}", *(part.name for part in hardening)])
+        ref = planner.add(train, title, Needs(seconds=seconds, resident=True, threads=self.threads))
+        network = Trained(
+            victim=recipe, hardening=hardening, frame=split.frame, classes=classes, weights=ref, optimize=self.optimize
+        )
         return Deployed(network=network, frame=split.frame, classes=names, weights=weights)
+
+    def _restore(self, planner: Planner, data: ImageData, checkpoint: Files) -> Deployed:
+        frame = data.frame(planner, "train" if data.train else "test")
+        module, classes = fitted(lambda n: self.architecture(frame, n), read_state(planner.fetch(checkpoint)))
+        return Deployed(
+            network=Restored(victim=self, frame=frame, classes=classes, optimize=self.optimize),
+            frame=frame,
+            classes=data.classes_of(planner, None, lambda: max(2, classes)),
+            weights=count_weights(module),
+            own_scaling=True,
+        )
+
+
+class Restored(Network, name="restored"):
+    victim: Trainable
+    frame: Frame
+    classes: int
+
+    def build(self, context: Context) -> nn.Module:
+        assert self.victim.checkpoint
+        module = self.victim.architecture(self.frame, self.classes)
+        load_state(module, read_state(context.fetch(self.victim.checkpoint)))
+        return normalised(module, self.victim.mean, self.victim.std).eval()
 
 
 class Trained(Network, name="trained"):
     victim: Trainable
+    hardening: tuple[Hardening, ...] = ()
     frame: Frame
     classes: int
     weights: Ref
@@ -66,11 +110,14 @@ class Trained(Network, name="trained"):
     def build(self, context: Context) -> nn.Module:
         module = self.victim.architecture(self.frame, self.classes)
         module.load_state_dict(safetensors.torch.load(context.data(self.weights, "weights")))
-        return module.eval()
+        for part in self.hardening:
+            part.modify(module)
+        return module.to(memory_format=torch.channels_last).eval()
 
 
 class Train(Step, name="train"):
     victim: Trainable
+    hardening: tuple[Hardening, ...] = ()
     split: Split
     classes: int
     seed: int
@@ -81,6 +128,8 @@ class Train(Step, name="train"):
         pixels = self._decode(context, len(labels))
         with seeded(seeds.derive(self.seed, "weights")):
             module = recipe.architecture(self.split.frame, self.classes)
+        for change in self.hardening:
+            change.modify(module)
         module.to(context.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         batches = max(1, min(math.ceil(len(labels) / recipe.batch), len(labels) // 2))
         optimiser = torch.optim.AdamW(module.parameters(), recipe.rate, weight_decay=0.05, fused=True)
@@ -96,22 +145,26 @@ class Train(Step, name="train"):
                 part.load_state_dict(state[name])
 
         augment = self.split.frame.channels == 3 if recipe.augment is None else recipe.augment
+        clock = clock_for(context.device)
         for epoch in range(done, recipe.epochs):
-            start = time.perf_counter()
+            start = clock()
             # A seed per epoch, so that resuming from a checkpoint gives the same weights.
             with seeded(seeds.derive(self.seed, "epoch", epoch)):
                 for index, rows in enumerate(torch.randperm(len(labels)).tensor_split(batches)):
                     context.progress((epoch + index / batches) / recipe.epochs)
                     x = torch.from_numpy(pixels[rows.numpy()]).to(context.device) / 255
                     x = (_augment(x) if augment else x).contiguous(memory_format=torch.channels_last)
-                    loss = functional.cross_entropy(module(x), labels[rows].to(context.device))
+                    y = labels[rows].to(context.device)
+                    for change in self.hardening:
+                        x = change.batch(module, x, y).contiguous(memory_format=torch.channels_last)
+                    loss = functional.cross_entropy(module(x), y)
                     optimiser.zero_grad()
                     loss.backward()
                     optimiser.step()
                     schedule.step()
             if not loss.isfinite():
                 raise QuintainError(f"Training diverged in epoch {epoch + 1}. Lower the victim's `rate`.")
-            seconds += time.perf_counter() - start
+            seconds += clock() - start
             buffer = io.BytesIO()
             state = {name: part.state_dict() for name, part in parts.items()}
             torch.save({"epochs": epoch + 1, "seconds": seconds, **state}, buffer)
@@ -128,6 +181,11 @@ class Train(Step, name="train"):
                 context.progress(0)
             file.flush()
             return np.memmap(file, np.uint8, "r", shape=(count, frame.channels, frame.height, frame.width))
+
+
+def clock_for(device: str) -> Callable[[], float]:
+    """On a CPU, this thread's time: that of an idle machine, whatever else is running."""
+    return time.thread_time if device == "cpu" else time.perf_counter
 
 
 def _augment(x: Tensor) -> Tensor:
