@@ -27,7 +27,7 @@ class Adam:
 def steepest(gradient: Array, norm: Norm) -> Array:
     """For each row of (N, C, H, W), the vector of norm 1 along which the loss rises fastest."""
     if norm == "linf":
-        return np.sign(gradient)  # type: ignore[no-any-return]
+        return np.sign(gradient)
     length = np.sqrt(np.square(gradient, dtype=float).sum(axis=(1, 2, 3), keepdims=True))
     return (gradient / np.maximum(length, 1e-300)).astype(np.float32)  # type: ignore[no-any-return]
 

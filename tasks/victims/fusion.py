@@ -68,7 +68,7 @@ class _Halve(nn.Module):
         self.pool = pool
 
     def forward(self, x: Tensor) -> Any:
-        if x.shape[-1] % 2 or x.shape[-2] % 2 or x.is_cuda:
+        if x.shape[-1] % 2 or x.shape[-2] % 2 or x.is_cuda or x.requires_grad:  # A backward pass needs the places.
             return self.pool(x)
         rows = torch.maximum(x[..., ::2, :], x[..., 1::2, :])
         return torch.maximum(rows[..., ::2], rows[..., 1::2])

@@ -1,14 +1,16 @@
 """The Adversarial Robustness Toolbox's evasion attacks, under Quintain's meter and judge."""
 
+import contextlib
 import inspect
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, TypeAdapter, field_validator
 from torch import Tensor, nn
 
 from quintain.core.errors import QuintainError, blames_sample, require, suggest
+from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.meter import Meter
@@ -38,6 +40,16 @@ class Art(Attack, name="art"):
     output: Literal["logits", "probabilities"] | None = None
     """The form of the scores that it sees. By default probabilities for `SimBA`, otherwise logits."""
 
+    @field_validator("settings")
+    @classmethod
+    def _read_fractions(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        read = dict(settings)
+        for key, value in settings.items():
+            if isinstance(value, str) and "/" in value:
+                with contextlib.suppress(ValueError):
+                    read[key] = TypeAdapter(Number).validate_python(value)
+        return read
+
     @property
     def title(self) -> str:
         return self.label or f"art/{self.attack}"
@@ -55,7 +67,7 @@ class Art(Attack, name="art"):
         return [self._run(meter, owner) for owner in range(len(meter.samples))]
 
     def _build(self, model: nn.Module, shape: tuple[int, ...], classes: int, threat: Threat) -> Any:
-        known = {name: cls for name, cls in vars(require("art.attacks.evasion", "art")).items() if inspect.isclass(cls)}
+        known: dict[str, Any] = dict(inspect.getmembers(require("art.attacks.evasion", "art"), inspect.isclass))
         if self.attack not in known:
             raise QuintainError(f"ART has no evasion attack '{self.attack}'. {suggest(self.attack, known)}")
         accepted = list(inspect.signature(known[self.attack]).parameters)[1:]

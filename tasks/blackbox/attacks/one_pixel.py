@@ -23,13 +23,13 @@ class OnePixel(ScoreAttack, name="one-pixel"):
     norms = ("l0",)
 
     population: int | None = Field(None, ge=4)
-    """Candidates per generation. By default a fortieth of the budget, from 10 to 400."""
+    """Candidates per generation. By default a hundredth of the budget, from 10 to 400."""
     scale: Number = Field(0.5, gt=0)
     """F, the weight of the difference between two parents."""
 
     def search(self, sample: Sample) -> Search:
         rng, image, threat = sample.rng, sample.image, sample.threat
-        size = self.population or min(400, max(10, threat.budget // self.repeats // 40))
+        size = self.population or min(400, max(10, threat.budget // self.repeats // 100))
         pixels = min(int(threat.eps), image[0].size)
         # (size, pixels, 2 + C): a place in [0, 1)², then a colour.
         colours = rng.normal(0.5, 0.5, (size, pixels, len(image))).clip(0, 1)

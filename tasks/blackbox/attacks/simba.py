@@ -17,7 +17,7 @@ from quintain.tasks.blackbox.sample import Sample
 def axis_basis(kind: str, size: int) -> Array:
     """Orthonormal rows along one axis. An image's basis vectors are outer products of two of them."""
     identity = np.eye(size, dtype=np.float32)
-    return identity if kind == "pixel" else scipy.fft.idct(identity, norm="ortho")  # type: ignore[no-any-return]
+    return identity if kind == "pixel" else scipy.fft.idct(identity, norm="ortho")
 
 
 class Simba(ScoreAttack, name="simba"):
@@ -39,9 +39,9 @@ class Simba(ScoreAttack, name="simba"):
     def length(self, sample: Sample) -> float:
         eps = sample.threat.eps
         if sample.threat.norm == "l2":
-            return eps / 8
+            return eps / 12
         # A pixel may have to cross the whole ball; a cosine's crest is 2/√(HW) of its length.
-        return 2 * eps if self.basis == "pixel" else eps * float(sample.image[0].size ** 0.5) / 2
+        return 2 * eps if self.basis == "pixel" else eps * float(sample.image[0].size ** 0.5) / 4
 
     def search(self, sample: Sample) -> Search:
         image, threat = sample.image, sample.threat

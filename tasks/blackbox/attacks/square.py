@@ -50,7 +50,7 @@ class Square(ScoreAttack, name="square"):
         best = np.where(rng.random((channels, 1, width)) < 0.5, *corners)[None]  # vertical stripes
         answer = yield best
         lowest = answer.loss[0]
-        while True:
+        while (corners[0] != corners[1]).any():  # Otherwise eps is below float32's resolution, and nothing can move.
             places, signs = rng.random((_BULK, 2)).tolist(), rng.integers(2, size=(_BULK, channels))
             for (down, across), sign in zip(places, signs, strict=True):
                 side = self.side((budget - answer.left * self.repeats) / (self.horizon or budget), height, width)
@@ -64,6 +64,7 @@ class Square(ScoreAttack, name="square"):
                 answer = yield candidate
                 if answer.loss[0] < lowest:
                     best, lowest = candidate, answer.loss[0]
+        return None
 
     def on_sphere(self, sample: Sample) -> Search:
         """L2: the mass of one square moves to another, as two bumps of opposite sign."""
@@ -121,7 +122,7 @@ def bumps(side: int) -> Array:
     def peak(rows: int) -> Array:
         ring = np.maximum(np.abs(np.arange(rows) - rows // 2)[:, None], np.abs(np.arange(side) - side // 2))
         heights = np.cumsum(1 / np.arange(side // 2 + 1, 0, -1) ** 2)[::-1][ring]
-        return heights / np.linalg.norm(heights)  # type: ignore[no-any-return]
+        return heights / np.linalg.norm(heights)
 
     eta = np.concatenate([peak(side // 2), -peak(side - side // 2)])
     return (np.stack([eta, eta.T]) / np.linalg.norm(eta)).astype(np.float32)  # type: ignore[no-any-return]

@@ -17,8 +17,8 @@ def broken(rows, attack):
 @pytest.mark.parametrize(
     ("threat", "names"),
     [
-        ({}, ["square", "simba", "rays", "pgd"]),
-        ({"access": "scores", "target": "next"}, ["square", "simba", "hopskipjump"]),
+        ({}, ["square", "nes", "rays", "pgd"]),
+        ({"access": "scores", "norm": "l2", "target": "next"}, ["square", "simba", "hopskipjump"]),
         ({"access": "top-k"}, ["nes", "rays"]),
         ({"access": "label", "norm": "l2"}, ["hopskipjump"]),
         ({"norm": "l0", "eps": 2}, ["one-pixel"]),
@@ -68,7 +68,7 @@ def test_targeted_label_attacks_start_from_the_test_data(evaluate, toy):
     [
         ("SquareAttack", {"max_iter": 5000}),
         ("HopSkipJump", {"init_eval": 20}),
-        ("SimBA", {"attack": "px", "epsilon": 0.04}),
+        ("SimBA", {"attack": "px", "epsilon": "1/25"}),
         ("AutoProjectedGradientDescent", {}),
     ],
 )
