@@ -20,6 +20,7 @@ import cifar_cnn
 import numpy as np
 import peers
 import torch
+from square import Counted
 from torch import Tensor, nn
 
 from quintain.core.metrics import rate
@@ -64,18 +65,16 @@ def matches(budget: int) -> list[Match]:
 def time_peer(peer: Peer, model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> dict[str, Any]:
     correct = model(x).argmax(1) == y
     x, y = x[correct], y[correct]
-    rows: list[int] = []
-    hook = model.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    counted = Counted(model).eval()
     torch.manual_seed(0), np.random.seed(0)
     start = time.process_time()
-    found = peer(model, x, y, threat)
+    found = peer(counted, x, y, threat)
     seconds = time.process_time() - start
-    hook.remove()
     inside = (threat.distance(found.numpy(), x.numpy()) <= threat.radius) & (found.clamp(0, 1) == found).flatten(1).all(
         1
     ).numpy()
     broken = inside & (model(found).argmax(1) != y).numpy()
-    return {"seconds": seconds, "rows": sum(rows), "hits": int(broken.sum()), "n": len(x)}
+    return {"seconds": seconds, "rows": counted.rows, "hits": int(broken.sum()), "n": len(x)}
 
 
 def time_quintain(match: Match, test: Path, work: Path, images: int) -> dict[str, Any]:

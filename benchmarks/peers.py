@@ -21,7 +21,15 @@ P_INIT = 0.3
 PROBES = 30
 
 
+class _Single(nn.Module):
+    """Under NumPy 2, some of ART's attacks hand the model doubles."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.float()
+
+
 def _art(kind: Any, model: nn.Module, x: Tensor, y: Tensor, **settings: Any) -> Tensor:
+    model = nn.Sequential(_Single(), model)
     wrapped = PyTorchClassifier(model, nn.CrossEntropyLoss(), tuple(x.shape[1:]), 10, clip_values=(0, 1))
     found = kind(wrapped, verbose=False, **settings).generate(x.numpy().copy(), np.eye(10, dtype=np.float32)[y])
     return torch.from_numpy(found).float()
@@ -53,8 +61,8 @@ def art_square(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor
 
 
 def _jumps(budget: int) -> int:
-    """HopSkipJump's iterations, if each also takes 15 queries to bisect and step."""
-    spent = itertools.accumulate(PROBES * t**0.5 + 15 for t in itertools.count(1))
+    """HopSkipJump's iterations, if each also takes 25 queries to bisect and step."""
+    spent = itertools.accumulate(PROBES * t**0.5 + 25 for t in itertools.count(1))
     return next(t for t, total in enumerate(spent, 1) if total >= 0.95 * budget)
 
 
