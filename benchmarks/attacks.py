@@ -77,13 +77,14 @@ def time_peer(peer: Peer, model: nn.Module, x: Tensor, y: Tensor, threat: Threat
     return {"seconds": seconds, "rows": counted.rows, "hits": int(broken.sum()), "n": len(x)}
 
 
-def time_quintain(match: Match, test: Path, work: Path, images: int) -> dict[str, Any]:
+def time_quintain(match: Match, test: Path, work: Path, images: int, shard: int | None) -> dict[str, Any]:
     campaign = {
         "family": "blackbox",
         "data": {"test": str(test.resolve()), "limit": images},
         "victims": [{"name": "factory", "call": f"{work.resolve()}/model.py:build"}],
         "threat": match.threat.dump(),
         "attacks": [match.attack],
+        "shard": shard,
     }
     with tempfile.TemporaryDirectory() as home:
         client = Client(home=home, executor="inline")
@@ -101,12 +102,17 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="where the trained CNN is kept")
     parser.add_argument("--images", type=int, default=64)
-    parser.add_argument("--budget", type=int, default=1000)
+    parser.add_argument("--budget", type=int, default=500)
     parser.add_argument("--only", nargs="+", help="attacks to run, by name")
+    parser.add_argument("--peers", nargs="+", default=["ART", "Foolbox", "torchattacks"])
+    parser.add_argument("--shard", type=int, help=f"Quintain's images per step; the peers' batch is {peers.BATCH}")
     given = parser.parse_args()
     torch.set_num_threads(1)
     test, model = given.data / "test.parquet", cifar_cnn.prepare(given.data, given.work).requires_grad_(False)
     chosen = [match for match in matches(given.budget) if not given.only or match.attack["name"] in given.only]
+    for match in chosen:
+        match.rivals = {name: peer for name, peer in match.rivals.items() if name in given.peers}
+    chosen = [match for match in chosen if match.rivals]
 
     # Every peer runs first, as installed: Quintain's worker retunes the allocator of its process.
     results = []
@@ -118,7 +124,7 @@ def main() -> None:
         "| attack | threat | tool | success [95%] | n | rows per image | CPU s | × fastest peer |\n" + "|---" * 8 + "|"
     )
     for match, rivals in zip(chosen, results, strict=True):
-        ours = time_quintain(match, test, given.work, given.images * match.scale)
+        ours = time_quintain(match, test, given.work, given.images * match.scale, given.shard)
         fastest, threat = min(run["seconds"] for run in rivals.values()), match.threat
         eps = f"{threat.eps * 255:g}/255" if threat.norm == "linf" else f"{threat.eps:g}"
         for name, run in {"Quintain": ours, **rivals}.items():
