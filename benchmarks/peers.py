@@ -82,8 +82,9 @@ def foolbox_hopskipjump(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) 
 
 def art_zoo(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
     steps = round(threat.budget / 257)
-    rate = threat.eps / (1 if threat.norm == "linf" else (128 * steps) ** 0.5)
-    settings = {"learning_rate": 0.999 * rate, "max_iter": steps, "initial_const": 100, "abort_early": False}
+    # Each step adds all the earlier updates again, so this rate just fills the L2 ball.
+    rate = threat.eps / (128 * sum(times**2 for times in range(1, steps + 1))) ** 0.5
+    settings = {"learning_rate": 0.97 * rate, "max_iter": steps, "initial_const": 100, "abort_early": False}
     return _art(evasion.ZooAttack, model, x, y, use_resize=False, use_importance=False, batch_size=1, **settings)
 
 
@@ -98,8 +99,12 @@ def foolbox_nes(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tenso
     kind = foolbox.gradient_estimators.es_gradient_estimator(
         foolbox.attacks.LinfPGD, samples=20, sigma=0.01, bounds=(0, 1), clip=True
     )
+    attack = kind(rel_stepsize=0.25, steps=threat.budget // 21)
+    # Its estimator sums the loss over the batch, so it breaks nothing unless it has one image at a time.
     with torch.no_grad():
-        return _foolbox(kind(rel_stepsize=0.25, steps=threat.budget // 21), model, x, y, threat.eps)
+        return torch.cat(
+            [_foolbox(attack, model, *one, threat.eps) for one in zip(x[:, None], y[:, None], strict=True)]
+        )
 
 
 def torchattacks_one_pixel(model: nn.Module, x: Tensor, y: Tensor, threat: Threat) -> Tensor:
