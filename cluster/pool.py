@@ -57,9 +57,9 @@ class RayPool:
                 calls += [_warm_task.options(**_on(node)).remote(self._make_runner) for _ in berths]
         return calls
 
-    def plan(self, request: Json, timeout: float) -> Json:
+    def plan(self, request: Json, timeout: float, attempts: int) -> Json:
         """Check and plan a campaign in a process of its own, since that runs the user's code."""
-        for _ in range(2):  # The planner may have died since the last request.
+        for _ in range(attempts):
             try:
                 return dict(ray.get(self._planning_host().plan.remote(request), timeout=timeout))
             except ray.exceptions.RayError as error:

@@ -15,6 +15,7 @@ import psutil
 
 from quintain.cluster import local
 from quintain.core.errors import redact
+from quintain.core.work import Json
 from quintain.db import requests
 from quintain.db.database import Database, Unavailable
 from quintain.db.leases import CLUSTER, Lease
@@ -39,7 +40,7 @@ def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event
     over = threading.Event()
     mirror = Mirror(database, settings.mlflow_uri, settings.home)
     threading.Thread(target=mirror.follow, args=(over,), daemon=True).start()
-    threading.Thread(target=_answer_requests, args=(database, pool, over), daemon=True).start()
+    threading.Thread(target=_answer_requests, args=(database, pool, settings.attempts, over), daemon=True).start()
     try:
         supervisor = Supervisor(lease, pool, settings.attempts)
         while not stop.is_set():
@@ -49,16 +50,16 @@ def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event
         lease.release()
 
 
-def _answer_requests(database: Database, pool: "RayPool", over: threading.Event) -> None:
+def _answer_requests(database: Database, pool: "RayPool", attempts: int, over: threading.Event) -> None:
     answered = 0.0
     while not over.is_set():
         with contextlib.suppress(Unavailable):
             if request := requests.oldest(database):
                 asked, question = request
                 if "execution" in question:
-                    reply = {"refusal": pool.refusal(question["execution"])}
+                    reply: Json = {"refusal": pool.refusal(question["execution"])}
                 else:
-                    reply = pool.plan(question, _PLANNING_SECONDS)
+                    reply = pool.plan(question, _PLANNING_SECONDS, attempts)
                 requests.answer(database, asked, {"error": redact(reply["error"])} if "error" in reply else reply)
                 answered = time.monotonic()
                 continue

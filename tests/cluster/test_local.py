@@ -180,3 +180,13 @@ def test_a_version_mismatch_is_named(up, monkeypatch):
     monkeypatch.setattr(versions, "quintain", lambda: "0.0.1+old")
     with pytest.raises(QuintainError, match=r"quintain 0\.0\.1\+old here but \S+ on the cluster"):
         up.submit(probe({"number": 1}))
+
+
+def test_a_submission_outlives_two_deaths_of_the_planner(up, tmp_path):
+    (tmp_path / "fatal.py").write_text(
+        f"import os, pathlib\nlives = pathlib.Path('{tmp_path}', 'li' + 'ves')\n"
+        "with lives.open('a') as file: file.write('.')\nif len(lives.read_text()) < 3: os._exit(1)\n"
+    )
+    campaign = probe({"number": 30})
+    campaign["plugins"].append(str(tmp_path / "fatal.py"))
+    assert up.plan(campaign)["steps"] == 2
