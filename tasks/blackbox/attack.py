@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import Field, ValidationError
 
 from quintain.core.errors import QuintainError
-from quintain.core.spec import Entry, Number
+from quintain.core.spec import Entry
 from quintain.core.steps import Array, Context, Ref
 from quintain.tasks.blackbox.driver import Answer, drive
-from quintain.tasks.blackbox.losses import Loss, loss_of, unfolded
+from quintain.tasks.blackbox.losses import Loss, loss_of
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import ACCESS, Access, Norm, Threat
 
@@ -114,13 +114,10 @@ class ScoreAttack(QueryAttack):
 
     loss: Loss | None = None
     """By default `margin`, or `cross-entropy` when targeted. `scale-free` undoes SAT."""
-    unfold: tuple[Number, Number] | None = None
-    """AAA's interval and reversal. The margin is folded back by them before the loss is taken."""
 
     @property
     def access(self) -> Access:
         return "scores"
 
     def measure(self, scores: Array, goals: Array, targeted: bool) -> Array | None:
-        scores = unfolded(scores, *self.unfold) if self.unfold else scores
         return loss_of(self.loss or ("cross-entropy" if targeted else "margin"), scores, goals, targeted)

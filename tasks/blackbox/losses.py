@@ -29,13 +29,3 @@ def loss_of(kind: Loss, scores: Array, classes: Array, targeted: bool) -> Array:
     if kind == "scale-free":
         own = own / np.maximum(scores.max(axis=1) - scores.min(axis=1), 1e-300)
     return -own if targeted else own
-
-
-def unfolded(scores: Array, interval: float, reversal: float) -> Array:
-    """Log-probabilities with the margin that AAA started from. Its reversal stays inside one interval."""
-    second, first = np.partition(scores, -2, axis=1)[:, -2:].T
-    attractor = (np.floor((first - second) / interval) + 0.5) * interval
-    restored = scores.copy()
-    margin = attractor - (first - second - attractor) / reversal
-    restored[np.arange(len(scores)), scores.argmax(axis=1)] = second + np.maximum(margin, 1e-6)
-    return log_softmax(restored)

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
-from quintain.tasks.blackbox.attack import Attack, ScoreAttack
+from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.defense import Defense, Scorer
 from quintain.tasks.blackbox.losses import log_softmax
 
@@ -61,16 +61,10 @@ class Aaa(Defense, name="aaa"):
         z[rows, label] = np.maximum(z[rows, label], (z + hidden).max(axis=1) + 1e-6)
         return z
 
-    def adapt(self, attack: Attack) -> Attack:
-        if isinstance(attack, ScoreAttack) and attack.access == "scores":
-            return attack.replace(unfold=(self.interval, self.reversal))
-        return attack
-
     def countered_by(self, attack: Attack) -> bool:
-        if isinstance(attack, ScoreAttack):
-            # Another change to the scores, such as SAT's, would leave no margin to unfold.
-            return attack.unfold == (self.interval, self.reversal) and attack.loss != "scale-free"
-        return attack.access == "gradients"  # It descends the logits behind the edit.
+        # The counter is not to read the scores. Folding their margin back fails: near the boundary, holding the top
+        # probability outweighs the reversal, so one output margin stands for two real ones.
+        return attack.access in ("label", "gradients")
 
 
 def _softmax(z: Array) -> Array:

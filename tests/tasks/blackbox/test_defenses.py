@@ -10,7 +10,7 @@ from torch import nn
 from quintain.core.errors import QuintainError
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.defense import Defense
-from quintain.tasks.blackbox.losses import log_softmax, unfolded
+from quintain.tasks.blackbox.losses import log_softmax
 from quintain.tasks.victims.adversarial import AdversarialExamples
 from quintain.tasks.victims.classifier import Classifier
 from quintain.tasks.victims.noise import LayerNoise
@@ -125,12 +125,11 @@ def test_adversarial_examples_reach_a_linear_models_worst_corner():
     assert module.training
 
 
-def test_aaa_reverses_the_margin_keeps_the_label_and_can_be_unfolded():
+def test_aaa_reverses_the_margin_and_keeps_the_label():
     misled = Defense.parse("aaa").mislead(LOGITS)
     real = margin(LOGITS)
     assert np.array_equal(misled.argmax(1), LOGITS.argmax(1))
     assert np.median(np.abs(margin(misled) - (6 * (2 * (real // 6) + 1) - real))) < 0.1
-    assert np.median(np.abs(margin(unfolded(log_softmax(misled), 6, 1)) - real)) < 0.1
 
 
 def test_aaa_follows_torchs_adam():
@@ -160,19 +159,20 @@ def test_only_an_attack_that_meets_every_member_is_adaptive():
 
     assert adaptive(["adv-train", "sat"], {"name": "square", "loss": "scale-free"})
     assert not adaptive(["rnd", "sat"], {"name": "square", "loss": "scale-free"})
-    assert not adaptive(["aaa", "sat"], {"name": "square", "loss": "scale-free", "unfold": [6, 1]})
+    assert not adaptive(["aaa", "sat"], {"name": "square", "loss": "scale-free"})
     assert not adaptive("rnd", {"name": "pgd", "bpda": True})
     assert not adaptive("transform", "pgd")
 
 
-def test_unfolding_restores_an_attack_that_aaa_stops(evaluate):
-    attacks = ["square", {"name": "square", "adaptive": True, "label": "adaptive"}]
+def test_aaa_slows_a_score_attack_and_leaves_a_label_only_one_unchanged(evaluate):
     threat = {"eps": 0.08, "budget": 100}
-    _, found = evaluate(attacks=attacks, defenses=["none", "aaa"], threat=threat, shard=64)
-    plain, stopped, restored = (
-        found[(*cell, "success_rate")]["value"] for cell in (("square", "none"), ("square", "aaa"), ("adaptive", "aaa"))
+    rows, found = evaluate(attacks=["square", "rays"], defenses=["none", "aaa"], threat=threat, shard=64)
+    assert found["square", "aaa", "success_rate"]["value"] < found["square", "none", "success_rate"]["low"]
+    plain, defended = (
+        [(row["outcome"], row["queries"]) for row in rows if (row["attack"], row["defense"]) == ("rays", defense)]
+        for defense in ("none", "aaa")
     )
-    assert stopped < plain / 2 < restored
+    assert plain == defended and found["rays", "aaa", "success_rate"]["knowledge"] == "adaptive"
 
 
 @pytest.mark.parametrize("defense", ["adv-train", "rse", ["rse", "sat"], "ensemble"], ids=str)
