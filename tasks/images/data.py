@@ -47,7 +47,7 @@ class ImageData(Spec):
     @field_validator("test", "train")
     @classmethod
     def _name_part(cls, source: Any, info: ValidationInfo) -> Any:
-        return source if source is None or source.part else source.replace(part=info.field_name)
+        return source if source is None or source.part else source.model_copy(update={"part": info.field_name})
 
     def reader(self, fetcher: Fetcher, part: str) -> Reader:
         source: Source | None = getattr(self, part)
