@@ -78,7 +78,7 @@ def test_an_outside_counter_confirms_the_queries(evaluate, victim, tmp_path, att
     rows, _ = evaluate(victims=[victim(counted)], attacks=[attack], threat={"eps": 0.04, "budget": budget})
     assert {row["queries"] for row in rows if row["outcome"] == "failure"} == {budget}
     assert {row["queries"] for row in rows if row["outcome"] == "skipped"} == {0}
-    # Outside the budget: the check's two passes over 8 images and one over 64, each clean image, and each stored example.
+    # Outside the budget: the check's 2 × 8 + 64 images, each clean image, and each stored example.
     judged = sum(row["distance"] is not None and row["distance"] <= 0.040001 for row in rows)
     assert len((tmp_path / "rows").read_text()) == sum(row["queries"] for row in rows) + 80 + len(rows) + judged
 
