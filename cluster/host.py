@@ -106,7 +106,7 @@ def _throttled(supervisor: Any, key: str) -> Callable[[float], None]:
 
     def send(fraction: float) -> None:
         nonlocal last
-        if time.monotonic() - last > 0.5:
+        if time.monotonic() - last > 1:
             last = time.monotonic()
             with contextlib.suppress(ray.exceptions.RayError):
                 supervisor.report.remote(key, fraction)

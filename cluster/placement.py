@@ -66,7 +66,7 @@ class Placement:
     def new_round(self, now: float) -> None:
         """Forget the reservations, except of nodes that are being shunned."""
         shunned = [node for node in self.nodes.values() if node.shunned_until > now]
-        self.reserved = {place for node in shunned for place in (node, *node.berths)}
+        self.reserved = {*shunned, *(berth for node in shunned for berth in node.berths)}
 
     def record(self, seat: Seat, lost: bool, now: float) -> None:
         """Shun a node that keeps losing steps. Ray takes seconds to call one dead; retries must not run out first."""

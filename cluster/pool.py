@@ -101,7 +101,7 @@ class RayPool:
         self._news.put((key, fraction))
 
     def poll(self, timeout: float) -> list[Event]:
-        if time.monotonic() - self._surveyed > 0.5:
+        if time.monotonic() - self._surveyed > 1:
             self._survey()
         events: list[Event] = []
         try:

@@ -22,7 +22,7 @@ from quintain.jobs.shipping import ship
 Rows = list[Json]
 Overrides = Mapping[str, Any] | None
 Watcher = Callable[[Json], None] | None
-"""Called with a campaign's status, several times a second."""
+"""Called with a campaign's status, at least once a second."""
 
 _UNSUPERVISED_SECONDS = 60.0
 
@@ -189,7 +189,7 @@ class Client:
                     if watch:
                         watch(status)
                     if status["state"] in ACTIVE:
-                        turn()
+                        turn(status)
         except KeyboardInterrupt:
             campaigns.cancel(self.database, campaign)
             raise

@@ -52,13 +52,14 @@ class RayExecutor:
         return self.ask({"execution": execution})["refusal"]  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
-    def driving(self, campaign: str) -> Iterator[Callable[[], None]]:
-        """Yields what to call between looks at the running campaign."""
+    def driving(self, campaign: str) -> Iterator[Callable[[Json], None]]:
+        """Yields what to call with the running campaign's status, between looks at it."""
 
-        def turn() -> None:
+        def turn(status: Json) -> None:
             if not self._cluster.settings.ray_address:  # A remote cluster restarts its own supervisor.
                 self._cluster.ensure()
-            time.sleep(0.2)
+            # Looking costs CPU that a local cluster's steps could use, so look often only near the end.
+            time.sleep(min(1, max(0.1, (status["eta"] or 0) / 20)))
 
         yield turn
         _await_mirror(self._database, self._cluster.settings, campaign)
@@ -87,13 +88,14 @@ class InlineExecutor:
         return InlinePool(self.runner).refusal(execution)
 
     @contextlib.contextmanager
-    def driving(self, campaign: str) -> Iterator[Callable[[], None]]:
+    def driving(self, campaign: str) -> Iterator[Callable[[Json], None]]:
         pool = InlinePool(self.runner)
         # Every inline run of a campaign is one owner, so a newer run takes over and the older is shut out.
         lease = leases.Lease.take(self._database, self.queue(campaign), "inline")
         assert lease
+        supervisor = Supervisor(lease, pool, self._settings.attempts)
         try:
-            yield Supervisor(lease, pool, self._settings.attempts).tick
+            yield lambda _: supervisor.tick()
         except leases.LeaseLost:
             raise QuintainError(f"Another process has taken over {campaign}.") from None
         finally:

@@ -14,8 +14,8 @@ from quintain.db.leases import Lease
 from quintain.db.queue import Changes, Queue, cached
 from quintain.jobs.agenda import Agenda
 
-_POLL_SECONDS = 0.1
-_REPORT_SECONDS = 0.5
+_POLL_SECONDS = 0.2
+_REPORT_SECONDS = 1.0
 _UNPLACEABLE_SECONDS = 600.0
 
 

@@ -24,6 +24,7 @@ from quintain.tasks.images.data import ImageData
 from quintain.tasks.victims.victim import Victim
 
 WORST_CASE = "worst-case"
+_CHEAP_SECONDS = 0.001
 _LARGE_SECONDS = 0.005
 _CHECKED_ROWS = 8
 
@@ -37,7 +38,7 @@ class Blackbox(Campaign, family="blackbox"):
     attacks: Annotated[tuple[Attack, ...], OneOrMore] = Field(min_length=1)
     defenses: Annotated[tuple[Defense, ...], OneOrMore] = Field((Undefended(),), min_length=1)
     shard: int | None = Field(None, ge=1, le=4096)
-    """Images per step. By default 32, or 8 for a large model."""
+    """Images per step. By default 8 for a large model, 32 to 128 for a very small one, otherwise 32."""
 
     def expand(self, planner: Planner) -> Iterator[Cell]:
         check_labels("victims", self.victims)
@@ -140,10 +141,9 @@ class Blackbox(Campaign, family="blackbox"):
 
     def _shards(self, setting: Setting, attack: Attack, title: str) -> tuple[Ref, ...]:
         large = setting.victim.seconds > _LARGE_SECONDS
-        size = self.shard or (8 if large else 32)
-        refs = []
-        for start in range(0, len(setting.rows), size):
-            rows = tuple(setting.rows[start : start + size])
+        refs = {}
+        # The largest go first, so that no worker is left alone with one at the end.
+        for start, rows in sorted(self._cut(setting, large).items(), key=lambda shard: -len(shard[1])):
             step = Shard(
                 network=setting.victim.network,
                 check=setting.check,
@@ -157,8 +157,22 @@ class Blackbox(Campaign, family="blackbox"):
             # About half the budget is spent, since skipped and broken samples stop early.
             seconds = len(rows) * setting.threat.budget * setting.victim.seconds / 2
             needs = Needs(seconds=seconds, large=large, resident=attack.resident)
-            refs.append(setting.planner.add(step, f"{title}, images {start + 1}-{start + len(rows)}", needs))
-        return tuple(refs)
+            refs[start] = setting.planner.add(step, f"{title}, images {start + 1}-{start + len(rows)}", needs)
+        return tuple(refs[start] for start in sorted(refs))
+
+    def _cut(self, setting: Setting, large: bool) -> dict[int, tuple[int, ...]]:
+        """The rows of each shard, by the position of its first. A larger limit moves no boundary.
+
+        A batch shrinks as its images are broken, and small batches of a cheap model are mostly overhead. So its
+        shards grow as 32, 32, 64, 128, 128, …, which still spreads a small campaign over several workers.
+        """
+        victim, shards, start = setting.victim, {}, 0
+        cheap = victim.seconds < _CHEAP_SECONDS and victim.frame.height * victim.frame.width <= 64**2
+        while start < len(setting.rows):
+            size = self.shard or (8 if large else min(max(32, start), 128) if cheap else 32)
+            shards[start] = tuple(setting.rows[start : start + size])
+            start += size
+        return shards
 
 
 def _cost(setting: Setting, shards: tuple[Ref, ...], place: dict[str, Any], params: dict[str, Any]) -> Cell:

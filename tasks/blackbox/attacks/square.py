@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -45,25 +46,28 @@ class Square(ScoreAttack, name="square"):
         rng, eps, budget = sample.rng, sample.threat.eps, sample.threat.budget
         channels, height, width = sample.image.shape
         corners = np.clip([sample.image - eps, sample.image + eps], 0, 1)  # (2, C, H, W)
-        planes = np.arange(channels)
+        # One image for each choice of a corner per channel, so that a patch is a slice.
+        choices = [corners[signs, range(channels)] for signs in itertools.product((0, 1), repeat=channels)]
+        horizon, repeats = self.horizon or budget, self.repeats
 
-        best = np.where(rng.random((channels, 1, width)) < 0.5, *corners)[None]  # vertical stripes
-        answer = yield best
+        x = np.where(rng.random((channels, 1, width)) < 0.5, *corners)[None]  # vertical stripes
+        answer = yield x
         lowest = answer.loss[0]
         while (corners[0] != corners[1]).any():  # Otherwise eps is below float32's resolution, and nothing can move.
             places, signs = rng.random((_BULK, 2)).tolist(), rng.integers(2, size=(_BULK, channels))
-            for (down, across), sign in zip(places, signs, strict=True):
-                side = self.side((budget - answer.left * self.repeats) / (self.horizon or budget), height, width)
+            for (down, across), choice in zip(places, (signs @ 2 ** np.arange(channels)[::-1]).tolist(), strict=True):
+                side = self.side((budget - answer.left * repeats) / horizon, height, width)
                 top, left = int(down * (height - side + 1)), int(across * (width - side + 1))
-                rows, columns = slice(top, top + side), slice(left, left + side)
-                patch = corners[sign, planes, rows, columns]
-                if patch.tobytes() == best[0, :, rows, columns].tobytes():
+                window = x[0, :, top : top + side, left : left + side]
+                patch, before = choices[choice][:, top : top + side, left : left + side], window.copy()
+                if patch.tobytes() == before.tobytes():
                     continue
-                candidate = best.copy()
-                candidate[0, :, rows, columns] = patch
-                answer = yield candidate
+                window[...] = patch  # The driver copies what it is given, so `x` can change in place.
+                answer = yield x
                 if answer.loss[0] < lowest:
-                    best, lowest = candidate, answer.loss[0]
+                    lowest = answer.loss[0]
+                else:
+                    window[...] = before
         return None
 
     def on_sphere(self, sample: Sample) -> Search:
