@@ -1,7 +1,7 @@
 """What a family of methods implements: a campaign spec that expands into cells and steps."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Protocol
+from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeVar
 
 from pydantic import BeforeValidator, Field
 
@@ -11,7 +11,12 @@ from quintain.core.files import Code, Fetcher
 from quintain.core.spec import Entry, Number, Spec
 from quintain.core.steps import Needs, Ref, Step
 
+T = TypeVar("T")
+
 Knowledge = Literal["transfer", "oblivious", "adaptive"]
+
+Part = Literal["all", "validation", "test"]
+"""Every family's `data.part`. A search tunes on `validation` and reports on `test`, which share no sample."""
 
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 """Lets a list of one entry be written without its brackets."""
@@ -58,6 +63,10 @@ class Campaign(Spec):
 
     kind: ClassVar[str] = "family"
     registered: ClassVar[str]
+    headline: ClassVar[str] = "robust_accuracy"
+    """The metric that reports lead with. Higher is better for the defender."""
+    size_key: ClassVar[str] = "data.limit"
+    """The key that sets the number of samples. A larger value only adds samples, so a search can raise it by stages."""
 
     name: str = Field(min_length=1, max_length=200)
     """What to call it in lists and in MLflow; by default the file's name."""
@@ -81,6 +90,11 @@ class Campaign(Spec):
     def expand(self, planner: Planner) -> Iterable[Cell]:
         """Check what can be checked now, add the steps and yield the cells."""
         raise NotImplementedError
+
+
+def share_of(rows: Sequence[T], part: Part) -> Sequence[T]:
+    """One part of test rows that have no validation data beside them: every other row."""
+    return rows if part == "all" else rows[part == "test" :: 2]
 
 
 def check_labels(key: str, entries: Sequence[Entry], reserved: Iterable[str] = ()) -> None:

@@ -1,6 +1,13 @@
 """What a family reports of one cell."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from quintain.core.pictures import PICTURES, Picture
 from quintain.core.spec import Spec
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class Metric(Spec):
@@ -26,6 +33,15 @@ class Summary(Spec):
     warnings: tuple[str, ...] = ()
     """Reasons to distrust the metrics."""
 
-    def output(self) -> dict[str, bytes]:
-        """This summary as the output of a step."""
-        return {"summary": self.model_dump_json().encode()}
+    def output(self, scores: "pa.Table | None" = None, pictures: Sequence[Picture] = ()) -> dict[str, Any]:
+        """This summary as the output of a step.
+
+        `scores` lets two cells be compared sample by sample. It has the integer column `sample`, and a float column
+        for each metric that is a mean over samples, null where a sample does not count.
+        """
+        output: dict[str, Any] = {"summary": self.model_dump_json().encode()}
+        if scores is not None:
+            output["scores"] = scores
+        if pictures:
+            output["pictures"] = PICTURES.dump_json(tuple(pictures))
+        return output

@@ -15,8 +15,9 @@ from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.defenses.none import Undefended
 from quintain.tasks.blackbox.summary import Outcomes, chance_warning, read_samples
 from quintain.tasks.blackbox.system import System
+from quintain.tasks.fitting import clock_for
 from quintain.tasks.images.split import Split
-from quintain.tasks.victims.training import Trained, clock_for
+from quintain.tasks.victims.training import Trained
 from quintain.tasks.victims.victim import Network
 
 _FOLDS = 10

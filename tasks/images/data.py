@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator
 
 from quintain.core import seeds
-from quintain.core.campaign import Planner
+from quintain.core.campaign import Part, Planner, share_of
 from quintain.core.errors import SettingError, blame
 from quintain.core.files import Fetcher, Files
 from quintain.core.spec import Spec
@@ -35,6 +35,10 @@ class ImageData(Spec):
     """The images to attack."""
     train: Source | None = None
     """The images that trainable victims learn from."""
+    validation: Source | None = None
+    """The images that a search tunes on. By default half of `test`."""
+    part: Part = "all"
+    """`validation` and `test` choose the images that a search tunes and reports on. It sets this itself."""
     limit: int | None = Field(None, ge=1)
     """How many test images to use: the first, or a seeded draw if the source is sorted by class."""
     size: int | None = Field(None, ge=1, le=4096)
@@ -44,15 +48,20 @@ class ImageData(Spec):
     classes: _Classes | None = None
     """The victim's classes in the order of its outputs: a list, or a text file with one on each line."""
 
-    @field_validator("test", "train")
+    @field_validator("test", "train", "validation")
     @classmethod
     def _name_part(cls, source: Any, info: ValidationInfo) -> Any:
         return source if source is None or source.part else source.model_copy(update={"part": info.field_name})
 
-    def reader(self, fetcher: Fetcher, part: str) -> Reader:
-        source: Source | None = getattr(self, part)
+    def source(self, part: str) -> Source:
+        stand_in = part == "test" and self.part == "validation" and self.validation
+        source: Source | None = stand_in or getattr(self, part)
         if source is None:
             raise SettingError(f"data.{part}", "is missing, and a method in this campaign needs it.")
+        return source
+
+    def reader(self, fetcher: Fetcher, part: str) -> Reader:
+        source = self.source(part)
         with blame(f"data.{part}"):
             reader = source.open(fetcher)
         if not len(reader.labels) or reader.labels.min() < 0:
@@ -65,9 +74,12 @@ class ImageData(Spec):
         labels = reader.labels
         order = np.arange(len(labels))
         sorted_by_class = np.count_nonzero(np.diff(labels)) < len(np.unique(labels)) < len(labels)
-        if self.limit and self.limit < len(labels) and sorted_by_class:
+        part = "all" if self.validation else self.part
+        if sorted_by_class and (part != "all" or (self.limit and self.limit < len(labels))):
             order = seeds.stream(seed, "rows").permutation(order)
-        rows = [int(row) for row in order[: self.limit]]
+        rows = list(share_of(order.tolist(), part)[: self.limit])
+        if not rows:
+            raise SettingError("data.test", "needs two images to be split into a validation and a test part.")
         with blame("data.test"):
             _try_decoding(reader, tuple(sorted(rows[:_TRIED_ROWS])))
         return rows
@@ -131,7 +143,7 @@ class ImageData(Spec):
             planner.note(note)
         with blame(f"data.{part}"):
             relabel = relabelling(reader, classes) if classes else None
-        return Split(source=getattr(self, part), frame=frame, relabel=relabel)
+        return Split(source=self.source(part), frame=frame, relabel=relabel)
 
 
 @functools.lru_cache(maxsize=4)

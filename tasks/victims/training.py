@@ -1,10 +1,6 @@
 """Victims that are trained on the campaign's data, as a cached step."""
 
-import io
-import math
 import tempfile
-import time
-from collections.abc import Callable
 
 import numpy as np
 import safetensors.torch
@@ -19,6 +15,7 @@ from quintain.core.errors import QuintainError, SettingError
 from quintain.core.files import Files
 from quintain.core.spec import Number
 from quintain.core.steps import Context, Needs, Output, Ref, Step
+from quintain.tasks.fitting import Stateful, batch_count, descend, fit, saved_weights, shuffled
 from quintain.tasks.images.data import ImageData
 from quintain.tasks.images.split import Frame, Split
 from quintain.tasks.victims.checkpoints import fitted, load_state, read_state
@@ -131,46 +128,22 @@ class Train(Step, name="train"):
         for change in self.hardening:
             change.modify(module)
         module.to(context.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        batches = max(1, min(math.ceil(len(labels) / recipe.batch), len(labels) // 2))
+        updates = recipe.epochs * batch_count(len(labels), recipe.batch)
         optimiser = torch.optim.AdamW(module.parameters(), recipe.rate, weight_decay=0.05, fused=True)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, recipe.rate, max(10, recipe.epochs * batches))
-        parts: dict[str, nn.Module | torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler]
-        parts = {"module": module, "optimiser": optimiser, "schedule": schedule}
-
-        done, seconds = 0, 0.0
-        if saved := context.restore():
-            state = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
-            done, seconds = state["epochs"], state["seconds"]
-            for name, part in parts.items():
-                part.load_state_dict(state[name])
-
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, recipe.rate, max(10, updates))
         augment = self.split.frame.channels == 3 if recipe.augment is None else recipe.augment
-        clock = clock_for(context.device)
-        for epoch in range(done, recipe.epochs):
-            start = clock()
-            # A seed per epoch, so that resuming from a checkpoint gives the same weights.
-            with seeded(seeds.derive(self.seed, "epoch", epoch)):
-                for index, rows in enumerate(torch.randperm(len(labels)).tensor_split(batches)):
-                    context.progress((epoch + index / batches) / recipe.epochs)
-                    x = torch.from_numpy(pixels[rows.numpy()]).to(context.device) / 255
-                    x = (_augment(x) if augment else x).contiguous(memory_format=torch.channels_last)
-                    y = labels[rows].to(context.device)
-                    for change in self.hardening:
-                        x = change.batch(module, x, y).contiguous(memory_format=torch.channels_last)
-                    loss = functional.cross_entropy(module(x), y)
-                    optimiser.zero_grad()
-                    loss.backward()
-                    optimiser.step()
-                    schedule.step()
-            if not loss.isfinite():
-                raise QuintainError(f"Training diverged in epoch {epoch + 1}. Lower the victim's `rate`.")
-            seconds += clock() - start
-            buffer = io.BytesIO()
-            state = {name: part.state_dict() for name, part in parts.items()}
-            torch.save({"epochs": epoch + 1, "seconds": seconds, **state}, buffer)
-            context.checkpoint(buffer.getvalue())
-        weights = {name: tensor.cpu().contiguous() for name, tensor in module.state_dict().items()}
-        return {"weights": safetensors.torch.save(weights), "seconds": repr(seconds).encode()}
+
+        def update(rows: Tensor) -> Tensor:
+            x = torch.from_numpy(pixels[rows.numpy()]).to(context.device) / 255
+            x = (_augment(x) if augment else x).contiguous(memory_format=torch.channels_last)
+            y = labels[rows].to(context.device)
+            for change in self.hardening:
+                x = change.batch(module, x, y).contiguous(memory_format=torch.channels_last)
+            return descend(functional.cross_entropy(module(x), y), optimiser, schedule)
+
+        parts: dict[str, Stateful] = {"module": module, "optimiser": optimiser, "schedule": schedule}
+        seconds = fit(context, parts, recipe.epochs, self.seed, lambda _: shuffled(len(labels), recipe.batch), update)
+        return {"weights": saved_weights(module), "seconds": repr(seconds).encode()}
 
     def _decode(self, context: Context, count: int) -> np.memmap:
         """Every image, decoded once into a file that the system pages in and out."""
@@ -181,11 +154,6 @@ class Train(Step, name="train"):
                 context.progress(0)
             file.flush()
             return np.memmap(file, np.uint8, "r", shape=(count, frame.channels, frame.height, frame.width))
-
-
-def clock_for(device: str) -> Callable[[], float]:
-    """On a CPU, this thread's time: that of an idle machine, whatever else is running."""
-    return time.thread_time if device == "cpu" else time.perf_counter
 
 
 def _augment(x: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Hashing retrieval under targeted attack, and purifiers against it."""

@@ -1,0 +1,1 @@
+"""Steganographer detection: finding the one guilty user among many."""
