@@ -43,3 +43,18 @@ def mean(name: str, values: Sequence[float]) -> Metric:
     centre = float(np.mean(values))
     half = float(special.stdtrit(n - 1, 0.975) * np.std(values, ddof=1) / n**0.5)
     return Metric(metric=name, value=centre, low=centre - half, high=centre + half, n=n)
+
+
+def difference(name: str, first: Sequence[float], second: Sequence[float]) -> Metric:
+    """The mean of `second` − `first`, paired by position.
+
+    Scores of 0 and 1 get the interval of Bonett and Price (2012), which stays open when no pair differs.
+    """
+    change = np.subtract(second, first, dtype=float)
+    if not len(change) or not np.isin([first, second], (0, 1)).all():
+        return mean(name, change.tolist())
+    n = len(change) + 2
+    up, down = ((change > 0).sum() + 1) / n, ((change < 0).sum() + 1) / n
+    half = _Z * ((up + down - (up - down) ** 2) / n) ** 0.5
+    low, high = max(-1.0, up - down - half), min(1.0, up - down + half)
+    return Metric(metric=name, value=float(change.mean()), low=low, high=high, n=len(change))

@@ -18,7 +18,7 @@ def new_id() -> str:
 
 def enqueue(database: Database, campaign: str, plan: Json, queue: str) -> None:
     """Store a plan, as `jobs.planner` makes it, for the holder of the lease `queue` to run."""
-    head = {key: plan[key] for key in ("name", "family", "priority", "document", "resolved", "provenance")}
+    head = {key: plan[key] for key in ("name", "family", "headline", "priority", "document", "resolved", "provenance")}
     counts = {"steps": len(plan["steps"]), "steps_done": 0, "progress": 0}
     pending = {"campaign_id": campaign, "state": "pending"}
     with database.write() as connection:

@@ -7,6 +7,8 @@ REVISION = "0001"
 ACTIVE = ("queued", "running")
 """A campaign's states before it is `done`, `failed` or `cancelled`."""
 
+SEARCH = "search"
+
 metadata = sa.MetaData(
     naming_convention={
         "pk": "pk_%(table_name)s",
@@ -43,6 +45,21 @@ campaigns = sa.Table(
     sa.Column("submitted_at", sa.DateTime, nullable=False),  # UTC, like every time here
     sa.Column("finished_at", sa.DateTime),
     sa.Column("mlflow_run", sa.Text),
+    sa.Column("headline", sa.Text, nullable=False),  # the metric that reports lead with
+    sa.Column("search_id", sa.Text, sa.ForeignKey("campaigns.id", ondelete="CASCADE"), index=True),
+    sa.Column("findings", _Json),  # what a search found
+)
+
+# A search is a row of `campaigns` whose family is SEARCH. Each stage of each trial is a campaign that names it.
+trials = sa.Table(
+    "trials",
+    metadata,
+    _campaign_id(primary_key=True),
+    sa.Column("number", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("params", _Json, nullable=False),
+    sa.Column("state", sa.Text, nullable=False),  # running, complete, stopped or failed
+    sa.Column("stages", _Json, nullable=False),  # a list of {size, campaign, values, feasible}; the last one counts
+    sa.Column("error", sa.Text),
 )
 
 # A campaign's plan. Each row keeps its own copy of the result, so nothing later can change a campaign.

@@ -84,6 +84,8 @@ def _plan(content: Json, shipment: Shipment, fetcher: Fetcher, origins: dict[str
     return {
         "name": first.name,
         "family": first.family,
+        "headline": first.headline,
+        "size_key": first.size_key,
         "priority": first.priority,
         "document": content,
         "resolved": [campaign.dump() for campaign, _ in campaigns],

@@ -48,6 +48,7 @@ def plan(steps, priority=0, **execution):
     return {
         "name": "test",
         "family": "probe",
+        "headline": "robust_accuracy",
         "priority": priority,
         "document": {"seed": 0},
         "resolved": [{"execution": Execution(**execution).dump(), "plugins": []}],

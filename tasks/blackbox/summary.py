@@ -17,6 +17,7 @@ from quintain.tasks.blackbox.checks import Findings
 class Outcomes:
     """The columns that metrics are computed from."""
 
+    sample: Array
     outcome: Array
     queries: Array
     clean: Array
@@ -31,7 +32,7 @@ class Outcomes:
         kept = table["prediction"].to_numpy() == table["label"].to_numpy()
         untargeted = table["target"].is_null().to_numpy()
         robust = (clean == 1) & ~np.isin(outcome, ["success", "error"]) & (kept | untargeted)
-        return Outcomes(outcome, table["queries"].to_numpy(), clean, robust)
+        return Outcomes(table["sample"].to_numpy(), outcome, table["queries"].to_numpy(), clean, robust)
 
     def count(self, *outcomes: str) -> int:
         return int(np.isin(self.outcome, outcomes).sum())
@@ -43,6 +44,16 @@ class Outcomes:
     @property
     def success(self) -> Metric:
         return metrics.rate("success_rate", self.count("success"), self.count("success", "failure"))
+
+    @property
+    def scores(self) -> pa.Table:
+        judged = np.isin(self.outcome, ["success", "failure"])
+        columns = {
+            "clean_accuracy": pa.array(self.clean, from_pandas=True),
+            "robust_accuracy": pa.array(self.robust.astype(float), mask=self.outcome == "error"),
+            "success_rate": pa.array((self.outcome == "success").astype(float), mask=~judged),
+        }
+        return pa.table({"sample": self.sample, **columns})
 
     def report(self, budget: int) -> tuple[list[Metric], Curve]:
         spent = np.sort(self.queries[self.outcome == "success"])
@@ -116,7 +127,7 @@ class Summarise(Step, name="blackbox.summarise"):
             warnings.append("With two classes the scale-free loss is constant, so this is a random search.")
         if self.smaller_eps and _clearly_above(Outcomes.of(read_samples(context, self.smaller_eps)).success, found[2]):
             warnings.append("Success is lower than at a smaller eps, so this attack is failing at this one.")
-        return Summary(metrics=tuple(found), curves=(curve,), warnings=tuple(warnings)).output()
+        return Summary(metrics=tuple(found), curves=(curve,), warnings=tuple(warnings)).output(outcomes.scores)
 
 
 class WorstCase(Step, name="blackbox.worst-case"):
@@ -137,7 +148,7 @@ class WorstCase(Step, name="blackbox.worst-case"):
         warnings = []
         if black and white and _clearly_above(_worst(black).success, _worst(white).success):
             warnings.append("Black-box attacks beat the white-box ones, so the gradients are probably masked.")
-        return Summary(metrics=tuple(found), curves=(curve,), warnings=tuple(warnings)).output()
+        return Summary(metrics=tuple(found), curves=(curve,), warnings=tuple(warnings)).output(worst.scores)
 
 
 def _worst(cells: list[Outcomes]) -> Outcomes:
@@ -146,4 +157,5 @@ def _worst(cells: list[Outcomes]) -> Outcomes:
     # An attack that ended in error might have succeeded, so the others' failures prove nothing.
     merged = np.where(broken.any(axis=0), "success", np.where((outcome == "error").any(axis=0), "error", outcome[0]))
     queries = np.where(broken, [cell.queries for cell in cells], np.inf).min(axis=0)
-    return Outcomes(merged, queries, cells[0].clean, np.all([cell.robust for cell in cells], axis=0))
+    robust = np.all([cell.robust for cell in cells], axis=0)
+    return Outcomes(cells[0].sample, merged, queries, cells[0].clean, robust)
