@@ -1,4 +1,4 @@
-"""The driver: runs one search per sample and sends their candidates to the meter together."""
+"""The driver of image searches: averages repeated answers, confirms successes and keeps the lowest loss."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,15 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from quintain.core.errors import blames_sample
 from quintain.core.steps import Array
+from quintain.tasks.querying.driver import Driver
 
 if TYPE_CHECKING:
     from quintain.tasks.blackbox.attack import QueryAttack, Search
     from quintain.tasks.blackbox.meter import Meter
     from quintain.tasks.blackbox.sample import Sample
-
-_BATCH_BYTES = 2**25
 
 
 @dataclass(slots=True)
@@ -36,51 +34,18 @@ def drive(attack: "QueryAttack", meter: "Meter", search: "Callable[[Sample], Sea
     return _Driver(attack, meter, search).run()
 
 
-class _Driver:
+class _Driver(Driver[Array, Array]):
     def __init__(self, attack: "QueryAttack", meter: "Meter", search: "Callable[[Sample], Search]") -> None:
+        super().__init__(meter, map(search, meter.samples), attack.repeats)
         self.attack, self.meter = attack, meter
-        self.repeats = min(attack.repeats, meter.threat.budget)
-        self.searches = {owner: search(sample) for owner, sample in enumerate(meter.samples)}
-        self.answers: dict[int, Any] = dict.fromkeys(self.searches)
-        """What to send next to each search that is still going."""
-        self.examples: list[Array | None] = [None] * len(meter.samples)
         self.lowest = np.full(len(meter.samples), np.inf)
 
-    def run(self) -> list[Array | None]:
-        while self.answers:
-            blocks: dict[int, Array] = {}
-            size = 0
-            for owner in list(self.answers):
-                if (block := self._advance(owner)) is not None:
-                    blocks[owner] = block
-                    size += block.nbytes * self.repeats
-                if size >= _BATCH_BYTES:
-                    self._ask(blocks)
-                    blocks, size = {}, 0
-            if blocks:
-                self._ask(blocks)
-        return self.examples
+    def _check(self, owner: int, block: Array) -> None:
+        if block.shape[1:] != self.meter.samples[owner].image.shape or not len(block):
+            raise ValueError(f"a search must yield (N, C, H, W) candidates, not {block.shape}")
 
-    def _advance(self, owner: int) -> Array | None:
-        """The search's next candidates, or None once it is over."""
-        meter = self.meter
-        try:
-            block = self.searches[owner].send(self.answers.pop(owner))
-            if block.shape[1:] != meter.samples[owner].image.shape or not len(block):
-                raise ValueError(f"a search must yield (N, C, H, W) candidates, not {block.shape}")
-        except StopIteration as end:
-            if end.value is not None:
-                self.examples[owner] = end.value
-        except Exception as error:
-            if not blames_sample(error):
-                raise
-            meter.errors[owner] = f"the attack raised {error!r}"
-        else:
-            allowed = meter.left(owner) // self.repeats
-            if len(block) > allowed:
-                del self.searches[owner]  # It gets no answer to half a question, but the half may succeed.
-            return block[:allowed] if allowed else None
-        return None
+    def _bytes(self, owner: int, block: Array) -> int:
+        return block.nbytes
 
     def _ask(self, blocks: dict[int, Array]) -> None:
         meter = self.meter
@@ -98,7 +63,7 @@ class _Driver:
                 continue
             if owner in improved:
                 self._keep_lowest(owner, x[rows], loss[rows])
-            if owner in self.searches and owner not in meter.errors:
+            if self._listening(owner):
                 self.answers[owner] = Answer(
                     fooled[rows],
                     labels[rows],

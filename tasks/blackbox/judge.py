@@ -1,50 +1,20 @@
-"""The judge: grades stored examples by asking the original model again, outside any budget."""
+"""The judge of images: asks the original model, and takes the majority of a random one's answers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from quintain.core import seeds
 from quintain.core.steps import Array
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.system import System
 from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.querying.judge import Bench, Verdict
 
 
-@dataclass(frozen=True)
-class Verdict:
-    prediction: int | None = None
-    """The commonest label over the draws."""
-    correct: bool = False
-    """Whether most draws gave the true label."""
-    fooled: bool = False
-    """Whether most draws gave the attacker's goal."""
-    error: str | None = None
-
-
-class Judge:
+class Judge(Bench[Sample, Array]):
     def __init__(self, system: System, threat: Threat, seed: int) -> None:
-        self.system, self.threat, self.seed = system, threat, seed
-        self.draws = threat.draws if system.random else 1
-
-    def ask(self, samples: Sequence[Sample], images: Sequence[Array], role: str) -> list[Verdict]:
-        """A verdict on each image, from draws of a stream that `role` names and no attack has seen."""
-        if not samples:
-            return []
-        x = np.stack(images)
-        streams = np.array([seeds.derive(self.seed, sample.row, role) for sample in samples], np.uint64)
-        votes = np.empty((len(x), self.draws), np.int64)
-        faults: dict[int, str] = {}
-        for draw in range(self.draws):
-            self.system.context.progress(0)
-            scores, broken = self.system.scores(x, seeds.mix(streams, draw), original=True)
-            votes[:, draw] = scores.argmax(axis=1)
-            faults |= broken
-        return [
-            Verdict(error=faults[row]) if row in faults else self._count(sample, votes[row])
-            for row, sample in enumerate(samples)
-        ]
+        super().__init__(seed, threat.draws if system.random else 1)
+        self.system = system
 
     def objection(self, sample: Sample, example: Array) -> str | None:
         """Why an example is no valid image, if it is none."""
@@ -54,11 +24,18 @@ class Judge:
             return "the attack returned an image that is not finite or not in [0, 1]"
         return None
 
-    @staticmethod
-    def _count(sample: Sample, votes: Array) -> Verdict:
-        fooled = votes != sample.label if sample.target is None else votes == sample.target
+    def _predict(
+        self, samples: Sequence[Sample], examples: Sequence[Array], row_seeds: Array
+    ) -> tuple[list[int], dict[int, str]]:
+        self.system.context.progress(0)
+        scores, faults = self.system.scores(np.stack(examples), row_seeds, original=True)
+        return scores.argmax(axis=1).tolist(), faults
+
+    def _count(self, sample: Sample, example: Array, votes: list[int]) -> Verdict:
+        labels = np.array(votes)
+        fooled = labels != sample.label if sample.target is None else labels == sample.target
         return Verdict(
-            int(np.bincount(votes).argmax()),
-            bool((votes == sample.label).mean() > 0.5),
+            int(np.bincount(labels).argmax()),
+            bool((labels == sample.label).mean() > 0.5),
             bool(fooled.mean() > 0.5),
         )

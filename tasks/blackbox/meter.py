@@ -12,11 +12,10 @@ from quintain.core.steps import Array
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.system import System
 from quintain.tasks.blackbox.threat import Access, Threat
+from quintain.tasks.querying.budget import BudgetSpent, Ledger
 from quintain.tasks.victims.classifier import seeded
 
-
-class BudgetSpent(Exception):
-    """An attack asked for more queries than a sample has left. None of them was answered."""
+__all__ = ["BudgetSpent", "Meter", "Reply"]
 
 
 @dataclass(slots=True)
@@ -32,20 +31,18 @@ class Reply:
     """Whether each row is both fooled and inside the threat's radius."""
 
 
-class Meter:
+class Meter(Ledger):
     """Counts queries per sample, cuts them off at the budget and refuses invalid ones.
 
     `owners` arguments give, for each row, the index of its sample in `samples`.
     """
 
     def __init__(self, system: System, samples: Sequence[Sample], threat: Threat, access: Access, seed: int) -> None:
+        super().__init__(len(samples), threat.budget, system.context.progress)
         self._system, self.samples, self.threat, self.access = system, samples, threat, access
         self.classes = system.findings.classes
         self.random = system.random
         """Whether one input can get two labels."""
-        self.queries = np.zeros(len(samples), np.int64)
-        self.errors: dict[int, str] = {}
-        """Why a sample's attack ended in error. Such a sample has no queries left."""
         self.seen: dict[int, Array] = {}
         """Each sample's latest query that fooled the model from inside the radius."""
         self.nearest = np.full(len(samples), np.inf)
@@ -55,9 +52,6 @@ class Meter:
         self.goals = np.array([sample.goal for sample in samples], np.int64)
         self._seeds = np.array([seeds.derive(seed, sample.row, "defense") for sample in samples], np.uint64)
 
-    def left(self, owner: int) -> int:
-        return 0 if owner in self.errors else self.threat.budget - int(self.queries[owner])
-
     def ask(self, owners: Array, x: Array) -> Reply:
         """Query the model. Rows of a sample in error get a blank answer."""
         x = np.asarray(x, np.float32)
@@ -65,7 +59,7 @@ class Meter:
         scores = np.zeros((len(x), self.classes))
         if valid.any():
             rows = slice(None) if valid.all() else valid
-            scores[rows], faults = self._system.scores(x[rows], self._charge(owners[rows]))
+            scores[rows], faults = self._system.scores(x[rows], self._spend(owners[rows]))
             for row, why in faults.items():
                 self.errors.setdefault(int(owners[rows][row]), why)
         labels = scores.argmax(axis=1)
@@ -88,7 +82,7 @@ class Meter:
             raise ValueError("The attack asked for a gradient outside the pixel range.")
         device = self._system.context.device
         inputs = torch.tensor(x, dtype=torch.float32, device=device, requires_grad=True)
-        with seeded(int(np.bitwise_xor.reduce(self._charge(owners)) >> np.uint64(1))), torch.enable_grad():
+        with seeded(int(np.bitwise_xor.reduce(self._spend(owners)) >> np.uint64(1))), torch.enable_grad():
             logits = self._system.differentiable(through_defense)(inputs)
             total = loss(logits, torch.from_numpy(self.goals[owners]).to(device)).sum()
             found = torch.autograd.grad(total, inputs, allow_unused=True)[0] if total.requires_grad else None
@@ -109,17 +103,13 @@ class Meter:
             self.errors.setdefault(owner, "the attack sent a query that is not finite or not in [0, 1]")
         return ~np.isin(owners, invalid)
 
-    def _charge(self, owners: Array) -> Array:
+    def _spend(self, owners: Array) -> Array:
         """Count the rows, and return a seed for each that depends only on its sample and its query's number."""
-        total = self.queries + np.bincount(owners, minlength=len(self.queries))
-        if total.max() > self.threat.budget:
-            raise BudgetSpent
         order = np.argsort(owners, kind="stable")
         number = np.empty(len(owners), np.int64)
         number[order] = np.arange(len(owners)) - np.searchsorted(owners[order], owners[order])
         number += self.queries[owners]
-        self.queries = total
-        self._system.context.progress(float(total.mean()) / self.threat.budget)
+        self._charge(owners)
         return seeds.mix(self._seeds[owners], number.astype(np.uint64))
 
     def _record(self, owners: Array, x: Array, fooled: Array) -> Array:

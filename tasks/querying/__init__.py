@@ -1,0 +1,1 @@
+"""What attacks on images and on text share: the budget, the driver, the judge and the outcomes."""
