@@ -8,7 +8,7 @@ from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.core.summary import Metric, Summary
 from quintain.tasks.blackbox.checks import Findings
 from quintain.tasks.querying.outcomes import Outcomes as Untargeted
-from quintain.tasks.querying.outcomes import clearly_above, error_warning, exactly, read_samples, worst_case
+from quintain.tasks.querying.outcomes import WorstCaseOf, clearly_above, error_warning, exactly, read_samples
 
 __all__ = ["Outcomes", "Summarise", "WorstCase", "chance_warning", "read_samples"]
 
@@ -67,19 +67,5 @@ class Summarise(Step, name="blackbox.summarise"):
         return Summary(metrics=tuple(found), curves=(curve,), warnings=tuple(warnings)).output(outcomes.scores)
 
 
-class WorstCase(Step, name="blackbox.worst-case"):
-    """A sample counts as broken if any attack broke it, at the fewest queries that any of them took."""
-
-    black_box: tuple[tuple[Ref, ...], ...]
-    white_box: tuple[tuple[Ref, ...], ...]
-    budget: int
-
-    def run(self, context: Context) -> Output:
-        black, white = (
-            [Outcomes.of(read_samples(context, cell)) for cell in cells] for cells in (self.black_box, self.white_box)
-        )
-        warnings = []
-        if black and white and clearly_above(Outcomes.worst(black).success, Outcomes.worst(white).success):
-            warnings.append("Black-box attacks beat the white-box ones, so the gradients are probably masked.")
-        summary, scores = worst_case(black + white, self.budget, warnings)
-        return summary.output(scores)
+class WorstCase(WorstCaseOf, name="blackbox.worst-case"):
+    reading = Outcomes

@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 
 from quintain.core import metrics
 from quintain.core.errors import QuintainError
-from quintain.core.steps import Array, Context, Ref
+from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.core.summary import Curve, Metric, Summary
 
 
@@ -110,10 +110,25 @@ def exactly(name: str, value: float) -> Metric:
     return Metric(metric=name, value=value, low=value, high=value, n=1)
 
 
-def worst_case(cells: Sequence[Outcomes], budget: int, warnings: Sequence[str] = ()) -> tuple[Summary, pa.Table]:
-    """The summary of the worst case over some attacks, and its scores."""
-    worst = Outcomes.worst(cells)
-    if worst.count("error") and not worst.count("success", "failure"):
-        raise QuintainError("No sample was judged under every attack.")
-    found, curve = worst.report(budget)
-    return Summary(metrics=tuple(found), curves=(curve,), warnings=tuple(warnings)), worst.scores
+class WorstCaseOf(Step):
+    """The cell that leads a report. A family registers a subclass."""
+
+    reading: ClassVar[type[Outcomes]] = Outcomes
+
+    black_box: tuple[tuple[Ref, ...], ...]
+    white_box: tuple[tuple[Ref, ...], ...]
+    budget: int
+
+    def run(self, context: Context) -> Output:
+        black, white = (
+            [self.reading.of(read_samples(context, cell)) for cell in cells]
+            for cells in (self.black_box, self.white_box)
+        )
+        worst = Outcomes.worst(black + white)
+        if worst.count("error") and not worst.count("success", "failure"):
+            raise QuintainError("No sample was judged under every attack.")
+        found, curve = worst.report(self.budget)
+        warnings = []
+        if black and white and clearly_above(Outcomes.worst(black).success, Outcomes.worst(white).success):
+            warnings.append("Black-box attacks beat the white-box ones, so the gradients are probably masked.")
+        return Summary(metrics=tuple(found), curves=(curve,), warnings=tuple(warnings)).output(worst.scores)

@@ -1,0 +1,1 @@
+"""Attacks on text, one to a file."""

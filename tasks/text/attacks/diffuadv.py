@@ -1,0 +1,111 @@
+"""DiffuAdv, and DiffuSeq, on which it builds."""
+
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from quintain.core.campaign import OneOrMore
+from quintain.core.spec import Number
+from quintain.core.steps import Context, Needs, Ref
+from quintain.tasks.text.attack import Attack
+from quintain.tasks.text.diffusion.sampling import Sampler
+from quintain.tasks.text.diffusion.training import Generator, Recipe, TrainDenoiser
+from quintain.tasks.text.edits import Edits
+from quintain.tasks.text.meter import Meter
+from quintain.tasks.text.setting import PAIRS, Setting
+from quintain.tasks.text.victims.victim import Victim
+
+
+class DiffusionAttack(Attack):
+    """Trains a denoiser on (original, adversarial) pairs, and samples it until the victim errs."""
+
+    loads_model = True
+    conditioned: ClassVar[bool]
+    """Whether the denoiser learns from the victim's gradient."""
+
+    teachers: Annotated[tuple[Attack, ...], OneOrMore] = ()
+    """The attacks that make the pairs. By default whd, pgas and, given gradients, greedy-gradient."""
+    pairs: int = Field(PAIRS, ge=1)
+    """Training texts to attack, each with one teacher. The successes become pairs."""
+    pairs_from: Victim | None = None
+    """Make the pairs on this cheaper victim. Sampling still asks the campaign's."""
+    training: Recipe = Recipe()
+    """The denoiser's `width`, `layers`, `updates`, `batch` and `rate`."""
+    steps: int = Field(8, ge=1, le=1000)
+    """Denoising steps per draw, of the 1,000 that the model is trained for."""
+    draws: int = Field(8, ge=1)
+    """Texts to sample for one original before giving up."""
+    generator: Generator | None = Field(None, repr=False)
+
+    @property
+    def preparation(self) -> Ref | None:
+        return self.generator.weights if self.generator else None
+
+    def copy_share(self) -> float:
+        """The share of the training loss that is on original→original."""
+        return 0
+
+    def prepare(self, setting: Setting) -> Attack:
+        source = setting.of_own(self.pairs_from) if self.pairs_from else setting
+        ground, recipe = setting.ground, self.training
+        step = TrainDenoiser(
+            recipe=recipe,
+            copies=self.copy_share(),
+            pairs=source.pairs(self.teachers, self.pairs),
+            network=source.plain.network if self.conditioned and source.gradients else None,
+            threat=setting.threat.replace(encoder=None),
+            lexicon=setting.lexicon,
+            embeddings=ground.embeddings(),
+            corpus=ground.corpus,
+        )
+        needs = Needs(seconds=recipe.seconds, resident=True)
+        weights = ground.planner.add(step, f"train {self.name}'s denoiser for {source.victim.title}", needs)
+        return self.replace(generator=Generator(recipe=recipe, weights=weights, embeddings=step.embeddings))
+
+    def sampler(self, context: Context, guidance: float, snap: bool) -> Sampler:
+        assert self.generator
+        return Sampler(context.load(self.generator), self.steps, self.draws, guidance, snap)
+
+
+class DiffuAdv(DiffusionAttack, name="diffuadv"):
+    """A diffusion model over character embeddings, sampled with the victim's gradient as guidance.
+
+    基于攻击引导扩散的中文对抗样本生成方法, equations 3 to 7. The paper states
+    no architecture, η, λ or rounding. Here the text keeps its length; each position chooses among 16 look-alikes,
+    homophones and learnt substitutes; the denoiser predicts the clean embedding, and its gradient input is taken at
+    the original. A draw ends early once its rounded text fools the victim.
+    """
+
+    conditioned = True
+
+    guidance: Number = Field(0.3, ge=0)
+    """η of equation 6, in units of σ_t, for a gradient of unit RMS. 0 is the ablation, with no gradient at all."""
+    weight: Number = Field(4, ge=0)
+    """λ of equation 7: the weight of the loss on original→adversarial beside that on original→original."""
+
+    @property
+    def gradients(self) -> bool:
+        return self.guidance > 0
+
+    def copy_share(self) -> float:
+        return 1 / (1 + self.weight)
+
+    def craft(self, meter: Meter, context: Context) -> dict[int, Edits]:
+        return self.sampler(context, self.guidance, snap=False).attack(meter)
+
+
+class DiffuSeq(DiffusionAttack, name="diffuseq"):
+    """A diffusion model from an original to its adversarial form, sampled without the victim.
+
+    Gong et al., "DiffuSeq: Sequence to Sequence Text Generation with Diffusion Models" (2023). It has DiffuAdv's
+    small denoiser here: the source is added at each position, not concatenated; the embeddings are frozen; the text
+    keeps its length; and rounding chooses among each position's candidates.
+    """
+
+    conditioned = False
+
+    snap: bool = True
+    """Move each prediction to its likeliest candidate's embedding, the paper's clamping trick."""
+
+    def craft(self, meter: Meter, context: Context) -> dict[int, Edits]:
+        return self.sampler(context, 0, self.snap).attack(meter)

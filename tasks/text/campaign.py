@@ -1,0 +1,120 @@
+"""The text family's campaign file, and its expansion into cells and steps."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
+from quintain.core.errors import blame
+from quintain.core.steps import Model
+from quintain.tasks.text.attack import Attack
+from quintain.tasks.text.corpus import TextData
+from quintain.tasks.text.defense import Defense, Undefended
+from quintain.tasks.text.language import CausalModel, TrigramModel
+from quintain.tasks.text.lexicon import LexiconFiles
+from quintain.tasks.text.pretrained import BERT, Pretrained
+from quintain.tasks.text.problems import TaskName
+from quintain.tasks.text.setting import Setting
+from quintain.tasks.text.summary import Summarise, WorstCase
+from quintain.tasks.text.threat import Threat
+from quintain.tasks.text.victims.victim import Ground, Victim
+
+WORST_CASE = "worst-case"
+
+
+class Text(Campaign, family="text"):
+    """Attacks on Chinese text models: data × victims × attacks × defenses."""
+
+    task: TaskName = "sentiment"
+    data: TextData
+    victims: Annotated[tuple[Victim, ...], OneOrMore] = Field(min_length=1)
+    threat: Threat = Threat()
+    attacks: Annotated[tuple[Attack, ...], OneOrMore] = Field(min_length=1)
+    defenses: Annotated[tuple[Defense, ...], OneOrMore] = Field((Undefended(),), min_length=1)
+    lexicon: LexiconFiles = LexiconFiles()
+    embeddings: Pretrained | None = Pretrained(model=BERT)
+    """Whose character embeddings the models trained here start from. With `null` they are random."""
+    language_model: Pretrained | None = None
+    """A causal language model, for perplexity. By default character trigrams of the training texts."""
+    shard: int | None = Field(None, ge=1, le=4096)
+    """Texts per step. By default 5 for a large model, otherwise 50."""
+
+    def expand(self, planner: Planner) -> Iterator[Cell]:
+        check_labels("victims", self.victims)
+        check_labels("defenses", self.defenses)
+        check_labels("attacks", self.attacks, reserved=[WORST_CASE])
+        ground = Ground(planner, self.data.corpus(self.task, self.seed), self.embeddings)
+        with blame("data"):
+            for reason, count in ground.contents.skipped.items():
+                planner.note(f"Skipped {count:,} of the data's records because {reason}.")
+            self.data.attacked(ground.contents)
+        with blame("threat.encoder"):
+            threat = self.threat.replace(encoder=self.threat.encoder and self.threat.encoder.pinned())
+        language, lexicon = self._language(ground), self.lexicon.schedule(planner, ground.corpus)
+        for index, victim in enumerate(self.victims):
+            setting = Setting(ground, self.lexicon, lexicon, threat, victim, self.shard)
+            with blame(f"victims[{index}]"):
+                _ = setting.plain
+            for place in range(len(self.defenses)):
+                yield from self._cells(setting, place, language)
+
+    def _language(self, ground: Ground) -> Model | None:
+        if self.language_model:
+            with blame("language_model"):
+                return CausalModel(model=self.language_model.pinned())
+        if ground.contents.parts["train"]:
+            return TrigramModel(corpus=ground.corpus)
+        ground.planner.note("Perplexity is not measured: it needs training texts, or a `language_model`.")
+        return None
+
+    def _cells(self, setting: Setting, which: int, language: Model | None) -> list[Cell]:
+        """One defense's cells, led by the worst case over the attacks."""
+        planner, contents, victim = setting.ground.planner, setting.ground.contents, setting.victim
+        defense, budget = self.defenses[which], self.threat.budget
+        with blame(f"defenses[{which}]"):
+            target, standing = defense.deploy(setting)
+        place = {"victim": victim.title, "attack": WORST_CASE, "defense": defense.title}
+        params: dict[str, Any] = {"victim": victim.dump(), "defense": defense.dump(), "threat": self.threat.dump()}
+        params |= {"task": self.task, "seed": self.seed}
+        cells = []
+        for index, attack in enumerate(self.attacks):
+            title = f"{attack.title} on {victim.title} + {defense.title}"
+            with blame(f"attacks[{index}]"):
+                prepared, shards = setting.shards(attack, target, standing, *self.data.attacked(contents), title)
+            summary = Summarise(
+                shards=shards,
+                budget=budget,
+                classes=contents.classes,
+                language=language,
+                preparation=prepared.preparation,
+            )
+            cell = Cell(
+                coordinates={**place, "attack": attack.title},
+                knowledge=_knowledge(attack, defense),
+                params={**params, "attack": attack.dump()},
+                summary=planner.add(summary, f"summarise {title}"),
+                samples=shards,
+            )
+            cells.append(cell)
+        if len(cells) < 2:
+            return cells
+        white = [attack.gradients and not attack.surrogate for attack in self.attacks]
+        worst = WorstCase(
+            black_box=tuple(cell.samples for cell, sees in zip(cells, white, strict=True) if not sees),
+            white_box=tuple(cell.samples for cell, sees in zip(cells, white, strict=True) if sees),
+            budget=budget,
+        )
+        lead = Cell(
+            coordinates=dict(place),
+            knowledge=min(cell.knowledge for cell in cells),  # In the alphabet, the most informed comes first.
+            params={**params, "attacks": [attack.title for attack in self.attacks]},
+            summary=planner.add(worst, f"worst case on {victim.title} + {defense.title}"),
+        )
+        return [lead, *cells]
+
+
+def _knowledge(attack: Attack, defense: Defense) -> Knowledge:
+    if attack.surrogate:
+        return "transfer"
+    return "adaptive" if attack.gradients and defense.in_gradient else "oblivious"

@@ -1,0 +1,1 @@
+"""The diffusion model over character embeddings that DiffuAdv and DiffuSeq share."""

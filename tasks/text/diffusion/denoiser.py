@@ -1,0 +1,98 @@
+"""The denoiser: from noisy embeddings, the source text and the victim's gradient to a choice among candidates."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from quintain.core.steps import Array
+from quintain.tasks.text.diffusion.process import signal
+from quintain.tasks.text.embeddings import WIDTH
+from quintain.tasks.text.palette import SLOTS, substitutes
+
+WINDOW = 64
+
+
+class Canvas(NamedTuple):
+    """Texts cut into windows: every tensor begins with (windows, WINDOW)."""
+
+    candidates: Tensor
+    """(…, SLOTS, WIDTH) embeddings. The first is the source's."""
+    allowed: Tensor
+    """(…, SLOTS). Padding allows only the first slot."""
+    real: Tensor
+    """(…) false for padding."""
+    gains: Tensor
+    """(…, SLOTS) the victim's gradient at the original along each substitution; zero where it is withheld."""
+
+    @staticmethod
+    def of(codes: Array, embed: Callable[[Array], Tensor], gains: Tensor | None) -> "Canvas":
+        """From one text's palette."""
+        candidates = embed(codes)
+        device = candidates.device
+        allowed = torch.from_numpy(substitutes(codes)).to(device)
+        gains = torch.zeros(codes.shape, device=device) if gains is None else (gains - gains[:, :1]) * allowed
+        gains = (gains / (gains.square().sum() / allowed.sum().clamp(min=1)).sqrt().clamp(min=1e-30)).asinh()
+        canvas = Canvas(*map(windows, (candidates, allowed, torch.ones_like(allowed[:, 0]), gains)))
+        canvas.allowed[..., 0] = True
+        return canvas
+
+    @staticmethod
+    def joined(canvases: Sequence["Canvas"]) -> "Canvas":
+        return Canvas(*map(torch.cat, zip(*canvases, strict=True)))
+
+    def mixed(self, weights: Tensor) -> Tensor:
+        """Σ w·E at each position."""
+        return (weights[..., None, :] @ self.candidates)[..., 0, :]
+
+
+def windows(rows: Tensor) -> Tensor:
+    """(L, …) as (windows, WINDOW, …), padded with zeros."""
+    padding = rows.new_zeros(-len(rows) % WINDOW, *rows.shape[1:])
+    return torch.cat([rows, padding]).unflatten(0, (-1, WINDOW))
+
+
+def embedder(vectors: Callable[[Array], Tensor], device: str) -> Callable[[Array], Tensor]:
+    """Embeds code points, asking `vectors` for each only once."""
+    ids, table = np.zeros(0x110000, np.int32), torch.zeros(1, WIDTH, device=device)
+
+    def embed(codes: Array) -> Tensor:
+        nonlocal table
+        if len(new := np.unique(codes[ids[codes] == 0])):
+            ids[new] = len(table) + np.arange(len(new))
+            table = torch.cat([table, vectors(new).to(device)])
+        return functional.embedding(torch.from_numpy(ids[codes]).to(device), table)
+
+    return embed
+
+
+class Denoiser(nn.Module):
+    def __init__(self, width: int, layers: int) -> None:
+        super().__init__()
+        self.inputs = nn.Linear(3 * WIDTH + SLOTS + 2, width)
+        self.position = nn.Parameter(torch.randn(WINDOW, width) * 0.1)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True, norm_first=True)
+            for _ in range(layers)
+        )
+        self.outputs = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, WIDTH + SLOTS + 1))
+        self.prior = nn.Parameter(torch.tensor([5.0] + [0] * (SLOTS - 1)))
+
+    def forward(self, z: Tensor, t: Tensor, canvas: Canvas) -> Tensor:
+        """Logits over each position's candidates. Their softmax w gives the prediction ẑ_0 = Σ w·E."""
+        kept = signal(t).expand(*z.shape[:2], 1)
+        gradient = canvas.mixed(canvas.gains) / SLOTS
+        guided = canvas.gains.flatten(1).any(dim=1)[:, None, None].expand_as(kept)
+        source = canvas.candidates[..., 0, :]
+        x = torch.cat([z * kept.sqrt(), source, gradient, canvas.gains, 4 * kept.sqrt(), guided], dim=2)
+        x = self.inputs(x) + self.position
+        for layer in self.layers:
+            x = layer(x, src_key_padding_mask=~canvas.real)
+        direction, slots, trust = self.outputs(x).split([WIDTH, SLOTS, 1], dim=2)
+        # The second term is log q(z_t | candidate) up to a constant, so the network has only to learn the rest.
+        query = direction / WIDTH**0.5 + z * kept.sqrt() / (1 - kept)
+        logits = (canvas.candidates @ query[..., None])[..., 0] + self.prior + slots + trust * canvas.gains
+        return logits.masked_fill(~canvas.allowed, -1e4)  # type: ignore[no-any-return]

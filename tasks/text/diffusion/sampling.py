@@ -1,0 +1,123 @@
+"""The reverse process with attack guidance, equations 4 and 6, and the rounding back to text."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from quintain.core.steps import Array
+from quintain.tasks.text.diffusion.denoiser import WINDOW, Canvas, windows
+from quintain.tasks.text.diffusion.process import posterior, time_at
+from quintain.tasks.text.diffusion.training import LoadedGenerator
+from quintain.tasks.text.edits import Edits
+from quintain.tasks.text.embeddings import WIDTH
+from quintain.tasks.text.meter import Meter
+from quintain.tasks.text.palette import SLOTS, blend_of, first_valid
+from quintain.tasks.text.sample import Sample
+from quintain.tasks.text.victims.reader import Blend
+
+_WINDOWS_PER_BATCH = 96
+
+
+@dataclass(eq=False)
+class _Chain:
+    """One text on its way from noise."""
+
+    owner: int
+    sample: Sample
+    codes: Array
+    gains: Tensor | None = None
+    asked: set[Edits] = field(default_factory=lambda: {()})
+
+    @property
+    def windows(self) -> int:
+        return -(-len(self.codes) // WINDOW)
+
+    def noise(self) -> Tensor:
+        return torch.from_numpy(self.sample.rng.standard_normal((self.windows, WINDOW, WIDTH), np.float32))
+
+    def unfolded(self, cut: Tensor) -> Tensor:
+        return cut.flatten(0, 1)[: len(self.codes)]
+
+    def rounded(self, logits: Tensor) -> Edits:
+        """The surest substitutions, up to the cap."""
+        scores = self.unfolded(logits).cpu().numpy()
+        lead = scores.max(axis=1) - scores[:, 0]
+        positions = np.argsort(-lead, kind="stable")[: np.count_nonzero(lead)]
+        return first_valid(self.sample, self.codes, positions.tolist(), scores.argmax(axis=1))
+
+
+@dataclass(frozen=True)
+class Sampler:
+    generator: LoadedGenerator
+    steps: int
+    draws: int
+    guidance: float
+    snap: bool
+
+    def attack(self, meter: Meter) -> dict[int, Edits]:
+        chains = [_Chain(owner, sample, self.generator.palette(sample)) for owner, sample in enumerate(meter.samples)]
+        if self.guidance and meter.budget > 1:
+            gains, _ = meter.gradient(range(len(chains)), [blend_of(chain.codes) for chain in chains])
+            for chain, gain in zip(chains, gains, strict=True):
+                chain.gains = gain
+        for _ in range(self.draws):
+            batch: list[_Chain] = []
+            for chain in (chain for chain in chains if meter.going(chain.owner)):
+                batch.append(chain)
+                if sum(each.windows for each in batch) >= _WINDOWS_PER_BATCH:
+                    self._draw(meter, batch)
+                    batch = []
+            if batch:
+                self._draw(meter, batch)
+        return meter.found
+
+    def _draw(self, meter: Meter, chains: list[_Chain]) -> None:
+        device = self.generator.device
+        canvas = Canvas.joined([Canvas.of(chain.codes, self.generator.embed, chain.gains) for chain in chains])
+        z = torch.cat([chain.noise() for chain in chains]).to(device)
+        times = time_at(torch.linspace(0, 1, self.steps + 1, device=device))
+        for t, s in itertools.pairwise(times):
+            with torch.set_grad_enabled(self.guidance > 0):
+                logits = self.generator.denoiser(z.requires_grad_(self.guidance > 0), t, canvas)
+                weights = logits.softmax(dim=2)
+            push = self._push(meter, chains, z, logits.detach(), weights) if self.guidance else 0
+            weights = functional.one_hot(weights.argmax(dim=2), SLOTS).float() if self.snap else weights.detach()
+            mean, sigma = posterior(z.detach(), canvas.mixed(weights), t, s)
+            z = mean + sigma * (torch.cat([chain.noise() for chain in chains]).to(device) + self.guidance * push)
+            if not all(going := [meter.going(chain.owner) for chain in chains]):
+                rows = torch.tensor(np.repeat(going, [chain.windows for chain in chains]), device=device)
+                chains = [chain for chain, goes in zip(chains, going, strict=True) if goes]
+                z, canvas = z[rows], Canvas(*(part[rows] for part in canvas))
+                if not chains:
+                    return
+        with torch.no_grad():
+            logits = self.generator.denoiser(z, times[-1], canvas)
+        _ask(meter, list(zip(chains, logits.split([chain.windows for chain in chains]), strict=True)))
+
+    @staticmethod
+    def _push(meter: Meter, chains: list[_Chain], z: Tensor, logits: Tensor, weights: Tensor) -> Tensor:
+        """The gradient of the victim's loss at the prediction with respect to z_t, at unit RMS for each text."""
+        sizes = [chain.windows for chain in chains]
+        own = dict(zip(chains, zip(logits.split(sizes), weights.detach().split(sizes), strict=True), strict=True))
+        guided = [chain for chain in chains if meter.left(chain.owner) > 1]  # The last call is kept for the verdict.
+        blends = [Blend(chain.codes, chain.unfolded(own[chain][1])) for chain in guided]
+        gains, margins = meter.gradient([chain.owner for chain in guided], blends)
+        _ask(meter, [(chain, own[chain][0]) for chain, margin in zip(guided, margins, strict=True) if margin < 0])
+        found = dict(zip(guided, map(windows, gains), strict=True))
+        upstream = torch.cat([found.get(chain, torch.zeros_like(own[chain][1])) for chain in chains])
+        (gradient,) = torch.autograd.grad(weights, z, upstream)
+        parts = zip(chains, gradient.split(sizes), strict=True)
+        return torch.cat([part * (len(c.codes) * WIDTH) ** 0.5 / part.norm().clamp(min=1e-20) for c, part in parts])
+
+
+def _ask(meter: Meter, predictions: list[tuple[_Chain, Tensor]]) -> None:
+    """Round each prediction and have the victim read the string, unless it has read that one before."""
+    texts = [(chain, chain.rounded(logits)) for chain, logits in predictions if meter.going(chain.owner)]
+    texts = [(chain, edits) for chain, edits in texts if edits not in chain.asked]
+    for chain, edits in texts:
+        chain.asked.add(edits)
+    meter.ask([chain.owner for chain, _ in texts], [edits for _, edits in texts])

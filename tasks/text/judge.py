@@ -1,0 +1,30 @@
+"""The judge of texts: applies the validity rule, and has the victim read the edited string afresh."""
+
+from collections.abc import Sequence
+
+from quintain.core.steps import Array
+from quintain.tasks.querying.judge import Bench, Verdict
+from quintain.tasks.text.edits import Edits, apply
+from quintain.tasks.text.sample import Sample
+from quintain.tasks.text.system import System
+
+
+class Judge(Bench[Sample, Edits]):
+    def __init__(self, system: System, seed: int) -> None:
+        super().__init__(seed)
+        self.system = system
+
+    def objection(self, sample: Sample, example: Edits) -> str | None:
+        return sample.rule.objection(example)
+
+    def _predict(
+        self, samples: Sequence[Sample], examples: Sequence[Edits], row_seeds: Array
+    ) -> tuple[list[Array], dict[int, str]]:
+        self.system.context.progress(0)
+        return self.system.logits([apply(sample.text, edits) for sample, edits in zip(samples, examples, strict=True)])
+
+    def _count(self, sample: Sample, example: Edits, votes: list[Array]) -> Verdict:
+        task = self.system.task
+        prediction = task.decode(votes[0].argmax(axis=1))
+        correct = prediction == task.gold(sample.document, example)
+        return Verdict(prediction, correct, not correct)

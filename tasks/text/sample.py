@@ -1,0 +1,38 @@
+"""One text under attack."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+
+from quintain.core.errors import require
+from quintain.tasks.text.lexicon import Lexicon
+from quintain.tasks.text.problems import CLAUSE_END, Document
+from quintain.tasks.text.validity import Rule
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """All that an attack knows before its first query."""
+
+    document: Document
+    rule: Rule
+    lexicon: Lexicon
+    rng: np.random.Generator
+    """The attack's own stream for this text."""
+
+    @property
+    def row(self) -> int:
+        return self.document.row
+
+    @property
+    def text(self) -> str:
+        return self.document.text
+
+    @functools.cached_property
+    def words(self) -> list[Span]:
+        """As jieba cuts them."""
+        tokens = require("rjieba", "text").tokenize(self.text)
+        return [(start, end) for word, start, end in tokens if CLAUSE_END not in word]

@@ -1,0 +1,118 @@
+"""From per-sample rows of text to metrics, warnings and highlighted edits."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from quintain.core import metrics
+from quintain.core.pictures import Passage, Passages
+from quintain.core.steps import Array, Context, Model, Output, Ref, Step
+from quintain.core.summary import Metric, Summary
+from quintain.tasks.querying.outcomes import Outcomes, WorstCaseOf, error_warning, exactly, read_samples
+from quintain.tasks.text.edits import load_edits
+from quintain.tasks.text.victims.reader import boxed
+
+_SHOWN = 12
+_RESAMPLES = 1000
+Row = dict[str, Any]
+
+
+def ratio(name: str, above: Array, below: Array) -> Metric:
+    """Σ above ÷ Σ below, with a percentile bootstrap interval over samples."""
+    if not below.sum():
+        return Metric(metric=name, value=None, low=None, high=None, n=len(below))
+    rng = np.random.default_rng(0)
+    draws = (rng.integers(len(below), size=len(below)) for _ in range(_RESAMPLES))
+    low, high = np.percentile([above[rows].sum() / max(1, below[rows].sum()) for rows in draws], [2.5, 97.5])
+    return Metric(metric=name, value=above.sum() / below.sum(), low=low, high=high, n=len(below))
+
+
+def _geometric(name: str, logarithms: Array) -> Metric:
+    mean = metrics.mean(name, logarithms.tolist())
+    bounds = {key: getattr(mean, key) for key in ("value", "low", "high")}
+    return mean.replace(**{key: np.exp(min(value, 700)) for key, value in bounds.items() if value is not None})
+
+
+def _extraction(rows: list[Row]) -> Iterator[Metric]:
+    """Micro-averaged over the spans or pairs of all texts."""
+    for stage, *columns in (("clean", "gold", "clean_prediction"), ("robust", "adversarial_gold", "prediction")):
+        answers = [[set(map(tuple, json.loads(row[column]))) for column in columns] for row in rows]
+        hits, wanted, given = np.array([(len(a & b), len(a), len(b)) for a, b in answers]).reshape(-1, 3).T
+        yield ratio(f"{stage}_precision", hits, given)
+        yield ratio(f"{stage}_recall", hits, wanted)
+        yield ratio(f"{stage}_f1", 2 * hits, given + wanted)
+
+
+class Summarise(Step, name="text.summarise"):
+    shards: tuple[Ref, ...]
+    budget: int
+    classes: tuple[str, ...]
+    """Empty in extraction."""
+    language: Model | None
+    preparation: Ref | None = None
+
+    def run(self, context: Context) -> Output:
+        table = read_samples(context, self.shards)
+        outcomes, rows = Outcomes.of(table), table.to_pylist()
+        warnings = error_warning(table, outcomes)
+        judged = [row for row in rows if row["outcome"] in ("success", "failure")]
+        broken = [row for row in judged if row["outcome"] == "success"]
+        found, curve = outcomes.report(self.budget)
+        if all(row["without_unk"] is not None for row in broken):
+            standing = sum(row["without_unk"] for row in broken)
+            found.append(metrics.rate("success_rate_without_unk", standing, len(judged)))
+        calls, gradients = (np.array([row[key] for row in judged], int) for key in ("queries", "gradient_calls"))
+        found += [
+            metrics.mean("edit_rate", [row["distance"] for row in broken]),
+            metrics.mean("mean_queries", (calls - gradients).tolist()),
+            metrics.mean("mean_gradient_calls", gradients.tolist()),
+            ratio("success_per_call", np.array([row["outcome"] == "success" for row in judged], int), calls),
+            *self._fluency(context, broken),
+        ]
+        if not self.classes:
+            found += _extraction([row for row in rows if row["outcome"] != "error"])
+        if self.preparation:
+            found.append(exactly("training_queries", int(context.data(self.preparation, "queries"))))
+
+        clean = outcomes.clean_accuracy
+        if self.classes and clean.n >= 20 and (clean.low or 0) <= 1 / len(self.classes):
+            warnings.append("Clean accuracy is no better than chance. Check the order of `data.classes`.")
+        if flat := sum(bool(row["zero_gradient"]) for row in judged):
+            warnings.append(f"{flat} samples had a gradient of zero, so this attack may overstate robustness.")
+        if rejected := Counter(row["rejected"] for row in judged if row["rejected"]):
+            why = rejected.most_common(1)[0][0]
+            warnings.append(f"{rejected.total()} examples were not valid and count as failures; mostly {why}.")
+        passages = tuple(map(self._passage, broken[:_SHOWN]))
+        pictures = [Passages(title="Edits that changed the answer", passages=passages)] if broken else []
+        return Summary(metrics=tuple(found), curves=(curve,), warnings=tuple(warnings)).output(
+            outcomes.scores, pictures
+        )
+
+    def _fluency(self, context: Context, broken: list[Row]) -> list[Metric]:
+        """Perplexity is per character, whatever the model's tokens are. The gap is equation 1 less equation 2."""
+        if not self.language:
+            return []
+        likelihoods, lengths = np.empty((2, len(broken), 2))  # (texts, original or adversarial)
+        for index, row in enumerate(broken):
+            context.progress(index / len(broken))
+            likelihoods[index] = context.forward(self.language)(boxed([row["text"], row["adversarial"]]))
+            lengths[index] = len(row["text"]), max(1, len(row["adversarial"]))
+        before, after = (-likelihoods / lengths).T
+        return [
+            _geometric("perplexity", after),
+            _geometric("perplexity_ratio", after - before),
+            metrics.mean("likelihood_gap", (likelihoods[:, 0] - likelihoods[:, 1]).tolist()),
+        ]
+
+    def _passage(self, row: Row) -> Passage:
+        label = f"sample {row['sample']}"
+        if self.classes:
+            label += ": " + " → ".join(self.classes[json.loads(row[key])[0][0]] for key in ("gold", "prediction"))
+        return Passage(label=label, text=row["text"], edits=load_edits(row["edits"]))
+
+
+class WorstCase(WorstCaseOf, name="text.worst-case"):
+    pass

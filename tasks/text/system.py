@@ -1,0 +1,99 @@
+"""The system under attack: a text victim behind its defense."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from quintain.core.errors import QuintainError, blames_sample
+from quintain.core.steps import Array, Context, Model
+from quintain.tasks.text.defense import Filter
+from quintain.tasks.text.edits import Edits, apply, codes_of, text_of
+from quintain.tasks.text.problems import Document, Task
+from quintain.tasks.text.victims.reader import Blend, boxed, by_length
+
+
+class System:
+    """Its measure of safety is the margin, −log Σ exp(logit − right logit) over every wrong option of every choice.
+
+    With one choice that is the log-odds of the right answer, so lowering it raises the cross-entropy, and it
+    does not round to zero where the victim is sure.
+    """
+
+    def __init__(self, context: Context, network: Model, task: Task, defense: Filter) -> None:
+        self.context, self.network, self.task, self.defense = context, network, task, defense
+        self._forward = context.forward(network)
+
+    def logits(self, texts: Sequence[str]) -> tuple[list[Array], dict[int, str]]:
+        """Each text's (K, C) logits, and why any rows have none. Those rows hold an empty array."""
+        try:
+            answers = self._forward(boxed([self._filtered(text) for text in texts])).tolist()
+        except Exception as error:
+            if not blames_sample(error):
+                raise
+            if len(texts) == 1:
+                return [np.empty(0)], {0: f"the model raised {error!r}"}
+            half = len(texts) // 2
+            (first, faults), (second, later) = self.logits(texts[:half]), self.logits(texts[half:])
+            return first + second, faults | {half + row: why for row, why in later.items()}
+        if np.isfinite(np.concatenate(answers).max(axis=1)).all():  # −inf alone is a masked option, not a fault.
+            return answers, {}
+        broken = [row for row, logits in enumerate(answers) if not np.isfinite(logits.max(axis=1)).all()]
+        return answers, dict.fromkeys(broken, "the model's output is not finite")
+
+    def grade(self, documents: Sequence[Document], candidates: Sequence[Edits]) -> tuple[Array, Array, dict[int, str]]:
+        """The margin of each edited text, whether it is answered wrongly, and why any rows have neither."""
+        task, texts = self.task, list(map(apply, (document.text for document in documents), candidates))
+        answers, faults = self.logits(texts)
+        margins, fooled = np.full(len(texts), np.inf), np.zeros(len(texts), bool)
+        rows = [row for row in range(len(texts)) if row not in faults]
+        if not rows:
+            return margins, fooled, faults
+        golds = [task.gold(documents[row], candidates[row]) for row in rows]
+        targets = [task.encode(texts[row], gold) for row, gold in zip(rows, golds, strict=True)]
+        starts = np.cumsum([0, *map(len, targets)])
+        logits = np.concatenate([answers[row] for row in rows], dtype=np.float64).clip(min=-1e30)
+        right, chosen = (np.arange(len(logits)), np.concatenate(targets)), logits.argmax(axis=1)
+        rivals = np.exp((logits - logits[right][:, None]).clip(-700, 600))
+        rivals[right] = 0
+        margins[rows] = -np.log(np.add.reduceat(rivals.sum(axis=1), starts[:-1]))
+        for at in np.flatnonzero(np.logical_or.reduceat(chosen != right[1], starts[:-1])).tolist():
+            fooled[rows[at]] = task.decode(chosen[starts[at] : starts[at + 1]]) != golds[at]
+        return margins, fooled, faults
+
+    def gains(self, documents: Sequence[Document], blends: Sequence[Blend]) -> tuple[list[torch.Tensor], Array]:
+        """How fast each blend's margin falls with the weight of each candidate, and the margins."""
+        reader, device = self.context.load(self.network).reader, self.context.device
+        found: list[Any] = [None] * len(blends)
+        margins = np.empty(len(blends))
+        for rows in by_length([len(document.text) for document in documents], reader.tokens_per_batch):
+            texts = [self._filtered(documents[row].text) for row in rows]
+            own = [self._filtered_blend(text, blends[row]) for text, row in zip(texts, rows, strict=True)]
+            targets = [self.task.encode(documents[row].text, documents[row].gold) for row in rows]
+            right = torch.from_numpy(np.concatenate(targets)).to(device)[:, None]
+            with torch.enable_grad():
+                logits = reader(texts, own)
+                rivals = (logits - logits.gather(1, right)).scatter(1, right, -torch.inf).logsumexp(dim=1)
+                losses = torch.stack([part.logsumexp(dim=0) for part in rivals.split([len(t) for t in targets])])
+                gains = torch.autograd.grad(losses.sum(), [blend.weights for blend in own])
+            margins[rows] = -losses.detach().cpu().numpy()
+            for row, gain in zip(rows, gains, strict=True):
+                found[row] = gain
+        return found, margins
+
+    def knows(self, replacements: Sequence[str]) -> list[bool | None]:
+        """Whether the victim has a token for every character of each string; None if it does not say."""
+        strings = boxed([self.defense.singly(each) for each in replacements])
+        return self._forward(strings, known=True).tolist() if replacements else []
+
+    def _filtered(self, text: str) -> str:
+        filtered = self.defense(text)
+        if len(filtered) != len(text):
+            raise QuintainError("A defense's filter must replace one character by one.")
+        return filtered
+
+    def _filtered_blend(self, text: str, blend: Blend) -> Blend:
+        codes = codes_of(self.defense.singly(text_of(blend.codes))).reshape(blend.codes.shape)
+        codes = np.where(blend.codes == blend.codes[:, :1], codes_of(text)[:, None], codes)
+        return Blend(codes, blend.weights.detach().to(self.context.device).requires_grad_())

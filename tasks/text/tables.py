@@ -1,0 +1,119 @@
+"""Records from CSV, TSV, JSON Lines and Parquet files, as people save them."""
+
+import csv
+import io
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from quintain.core.errors import QuintainError
+
+Record = tuple[str, dict[str, Any]]
+"""Where a record stands in its file, and its values by `key`."""
+
+_SEPARATORS = ",\t;|"
+_TITLE_ROWS = 50
+
+
+def key(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def read_text(path: Path, encoding: str) -> str:
+    try:
+        return path.read_text(encoding).removeprefix("\ufeff")
+    except UnicodeError as error:
+        raise QuintainError(
+            f"{path.name} is not {encoding} text. Save it as UTF-8, or set `encoding`, such as gb18030 or utf-16."
+        ) from error
+
+
+def records(path: Path, encoding: str, column: str) -> Iterator[Record]:
+    """The records that hold anything. The header of a delimited file is the first row that names `column`."""
+    suffix = path.suffix.lower()
+    if suffix in (".xls", ".xlsx"):
+        raise QuintainError(f"{path.name} is a workbook. Save its sheet as 'CSV UTF-8'.")
+    if suffix in (".parquet", ".pq"):
+        found = _parquet(path)
+    elif suffix in (".jsonl", ".ndjson", ".json"):
+        found = _json(path.name, read_text(path, encoding))
+    else:
+        found = _delimited(path.name, read_text(path, encoding), key(column))
+    for place, values in found:
+        if not isinstance(values, dict):
+            raise QuintainError(f"{place} should be an object with the key '{column}'.")
+        if any(value not in (None, "") for value in values.values()):
+            yield place, {key(name): value for name, value in values.items()}
+
+
+def _parquet(path: Path) -> Iterator[tuple[str, Any]]:
+    try:
+        rows = pq.read_table(path).to_pylist()
+    except (pa.ArrowException, OSError) as error:
+        raise QuintainError(f"{path.name} is not a Parquet file: {error}") from error
+    return ((f"{path.name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _json(name: str, text: str) -> Iterator[tuple[str, Any]]:
+    whole = text.lstrip().startswith("[")
+    for number, line in enumerate([text] if whole else text.split("\n"), 1):
+        try:
+            value = json.loads(line) if line.strip() else {}
+        except json.JSONDecodeError as error:
+            raise QuintainError(f"{name}, line {number + error.lineno - 1} is not JSON: {error.msg}.") from error
+        if whole:
+            yield from ((f"{name}, record {index}", item) for index, item in enumerate(value, 1))
+        else:
+            yield f"{name}, line {number}", value
+
+
+def _rows(text: str, separator: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        quotechar='"' if quoted else None,
+        skipinitialspace=True,
+        strict=True,
+    )
+    try:
+        for row in reader:
+            yield reader.line_num, [cell.strip() for cell in row]
+    except csv.Error as error:
+        raise csv.Error(f"line {reader.line_num}: {error}") from error
+
+
+def _header(name: str, text: str, column: str) -> tuple[int, str, list[str]]:
+    """The header's line from 0, the separator, and the columns."""
+    lines = list(itertools.islice(io.StringIO(text), _TITLE_ROWS))
+    for (index, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
+        names = [key(cell) for cell in next(csv.reader([line[: 2**16]], delimiter=separator, skipinitialspace=True))]
+        if column in names and sum(map(bool, names)) > 1:
+            return index, separator, names
+    first = next((line.strip()[:80] for line in lines if line.strip()), "")
+    raise QuintainError(f"{name} has no header with the column '{column}'. Set `text`; the file begins: {first}")
+
+
+def _delimited(name: str, text: str, column: str) -> Iterator[tuple[str, Any]]:
+    index, separator, names = _header(name, text, column)
+    if twice := [each for each in names if each and names.count(each) > 1]:
+        raise QuintainError(f"{name} has two columns named '{twice[0]}'. Rename one.")
+    body = "\n" * (index + 1) + "".join(text.split("\n", index + 1)[index + 1 :])
+    rows: Sequence[tuple[int, list[str]]]
+    try:
+        rows = list(_rows(body, separator, quoted=True))
+    except csv.Error as error:
+        if separator != "\t":
+            raise QuintainError(f"{name}, {error}. A quote inside a quoted text must be doubled.") from error
+        rows = list(_rows(body, separator, quoted=False))  # Most programs write TSV with quotes as plain text.
+    for number, cells in rows:
+        if any(cell for column, cell in itertools.zip_longest(names, cells) if column is None):
+            raise QuintainError(
+                f"{name}, line {number} has more cells than the header. Quote a text that holds {separator!r}."
+            )
+        if [key(cell) for cell in cells] != names:
+            yield f"{name}, line {number}", dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))

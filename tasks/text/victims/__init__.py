@@ -1,0 +1,1 @@
+"""Models of Chinese text that a campaign can attack."""

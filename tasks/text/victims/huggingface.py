@@ -1,0 +1,159 @@
+"""Sequence classifiers from Hugging Face's transformers, as they are or fine-tuned here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from quintain.core.errors import QuintainError
+from quintain.core.spec import Number
+from quintain.core.steps import Array, Context, Model, Ref
+from quintain.tasks.text.corpus import Corpus
+from quintain.tasks.text.pretrained import BERT, Pretrained, token_limit
+from quintain.tasks.text.tables import key
+from quintain.tasks.text.victims.reader import Blend, LoadedReader, Reader
+from quintain.tasks.text.victims.training import Trainable
+from quintain.tasks.text.victims.victim import Deployed, Ground, Victim
+
+_CLASSIFIER = "AutoModelForSequenceClassification"
+
+
+class TokenReader(Reader):
+    """A blend reaches the characters that are a token of their own; the others keep a gradient of zero."""
+
+    tokens_per_batch = 2048
+
+    def __init__(self, model: nn.Module, tokenizer: Any, length: int, order: Sequence[int] | None = None) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.tokenizer, self.order = tokenizer, order
+        self.length = min(length, token_limit(model, tokenizer))
+        self._ids = np.full(0x110000, -1, np.int32)
+
+    def choices(self, text: str) -> int:
+        return 1
+
+    def knows(self, characters: str) -> bool:
+        return self.tokenizer.unk_token_id not in self.tokenizer.encode(characters, add_special_tokens=False)
+
+    def forward(self, texts: Sequence[str], blends: Sequence[Blend] | None = None) -> Tensor:
+        options = {"return_offsets_mapping": True} if blends else {}
+        inputs = self.tokenizer(
+            list(texts), padding=True, truncation=True, max_length=self.length, return_tensors="pt", **options
+        ).to(self.model.device)
+        if blends:
+            inputs["inputs_embeds"] = self._blended(inputs.pop("input_ids"), inputs.pop("offset_mapping"), blends)
+        logits: Tensor = self.model(**inputs).logits
+        logits = functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+        return logits[:, list(self.order)] if self.order else logits
+
+    def _blended(self, ids: Tensor, offsets: Tensor, blends: Sequence[Blend]) -> Tensor:
+        table = self.model.get_input_embeddings()
+        rows = []
+        for own, spans, blend in zip(ids, offsets.cpu().numpy(), blends, strict=True):
+            tokens = np.flatnonzero(spans[:, 1] - spans[:, 0] == 1)
+            at, whole = spans[tokens, 0], torch.from_numpy(tokens).to(own.device)
+            others = torch.from_numpy(self._tokens(blend.codes[at])).to(own.device)
+            kept = torch.from_numpy(blend.codes[at] == blend.codes[at, :1]).to(own.device)
+            candidates = table(torch.where(kept | (others < 0), own[whole, None], others))
+            rows.append(table(own).index_put((whole,), torch.einsum("lk,lkd->ld", blend.weights[at], candidates)))
+        return torch.stack(rows)
+
+    def _tokens(self, codes: Array) -> Array:
+        """Each character's token, or a negative number if it takes several."""
+        for code in np.unique(codes[self._ids[codes] == -1]).tolist():
+            ids = self.tokenizer.encode(chr(code), add_special_tokens=False)
+            self._ids[code] = ids[0] if len(ids) == 1 else -2
+        return self._ids[codes].astype(np.int64)
+
+
+def _configuration(model: Pretrained, ground: Ground) -> Any:
+    if ground.corpus.task != "sentiment":
+        raise QuintainError("a Hugging Face classifier serves the task `sentiment`. Wrap an extractor as a `factory`.")
+    return model.read("AutoConfig", ground.planner)
+
+
+def _seconds(config: Any) -> float:
+    return float(2.5e-10 * getattr(config, "num_hidden_layers", 12) * getattr(config, "hidden_size", 768) ** 2)
+
+
+class HuggingFace(Victim, Pretrained, name="huggingface"):
+    """A trained transformers text classifier. `huggingface/owner/model` is short. Its own code is never run."""
+
+    length: int = Field(512, ge=3)
+    """Read this many tokens of a text."""
+
+    @property
+    def title(self) -> str:
+        return self.label or (f"huggingface/{self.model}" if self.model else "huggingface")
+
+    def deploy(self, ground: Ground) -> Deployed:
+        victim, classes = self.pinned(), ground.contents.classes
+        config = _configuration(victim, ground)
+        if max(2, config.num_labels) != len(classes):
+            raise QuintainError(
+                f"{self.title} has {config.num_labels} outputs, but the data has {len(classes)} classes. "
+                "List a label for each output, in order, as `data.classes`."
+            )
+        names = [key(config.id2label[index]) for index in range(config.num_labels)]
+        named = sorted(names) == sorted(classes)
+        if not (named or ground.corpus.source.classes or classes[-1].isdigit()):
+            raise QuintainError(
+                f"{self.title} calls its classes {', '.join(names)}. List the data's in that order as `data.classes`."
+            )
+        order = tuple(map(names.index, classes)) if named else None
+        return Deployed(network=Published(victim=victim, order=order), seconds=_seconds(config))
+
+
+class Published(Model, name="text.huggingface"):
+    victim: HuggingFace
+    order: tuple[int, ...] | None
+    """The model's output for each of the data's classes."""
+
+    def load(self, context: Context) -> LoadedReader:
+        model = self.victim.weights(_CLASSIFIER, context, "trained classifier; the victim `bert` fine-tunes one")
+        tokenizer = self.victim.read("AutoTokenizer", context)
+        return LoadedReader(TokenReader(model, tokenizer, self.victim.length, self.order), context.device)
+
+
+class Bert(Trainable, name="bert"):
+    """A pretrained encoder, fine-tuned here as a classifier.
+
+    Devlin et al., "BERT: Pre-training of Deep Bidirectional Transformers for Language Understanding" (2019).
+    """
+
+    model: Pretrained = Pretrained(model=BERT)
+    """Its name on the Hub, or `{path: folder}`."""
+    tuned_layers: int | None = Field(None, ge=0)
+    """Train only this many of the top layers, which is up to three times as fast. By default everything."""
+    length: int = Field(256, ge=3)
+    """Read this many tokens of a text."""
+    epochs: int | None = Field(2, ge=1)
+    """Passes over the training texts."""
+    batch: int = Field(16, ge=2)
+    """Texts per update."""
+    rate: Number = Field(5e-5, gt=0)
+    """The peak learning rate."""
+
+    def pinned(self) -> "Bert":
+        return self.replace(model=self.model.pinned())
+
+    def seconds(self, ground: Ground) -> float:
+        return _seconds(_configuration(self.model, ground))
+
+    def embeddings(self, ground: Ground) -> None:
+        return None
+
+    def build(self, context: Context, corpus: Corpus, embeddings: Ref | None) -> Reader:
+        classes = len(corpus.read(context).classes)
+        model = self.model.weights(_CLASSIFIER, context, num_labels=classes, ignore_mismatched_sizes=True)
+        if self.tuned_layers is not None:
+            layers = next(part for part in model.modules() if isinstance(part, nn.ModuleList))
+            model.get_input_embeddings().requires_grad_(False)
+            getattr(model.base_model, "embeddings", nn.Identity()).requires_grad_(False)
+            layers[: max(0, len(layers) - self.tuned_layers)].requires_grad_(False)
+        return TokenReader(model, self.model.read("AutoTokenizer", context), self.length)
