@@ -86,6 +86,21 @@ def _nearest(found: list[Span], others: list[Span], role: int) -> Span:
     return min(found, key=gap)
 
 
+def _pairs(place: str, written: str, clauses: int) -> Items:
+    pairs = re.findall(r"[(\[]\s*(\d+)\s*,\s*(\d+)\s*[)\]]", written)
+    if not pairs or not all(1 <= int(clause) <= clauses for pair in pairs for clause in pair):
+        raise QuintainError(f"{place} needs (emotion, cause) pairs of clauses that are numbered from 1 to {clauses}.")
+    return frozenset((int(emotion) - 1, int(cause) - 1) for emotion, cause in pairs)
+
+
+def clause_pairs(place: str, clauses: Any, pairs: Any) -> tuple[str, Items | None]:
+    """From a table's record: a list of clauses or one on each line, and pairs such as (7,9) or [[7, 9]]."""
+    clauses = _parsed(clauses)
+    clauses = clauses if isinstance(clauses, list) else str(clauses or "").splitlines()
+    text = CLAUSE_END.join(" ".join(str(clause).split()) for clause in clauses)
+    return text, _pairs(place, str(pairs), len(clauses)) if text.strip() else None
+
+
 def ecpe_documents(name: str, content: str) -> Iterator[tuple[str, str, Items]]:
     """The place, text and pairs of each document in the format of Xia and Ding (2019)."""
     lines = ((number, line.strip()) for number, line in enumerate(content.split("\n"), 1) if line.strip())
@@ -98,15 +113,13 @@ def ecpe_documents(name: str, content: str) -> Iterator[tuple[str, str, Items]]:
         if not head:
             raise QuintainError(f"{place} should hold a document's id and its number of clauses.")
         begun, count = True, int(head[1])
-        pairs = re.findall(r"\(\s*(\d+)\s*,\s*(\d+)\s*\)", next(lines, (0, ""))[1])
-        if not pairs or not all(1 <= int(clause) <= count for pair in pairs for clause in pair):
-            raise QuintainError(f"{place} should be followed by (emotion, cause) pairs of clauses from 1 to {count}.")
+        pairs = _pairs(place, next(lines, (0, ""))[1], count)
         clauses = []
         for index in range(1, count + 1):
             cells = next(lines, (0, ""))[1].split(",", 3)
             if len(cells) < 4 or cells[0].strip() != str(index):
                 raise QuintainError(f"{place}: clause {index} is missing, or is not `index,emotion,keyword,words`.")
             clauses.append("".join(cells[3].split()))
-        yield place, CLAUSE_END.join(clauses), frozenset((int(emotion) - 1, int(cause) - 1) for emotion, cause in pairs)
+        yield place, CLAUSE_END.join(clauses), pairs
     if not begun:
         raise QuintainError(f"{name} is not in the ECPE format: no line holds an id and a number of clauses.")

@@ -4,8 +4,6 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from pydantic import Field
-
 from quintain.core.spec import Entry
 from quintain.core.steps import Array, Context, Ref
 from quintain.tasks.querying.driver import Driver
@@ -40,7 +38,7 @@ class Attack(Entry):
     loads_model: ClassVar[bool] = False
     """Whether it must run on a host's device, beside a model of its own."""
 
-    surrogate: Victim | None = Field(None, exclude=True)
+    surrogate: Victim | None = None
     """Craft on this victim, and show only the result to the campaign's: a transfer attack."""
 
     @property

@@ -18,8 +18,8 @@ from quintain.core.errors import QuintainError, suggest
 from quintain.core.files import Fetcher, Files
 from quintain.core.spec import Number, Spec
 from quintain.tasks.text import tables
-from quintain.tasks.text.annotations import causal_spans, ecpe_documents
-from quintain.tasks.text.problems import CLAUSE_END, Document, Items, TaskName
+from quintain.tasks.text.annotations import causal_spans, clause_pairs, ecpe_documents
+from quintain.tasks.text.problems import CLAUSE_END, Document, TaskName
 
 PartName = Literal["train", "validation", "test"]
 PARTS: tuple[PartName, ...] = ("train", "validation", "test")
@@ -29,9 +29,12 @@ MAX_CLASSES = 1000
 
 
 def _label(value: Any) -> str:
-    """One spelling for a label that spreadsheets write as 1, 1.0 or +1, and people as Good or good."""
+    """One spelling for a label that spreadsheets write as 1, 1.0 or 1E+00, and people as Good or good."""
     text = tables.key("" if value is None else value)
-    return str(int(whole[1])) if (whole := re.fullmatch(r"([+-]?\d+)([.,]0*)?", text)) else text
+    if re.fullmatch(r"[+-]?\d{1,15}([.,]\d*)?(e[+-]?\d\d?)?", text):
+        number = float(text.replace(",", "."))
+        return str(int(number)) if number.is_integer() else text
+    return text
 
 
 class Source(Spec):
@@ -146,7 +149,7 @@ def _read(corpus: Corpus, whole: Path | None, *paths: Path | None) -> Contents:
         parts = [entries(path) for path in paths]
         labelled = [entry for part in parts for entry in part]
     classes = _classes({gold for *_, gold in labelled}, source) if corpus.task == "sentiment" else ()
-    answers: dict[Any, Items] = {name: frozenset({(index,)}) for index, name in enumerate(classes)}
+    answers: dict[Any, Any] = {name: frozenset({(index,)}) for index, name in enumerate(classes)}
     documents = [{row: Document(row, text, answers.get(gold, gold)) for row, text, gold in part} for part in parts]
     return Contents(dict(zip(PARTS, documents, strict=True)), classes, skipped)
 
@@ -173,11 +176,14 @@ def _entries(corpus: Corpus, path: Path, skipped: Counter[str]) -> Iterator[_Ent
 
 def _annotated(corpus: Corpus, file: Path) -> Iterator[tuple[str, str, Any]]:
     source = corpus.source
-    if corpus.task == "emotion-cause":
+    if corpus.task == "emotion-cause" and file.suffix.lower() not in tables.SUFFIXES:
         yield from ecpe_documents(file.name, tables.read_text(file, source.encoding))
         return
     for place, record in tables.records(file, source.encoding, source.text):
         value = _cell(place, record, source.text)
+        if corpus.task == "emotion-cause":
+            yield place, *clause_pairs(place, value, _cell(place, record, "pairs"))
+            continue
         if isinstance(value, list | dict | bytes):
             raise QuintainError(f"{place}: '{source.text}' should be text, not {type(value).__name__}.")
         text = "" if value is None else str(value).strip()

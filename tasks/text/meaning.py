@@ -65,8 +65,8 @@ class Meaning:
         self._opposites = {pair for first, second in axes for a in first for b in second for pair in ((a, b), (b, a))}
         lists = (self._negators, self._connectives, *self._poles)
         words = [word for each in lists for group in each.by_initial.values() for word in group]
-        self.reach = max(map(len, words))
-        """The length of the longest guarded word."""
+        self.reach = max(map(len, words)) + 1
+        """The length of the longest guarded word, with a negator before it."""
         self._singles = {word for word in words if len(word) == 1} | set(_NUMERALS + ".,:%-~")
         self._pairs = {word[at : at + 2] for word in words for at in range(len(word) - 1)}
         self._pairs |= {"一" + measure for measure in _MEASURES}
@@ -88,17 +88,19 @@ class Meaning:
                 return f"it changes {name}"
         if _NUMBER.findall(old) != _NUMBER.findall(new):
             return "it changes a number"
-        for find in self._poles:
-            was, now = _stretches(find(old)), _stretches(find(new))
+        for was, now in zip(self._polarity(old), self._polarity(new), strict=True):
             if now > was or (now < was and not disguised):
                 return "it changes polarity"
         return None
 
-
-def _stretches(found: list[tuple[int, str]]) -> int:
-    """How many words were found, not counting those inside another: 干净 holds 净."""
-    count = end = 0
-    for at, word in found:
-        count += at + len(word) > end
-        end = max(end, at + len(word))
-    return count
+    def _polarity(self, text: str) -> list[int]:
+        """The numbers of positive and negative words. 不好 is negative, and 干净 is one word though it holds 净."""
+        counts = [0, 0]
+        for pole, find in enumerate(self._poles):
+            end = 0
+            for at, word in find(text):
+                if at + len(word) > end:
+                    end = at + len(word)
+                    previous = next(filter(str.isalnum, reversed(text[:at])), "")
+                    counts[pole ^ (previous in self._negators.by_initial)] += 1
+        return counts

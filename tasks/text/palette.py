@@ -61,4 +61,4 @@ def first_valid(sample: Sample, codes: Array, positions: Sequence[int], slots: A
 
 def substitutes(codes: Array) -> Array:
     """Which slots hold another character than the original."""
-    return np.not_equal(codes, codes[:, :1])  # type: ignore[no-any-return]
+    return np.not_equal(codes, codes[:, :1])

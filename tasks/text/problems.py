@@ -64,7 +64,7 @@ class Sentiment(Task):
         return 1
 
     def encode(self, text: str, items: Items) -> Array:
-        return np.array(*items)
+        return np.array(next(iter(items)))
 
     def decode(self, chosen: Array) -> Items:
         return frozenset({(int(chosen[0]),)})

@@ -16,6 +16,8 @@ from quintain.core.errors import QuintainError
 Record = tuple[str, dict[str, Any]]
 """Where a record stands in its file, and its values by `key`."""
 
+_PARQUET, _JSON = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
+SUFFIXES = (*_PARQUET, *_JSON, ".csv", ".tsv")
 _SEPARATORS = ",\t;|"
 _TITLE_ROWS = 50
 
@@ -38,9 +40,9 @@ def records(path: Path, encoding: str, column: str) -> Iterator[Record]:
     suffix = path.suffix.lower()
     if suffix in (".xls", ".xlsx"):
         raise QuintainError(f"{path.name} is a workbook. Save its sheet as 'CSV UTF-8'.")
-    if suffix in (".parquet", ".pq"):
+    if suffix in _PARQUET:
         found = _parquet(path)
-    elif suffix in (".jsonl", ".ndjson", ".json"):
+    elif suffix in _JSON:
         found = _json(path.name, read_text(path, encoding))
     else:
         found = _delimited(path.name, read_text(path, encoding), key(column))
@@ -93,7 +95,7 @@ def _header(name: str, text: str, column: str) -> tuple[int, str, list[str]]:
     for (index, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
         names = [key(cell) for cell in next(csv.reader([line[: 2**16]], delimiter=separator, skipinitialspace=True))]
         if column in names and sum(map(bool, names)) > 1:
-            return index, separator, names
+            return index, separator, names[: max(at for at, each in enumerate(names, 1) if each)]
     first = next((line.strip()[:80] for line in lines if line.strip()), "")
     raise QuintainError(f"{name} has no header with the column '{column}'. Set `text`; the file begins: {first}")
 
@@ -115,5 +117,5 @@ def _delimited(name: str, text: str, column: str) -> Iterator[tuple[str, Any]]:
             raise QuintainError(
                 f"{name}, line {number} has more cells than the header. Quote a text that holds {separator!r}."
             )
-        if [key(cell) for cell in cells] != names:
+        if [key(cell) for cell in cells[: len(names)]] != names:
             yield f"{name}, line {number}", dict(itertools.zip_longest(names, cells[: len(names)], fillvalue=""))

@@ -21,8 +21,8 @@ class NoAttack(Attack, name="none"):
 class RandomSubstitution(QueryAttack, name="random-substitution"):
     """Random look-alikes and homophones at random positions, up to the cap, drawn again until one text succeeds."""
 
-    draws: int = Field(120, ge=1)
-    """Texts to try. The default is the most calls that `diffuadv` makes at its defaults, rounded up."""
+    draws: int = Field(137, ge=1)
+    """Texts to try. The default is the most calls that `diffuadv` can make at its defaults."""
 
     def search(self, sample: Sample, budget: int) -> Search:
         codes = palette(sample)

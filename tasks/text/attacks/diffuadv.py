@@ -55,7 +55,7 @@ class DiffusionAttack(Attack):
             network=source.plain.network if self.conditioned and source.gradients else None,
             threat=setting.threat.replace(encoder=None),
             lexicon=setting.lexicon,
-            embeddings=ground.embeddings(),
+            embeddings=ground.embeddings,
             corpus=ground.corpus,
         )
         needs = Needs(seconds=recipe.seconds, resident=True)

@@ -46,7 +46,7 @@ class Canvas(NamedTuple):
 
     def mixed(self, weights: Tensor) -> Tensor:
         """Σ w·E at each position."""
-        return (weights[..., None, :] @ self.candidates)[..., 0, :]
+        return torch.matmul(weights[..., None, :], self.candidates)[..., 0, :]
 
 
 def windows(rows: Tensor) -> Tensor:

@@ -86,13 +86,18 @@ class TrainDenoiser(Step, name="text.train-denoiser"):
         recipe, seed = self.recipe, self.corpus.seed
         pairs = self._pairs(context)
         learnt = _learnt(pairs)
-        palettes = [palette(sample, learnt) for sample, _ in pairs]
+        palettes = []
+        for sample, _ in pairs:
+            context.progress(0)
+            palettes.append(palette(sample, learnt))
         gains: Sequence[Tensor | None] = [None] * len(pairs)
         if self.network:
             system = System(context, self.network, TASKS[self.corpus.task], Filter())
             gains = system.gains([sample.document for sample, _ in pairs], list(map(blend_of, palettes)))[0]
         embed = embedder(character_vectors(context, self.embeddings), context.device)
-        canvas = Canvas.joined([Canvas.of(codes, embed, gain) for codes, gain in zip(palettes, gains, strict=True)])
+        # It holds code points, which are embedded a batch at a time to save memory.
+        as_codes = functools.partial(torch.tensor, device=context.device)
+        canvas = Canvas.joined([Canvas.of(codes, as_codes, gain) for codes, gain in zip(palettes, gains, strict=True)])
         chosen = [_slots(codes, target) for codes, (_, target) in zip(palettes, pairs, strict=True)]
         slots = torch.cat([windows(each) for each in chosen]).to(context.device)
 
@@ -107,6 +112,7 @@ class TrainDenoiser(Step, name="text.train-denoiser"):
 
         def update(rows: Tensor) -> Tensor:
             batch = Canvas(*(part[rows] for part in canvas))
+            batch = batch._replace(candidates=embed(batch.candidates.cpu().numpy()))
             return descend(denoising_loss(denoiser, batch, slots[rows], self.copies), optimiser, schedule)
 
         parts: dict[str, Stateful] = {"denoiser": denoiser, "optimiser": optimiser, "schedule": schedule}

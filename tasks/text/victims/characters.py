@@ -21,8 +21,6 @@ from quintain.tasks.text.victims.training import Trainable
 from quintain.tasks.text.victims.victim import Ground
 
 _UNKNOWN = 0
-_SCALE = 12.0
-"""The table is stored this much smaller than it is read, so that Adam moves it this much faster."""
 
 
 class CharacterReader(Reader):
@@ -30,7 +28,9 @@ class CharacterReader(Reader):
         self, alphabet: Array, vectors: Tensor, encoder: nn.Module, head: nn.Module, task: TaskName, length: int | None
     ) -> None:
         super().__init__()
-        self.table = nn.Parameter(functional.pad(vectors, (0, 0, 1, 0)) / _SCALE)
+        # The table is stored this much smaller than it is read, so that Adam moves it this much faster.
+        self.scale = 12 if task == "sentiment" else 4
+        self.table = nn.Parameter(functional.pad(vectors, (0, 0, 1, 0)) / self.scale)
         self.encoder, self.head, self.task, self.length = encoder, head, TASKS[task], length
         self._ids = np.full(0x110000, _UNKNOWN, np.int32)
         self._ids[alphabet] = np.arange(1, len(alphabet) + 1)
@@ -58,7 +58,7 @@ class CharacterReader(Reader):
             mixed = functional.embedding_bag(ids.to(device), self.table, mode="sum", per_sample_weights=weights)
             x = mixed.new_zeros(*mask.shape, WIDTH).index_put((mask,), mixed)
         ends, real = torch.from_numpy(codes == ord(CLAUSE_END)).to(device), mask.float()
-        x = x * (_SCALE * real[..., None])
+        x = x * (self.scale * real[..., None])
         if self.training:  # Whole channels at a time, which takes far fewer random numbers.
             x = x * functional.dropout(x.new_ones(len(x), 1, WIDTH), 0.15)
         return self.head(self.encoder(x, real), real, ends)  # type: ignore[no-any-return]
@@ -106,7 +106,7 @@ class _Convolutions(nn.Module):
         )
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        x = self.first(x[:, None].permute(0, 3, 1, 2)).relu_()
+        x = torch.relu_(self.first(x[:, None].permute(0, 3, 1, 2)))
         for layer in self.deeper:
             x = x + layer(functional.dropout2d(x, 0.2, self.training) * mask[:, None, None]).relu_()
         return x.permute(0, 2, 3, 1)[:, 0]

@@ -18,7 +18,7 @@ class BiLSTM(nn.Module):
         order = (mask.long().sum(dim=1, keepdim=True) - 1 - torch.arange(x.shape[1], device=x.device)) % x.shape[1]
         rows = torch.arange(len(x), device=x.device)[:, None]
         # cuDNN differentiates an LSTM only in training mode, and an attack differentiates it in the other.
-        with torch.backends.cudnn.flags(enabled=self.training or not x.requires_grad):
+        with torch.backends.cudnn.flags(enabled=self.training or not x.requires_grad, allow_tf32=False):
             return torch.cat([self.ahead(x)[0], self.back(x[rows, order])[0][rows, order]], dim=2)
 
 

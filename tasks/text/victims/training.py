@@ -22,14 +22,14 @@ from quintain.tasks.text.victims.reader import LoadedReader, Reader
 from quintain.tasks.text.victims.victim import Deployed, Ground, Hardening, Victim
 from quintain.tasks.victims.classifier import seeded
 
-_EPOCHS = {"sentiment": 4, "causal": 10, "emotion-cause": 12}
+_EPOCHS = {"sentiment": 4, "causal": 14, "emotion-cause": 12}
 
 
 class Trainable(Victim):
     """An architecture, trained with AdamW under a one-cycle schedule."""
 
     epochs: int | None = Field(None, ge=1)
-    """Passes over the training texts. By default 4 for sentiment, 10 for causal and 12 for emotion-cause."""
+    """Passes over the training texts. By default 4 for sentiment, 14 for causal and 12 for emotion-cause."""
     batch: int = Field(32, ge=2)
     """Texts per update."""
     rate: Number = Field(0.005, gt=0)
@@ -45,7 +45,7 @@ class Trainable(Victim):
         raise NotImplementedError
 
     def embeddings(self, ground: Ground) -> Ref | None:
-        return ground.embeddings()
+        return ground.embeddings
 
     def pinned(self) -> "Trainable":
         """With any name on the Hub resolved to a commit."""

@@ -1,10 +1,11 @@
 """The contract of a text victim."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from quintain.core.campaign import Planner
-from quintain.core.errors import QuintainError
+from quintain.core.errors import QuintainError, SettingError
 from quintain.core.spec import Entry, Number, Spec
 from quintain.core.steps import Model, Needs, Ref
 from quintain.tasks.text.corpus import Contents, Corpus
@@ -24,10 +25,17 @@ class Ground:
     def contents(self) -> Contents:
         return self.corpus.read(self.planner)
 
+    @functools.cached_property
     def embeddings(self) -> Ref | None:
         if not self.pretrained:
             return None
-        return self.planner.add(Embed(model=self.pretrained.pinned()), "whiten the embeddings", Needs(seconds=6))
+        try:
+            step = Embed(model=self.pretrained.pinned())
+        except QuintainError as error:
+            raise SettingError(
+                "embeddings", f"{error} With `embeddings: null` no pretrained ones are needed."
+            ) from error
+        return self.planner.add(step, "whiten the embeddings", Needs(seconds=6))
 
 
 class Hardening(Spec):

@@ -1,0 +1,162 @@
+"""Victims, the diffusion model and the language models, without the engine."""
+
+import numpy as np
+import pytest
+import torch
+
+from quintain.tasks.text.attack import Answer
+from quintain.tasks.text.attacks.controls import RandomSubstitution
+from quintain.tasks.text.attacks.cwa import WordAttacker
+from quintain.tasks.text.attacks.diffuadv import DiffuAdv
+from quintain.tasks.text.attacks.ga import Genetic
+from quintain.tasks.text.defense import Filter
+from quintain.tasks.text.defenses.normalise import Normalise
+from quintain.tasks.text.diffusion import process
+from quintain.tasks.text.diffusion.denoiser import Canvas, Denoiser, embedder
+from quintain.tasks.text.diffusion.sampling import Sampler
+from quintain.tasks.text.diffusion.training import denoising_loss
+from quintain.tasks.text.embeddings import character_vectors
+from quintain.tasks.text.language import ALPHABET, Trigrams
+from quintain.tasks.text.meter import Meter
+from quintain.tasks.text.palette import blend_of, palette
+from quintain.tasks.text.problems import TASKS
+from quintain.tasks.text.setting import Setting
+from quintain.tasks.text.system import System
+from quintain.tasks.text.threat import Threat
+from quintain.tasks.text.victims.reader import Blend
+from quintain.tasks.text.victims.victim import Ground, Victim
+
+
+def system_of(bench, name, task, epochs=1):
+    victim, ground = Victim.parse({"name": name, "epochs": epochs}), Ground(bench, bench.corpus(task), None)
+    setting = Setting(ground, bench.files, bench.compiled, Threat(budget=60), victim)
+    documents = list(ground.contents.parts["test"].values())[:12]
+    return System(bench, setting.plain.network, TASKS[task], Filter()), documents, setting
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("name", ["char-cnn", "bilstm", "transformer", "mean-embedding"])
+def test_a_victim_ignores_padding_and_its_gradient_is_that_of_its_margin(bench, name, task):
+    system, documents, _ = system_of(bench, name, task)
+    text, longer = documents[0].text, documents[1].text + "\n房间"
+    with torch.no_grad():
+        reader = bench.load(system.network).reader
+        alone, padded = reader([text]), reader([text, longer + text])
+    assert len(alone) == TASKS[task].choices(text) and torch.allclose(alone, padded[: len(alone)], atol=1e-4)
+
+    blend = blend_of(palette(bench.sample(text)))
+    (gain,), (margin,) = system.gains(documents[:1], [blend])
+    assert margin == pytest.approx(system.grade(documents[:1], [()])[0][0], abs=1e-4)
+    step = 1e-3 * gain / gain.norm()
+    (moved,) = system.gains(documents[:1], [Blend(blend.codes, blend.weights + step)])[1]
+    assert margin - moved == pytest.approx(float((gain * step).sum()), rel=0.2)
+
+
+def test_the_posterior_leads_to_the_forward_marginal():
+    torch.manual_seed(0)
+    clean, t, s = torch.full((200_000,), 2.0), torch.tensor(800.0), torch.tensor(300.0)
+    mean, sigma = process.posterior(process.noised(clean, t, torch.randn_like(clean)), clean, t, s)
+    z, kept = mean + sigma * torch.randn_like(clean), float(process.signal(s))
+    assert (float(z.mean()), float(z.var())) == pytest.approx((2 * kept**0.5, 1 - kept), abs=0.01)
+
+
+@pytest.fixture
+def canvas(bench):
+    torch.manual_seed(0)
+    return Canvas.of(palette(bench.sample("房间干净")), embedder(character_vectors(bench, None), "cpu"), None)
+
+
+def test_rounding_a_clean_embedding_returns_its_character(canvas):
+    slots = (torch.rand(canvas.allowed.shape) + canvas.allowed).argmax(dim=2)
+    clean = canvas.mixed(torch.nn.functional.one_hot(slots, 16).float())
+    assert slots.any() and Denoiser(16, 1)(clean, torch.tensor(1.0), canvas).argmax(dim=2).equal(slots)
+
+
+def test_with_no_weight_on_them_the_adversarial_targets_give_no_gradient(canvas):
+    denoiser, edited = Denoiser(16, 1), canvas.allowed[..., 2] * 2
+
+    def gradient(slots, weight):
+        torch.manual_seed(0)
+        return torch.autograd.grad(
+            denoising_loss(denoiser, canvas, slots, DiffuAdv(weight=weight).copy_share()), denoiser.prior
+        )[0]
+
+    assert gradient(edited, 0).equal(gradient(0 * edited, 0)) and not gradient(edited, 1e6).equal(
+        gradient(0 * edited, 1e6)
+    )
+
+
+class Spy(Meter):
+    """Records the soft margins, and lets no sample finish."""
+
+    def gradient(self, owners, blends):
+        gains, margins = super().gradient(owners, blends)
+        self.margins = [*getattr(self, "margins", []), margins]
+        return gains, margins + 1e6
+
+    def ask(self, owners, candidates):
+        self.asked = [*getattr(self, "asked", []), *candidates]
+        return super().ask(owners, candidates)
+
+
+@pytest.fixture
+def draw(bench):
+    system, documents, setting = system_of(bench, "char-cnn", "sentiment", 6)
+    recipe = {"updates": 30, "width": 16, "layers": 1, "batch": 8}
+    generator = bench.load(DiffuAdv(pairs=40, teachers="whd", training=recipe).prepare(setting).generator)
+
+    def run(guidance):
+        meter = Spy(system, [bench.sample(each.text, each.gold) for each in documents], 100, guidance > 0)
+        Sampler(generator, 4, 1, guidance, False).attack(meter)
+        return meter
+
+    return run
+
+
+def test_a_guided_step_lowers_the_soft_margin(draw):
+    idle, guided = draw(1e-9).margins, draw(0.1).margins
+    assert np.array_equal(idle[1], guided[1]) and guided[2].mean() < idle[2].mean() - 0.1
+
+
+def test_vanishing_guidance_is_unguided_sampling(draw, monkeypatch):
+    unguided = draw(0)
+    plain = Canvas.of
+    monkeypatch.setattr(Canvas, "of", lambda codes, embed, gains: plain(codes, embed, None))
+    assert draw(1e-9).asked == unguided.asked != [] and not unguided.gradient_calls.any()
+
+
+def test_the_random_control_may_call_as_often_as_diffuadv():
+    attack = DiffuAdv()
+    assert RandomSubstitution().draws == 1 + attack.draws * (2 * attack.steps + 1)
+
+
+def test_the_genetic_search_climbs(bench):
+    sample = bench.sample("这家酒店的房间和早餐都很干净，前台的态度也热情，位置就在商场附近" * 2)
+    search, means = Genetic().search(sample, 500), []
+    block = next(search)
+    for _ in range(6):
+        assert not any(map(sample.rule.objection, block))
+        margins = -np.array([len(edits) for edits in block], float)
+        means.append(margins.mean())
+        block = search.send(Answer(margins, margins > 0, 500))
+    assert means[0] == -1 and means[-1] < -3
+
+
+def test_cwa_has_all_five_kinds_of_edit(bench):
+    found = set(WordAttacker().propose(bench.sample("房间"), (0, 2)))
+    assert {(0, 2, "客房"), (0, 2, "间房"), (1, 2, "間"), (0, 1, "fang"), (1, 1, "*")} <= found
+
+
+def test_normalising_mends_only_what_makes_no_sense(bench):
+    clean = Normalise().filter(bench, bench.corpus("sentiment"), bench.lexicon)
+    assert clean("房問很千净，方\uf965") == "房問很干净，方便".translate({ord("問"): "间"})
+    assert clean("早餐很差，朋友也来了") == "早餐很差，朋友也来了"
+
+
+def test_trigrams():
+    assert np.exp(-Trigrams([])("房间很好") / 4) == pytest.approx(ALPHABET)
+    model = Trigrams(["房间很好", "房间很大", "很好"])
+    following = {each: np.exp(model("房间很" + each) - model("房间很")) for each in "房间很好大鑫"}
+    unseen = following.pop("鑫")
+    assert sum(following.values()) + unseen * (ALPHABET - 5) == pytest.approx(1)
+    assert following["好"] > following["大"] > following["房"] > unseen
