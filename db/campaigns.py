@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
 from quintain.db.database import Database, now, storable
-from quintain.db.schema import ACTIVE, campaigns, cells, leases, logs, outbox, steps
+from quintain.db.schema import ACTIVE, campaigns, cells, leases, logs, outbox, steps, trials
 
 
 def new_id() -> str:
@@ -16,20 +16,23 @@ def new_id() -> str:
     return "c" + secrets.token_hex(5)
 
 
-def enqueue(database: Database, campaign: str, plan: Json, queue: str) -> None:
+def enqueue(database: Database, campaign: str, plan: Json, queue: str, search: str | None = None) -> None:
     """Store a plan, as `jobs.planner` makes it, for the holder of the lease `queue` to run."""
     head = {key: plan[key] for key in ("name", "family", "headline", "priority", "document", "resolved", "provenance")}
-    counts = {"steps": len(plan["steps"]), "steps_done": 0, "progress": 0}
+    counts = {"steps": len(plan["steps"]), "steps_done": 0, "progress": 0, "search_id": search}
     pending = {"campaign_id": campaign, "state": "pending"}
+    children = {
+        steps: [{**pending, "position": i, "attempts": 0, **step} for i, step in enumerate(plan["steps"])],
+        cells: [{**pending, "cell": i, **cell} for i, cell in enumerate(plan["cells"])],
+        trials: [{"campaign_id": campaign, **trial} for trial in plan.get("trials", ())],
+    }
     with database.write() as connection:
         connection.execute(
             campaigns.insert().values(id=campaign, state="queued", queue=queue, submitted_at=now(), **head, **counts)
         )
-        connection.execute(
-            steps.insert(),
-            [{**pending, "position": i, "attempts": 0, **step} for i, step in enumerate(plan["steps"])],
-        )
-        connection.execute(cells.insert(), [{**pending, "cell": i, **cell} for i, cell in enumerate(plan["cells"])])
+        for table, values in children.items():
+            if values:
+                connection.execute(table.insert(), values)
         for message in ("submitted", *plan["notes"]):
             log(connection, campaign, message)
 
@@ -47,11 +50,14 @@ def find(database: Database, prefix: str) -> str:
 
 
 def cancel(database: Database, campaign: str) -> None:
+    """Stop a campaign, or a search with its trials."""
     with database.write() as connection:
-        stop = campaigns.update().where(campaigns.c.id == campaign, campaigns.c.state.in_(ACTIVE))
-        if connection.execute(stop.values(state="cancelled", finished_at=now(), eta=None)).rowcount:
-            connection.execute(outbox.insert().values(campaign_id=campaign))
-            log(connection, campaign, "cancelled")
+        for named in (campaigns.c.id, campaigns.c.search_id):
+            stop = campaigns.update().where(named == campaign, campaigns.c.state.in_(ACTIVE))
+            stop = stop.values(state="cancelled", finished_at=now(), eta=None)
+            for stopped in connection.scalars(stop.returning(campaigns.c.id)).all():
+                connection.execute(outbox.insert().values(campaign_id=stopped))
+                log(connection, stopped, "cancelled")
 
 
 def resume(database: Database, campaign: str, queue: str) -> None:
@@ -68,13 +74,12 @@ def resume(database: Database, campaign: str, queue: str) -> None:
 def statuses(
     database: Database, campaign: str | None = None, active: bool = False, limit: int | None = None
 ) -> list[Json]:
-    """Newest first. `supervised` says whether anything is alive to run the campaign."""
+    """Newest first, without the trials of searches. `supervised` says whether anything is alive to run the campaign."""
     c = campaigns.c
     alive = sa.exists().where(leases.c.name == c.queue, leases.c.expires > database.clock)
     columns = (c.id, c.name, c.family, c.state, c.priority, c.steps, c.steps_done, c.progress, c.eta)
     query = sa.select(*columns, c.submitted_at, c.finished_at, c.queue, alive.label("supervised"))
-    if campaign:
-        query = query.where(c.id == campaign)
+    query = query.where(c.id == campaign if campaign else c.search_id.is_(None))
     if active:
         query = query.where(c.state.in_(ACTIVE))
     return rows(database, query.order_by(c.submitted_at.desc()).limit(limit))

@@ -23,7 +23,7 @@ from quintain.core.work import Json
 from quintain.db.campaigns import log, rows
 from quintain.db.database import Database, Unavailable, storable
 from quintain.db.leases import Lease, LeaseLost
-from quintain.db.schema import campaigns, cells, metrics, outbox
+from quintain.db.schema import SEARCH, campaigns, cells, metrics, outbox, trials
 
 QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -121,19 +121,11 @@ class Mirror:
                 )
 
     def _send(self, lease: Lease, entry: Json) -> None:
-        this = campaigns.c.id == entry["campaign_id"]
-        [campaign] = rows(self.database, sa.select(campaigns).where(this))
-        experiment = self._experiment(f"quintain/{campaign['family']}")
-        started = int(campaign["submitted_at"].replace(tzinfo=datetime.UTC).timestamp() * 1000)
-        parent = campaign["mlflow_run"]
-        if parent is None:
-            parent = self._run(experiment, campaign["id"], campaign["name"], started, {})
-            self._log(parent, {**campaign["document"], "provenance": campaign["provenance"]}, [])
-            with lease.write() as connection:
-                connection.execute(campaigns.update().where(this).values(mlflow_run=parent))
-
-        mark = None
+        campaign, experiment, started = self._open(lease, entry["campaign_id"])
+        parent, mark = campaign["mlflow_run"], None
         if entry["cell"] is None:
+            if campaign["family"] == SEARCH and campaign["state"] in _STATUS:
+                self._send_trials(lease, campaign, started)
             self._set_status(parent, campaign["state"])
         else:
             place = {"campaign_id": campaign["id"], "cell": entry["cell"]}
@@ -152,6 +144,36 @@ class Mirror:
             if mark is not None:
                 connection.execute(mark)
             connection.execute(outbox.delete().where(outbox.c.id == entry["id"]))
+
+    def _open(self, lease: Lease, identity: str) -> tuple[Json, str, int]:
+        """A campaign's row with its run, its experiment and its start. A trial's run nests under its search's."""
+        this = campaigns.c.id == identity
+        [campaign] = rows(self.database, sa.select(campaigns).where(this))
+        experiment = self._experiment(f"quintain/{SEARCH if campaign['search_id'] else campaign['family']}")
+        started = int(campaign["submitted_at"].replace(tzinfo=datetime.UTC).timestamp() * 1000)
+        if campaign["mlflow_run"] is None:
+            search = campaign["search_id"] and self._open(lease, campaign["search_id"])[0]
+            tags = {"mlflow.parentRunId": search["mlflow_run"]} if search else {}
+            run = campaign["mlflow_run"] = self._run(experiment, identity, campaign["name"], started, tags)
+            self._log(run, {**campaign["document"], "provenance": campaign["provenance"]}, [])
+            with lease.write() as connection:
+                connection.execute(campaigns.update().where(this).values(mlflow_run=run))
+        return campaign, experiment, started
+
+    def _send_trials(self, lease: Lease, search: Json, started: int) -> None:
+        """Each stage's settings and objectives on its own run, and the findings on the search's."""
+        own = {row["id"] for row in rows(self.database, sa.select(campaigns.c.id).filter_by(search_id=search["id"]))}
+        for trial in rows(self.database, sa.select(trials).filter_by(campaign_id=search["id"])):
+            for stage in (stage for stage in trial["stages"] if stage["campaign"] in own):
+                run = self._open(lease, stage["campaign"])[0]["mlflow_run"]
+                points = [(_key(name), value, started, 0) for name, value in stage["values"].items()]
+                self._log(run, {"trial": trial["params"]}, points)
+        if findings := search["findings"]:
+            differences = findings["test"]["differences"] if findings["test"] else []
+            changes = _points([{**row, "metric": f"{row['metric']}.difference"} for row in differences], [])
+            best = {"best": findings["best"]["params"]} if findings["best"] else {}
+            self._log(search["mlflow_run"], best, [(key, value, started, 0) for key, value, _ in changes])
+            self.client.set_tag(search["mlflow_run"], "mlflow.note.content", findings["verdict"][:5000])
 
     def _experiment(self, name: str) -> str:
         found = self.client.get_experiment_by_name(name)

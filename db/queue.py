@@ -12,7 +12,7 @@ from quintain.core.work import Json, Receipt
 from quintain.db.campaigns import log, rows
 from quintain.db.database import Database, now, storable
 from quintain.db.leases import Lease
-from quintain.db.schema import ACTIVE, cache, campaigns, cells, metrics, outbox, steps
+from quintain.db.schema import ACTIVE, SEARCH, cache, campaigns, cells, metrics, outbox, steps
 
 _STEP = steps.update().where(steps.c.campaign_id == sa.bindparam("of"), steps.c.key == sa.bindparam("at"))
 _CELL = cells.update().where(cells.c.campaign_id == sa.bindparam("of"), cells.c.cell == sa.bindparam("at"))
@@ -47,7 +47,8 @@ class Queue:
     def __init__(self, lease: Lease) -> None:
         self.lease, self.database = lease, lease.database
         query = sa.select(campaigns.c.id, campaigns.c.state).order_by(campaigns.c.submitted_at)
-        self._active = query.where(campaigns.c.state.in_(ACTIVE), campaigns.c.queue == lease.name)
+        ours = (campaigns.c.queue == lease.name, campaigns.c.family != SEARCH)
+        self._active = query.where(campaigns.c.state.in_(ACTIVE), *ours)
 
     def active(self) -> dict[str, str]:
         """The state of each campaign that should be running, oldest first."""

@@ -1,6 +1,8 @@
 """Questions from clients to the supervisor. They go through SQL, so that a client needs no Ray."""
 
+import time
 import uuid
+from collections.abc import Callable
 
 import sqlalchemy as sa
 
@@ -11,23 +13,23 @@ from quintain.db.schema import requests
 _ABANDONED_SECONDS = 3600
 
 
-def ask(database: Database, question: Json) -> str:
+def call(database: Database, question: Json, meanwhile: Callable[[], object]) -> Json:
+    """Ask, and wait for the reply. `meanwhile` may raise to give up."""
     request = uuid.uuid4().hex
+    this = requests.c.id == request
     with database.write() as connection:
         connection.execute(requests.delete().where(requests.c.asked < database.clock - _ABANDONED_SECONDS))
         connection.execute(requests.insert().values(id=request, asked=database.clock, question=question))
-    return request
-
-
-def reply_to(database: Database, request: str) -> Json | None:
-    with database.read() as connection:
-        reply: Json | None = connection.scalar(sa.select(requests.c.reply).where(requests.c.id == request))
-    return reply
-
-
-def withdraw(database: Database, request: str) -> None:
-    with database.write() as connection:
-        connection.execute(requests.delete().where(requests.c.id == request))
+    try:
+        while True:
+            time.sleep(0.02)
+            with database.read() as connection:
+                if reply := connection.scalar(sa.select(requests.c.reply).where(this)):
+                    return dict(reply)
+            meanwhile()
+    finally:
+        with database.write() as connection:
+            connection.execute(requests.delete().where(this))
 
 
 def oldest(database: Database) -> tuple[str, Json] | None:

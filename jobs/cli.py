@@ -53,17 +53,21 @@ def _overrides(sets: list[str] | None, named: dict[str, Any] | None = None) -> d
     return overrides
 
 
-def _finish(client: "Client", campaign: str, as_json: bool) -> None:
+def _finish(client: "Client", campaign: str, as_json: bool, winner: Path | None = None) -> None:
     """Show an ended campaign's results, and exit non-zero unless every cell is done."""
     status = client.status(campaign)
-    _show_results(client, status["id"], as_json)
+    _show_results(client, status["id"], as_json, winner)
     display.say(f"{status['id']} {status['state']}", "green" if status["state"] == "done" else "red")
     raise typer.Exit(status["state"] != "done")
 
 
-def _show_results(client: "Client", campaign: str, as_json: bool) -> None:
+def _show_results(client: "Client", campaign: str, as_json: bool, winner: Path | None = None) -> None:
     from quintain.db.results import metric_rows
+    from quintain.db.schema import SEARCH
+    from quintain.jobs.search.display import show
 
+    if client.status(campaign)["family"] == SEARCH:
+        return show(client, campaign, as_json, winner)
     if not as_json:
         return display.cells(client.cells(campaign))
     for error in dict.fromkeys(cell["error"] for cell in client.cells(campaign) if cell["error"]):
@@ -88,6 +92,22 @@ def run(
 
 
 @app.command()
+def search(
+    file: Annotated[Path, typer.Argument(help="A search file.")],
+    sets: Sets = None,
+    inline: Inline = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Where to write the winner.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Search a campaign's settings on validation data, then test the winner against the defaults."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    client = _client(inline)
+    with display.watching() as watch:
+        handle = client.search(file, _overrides(sets), watch)
+    _finish(client, handle.id, as_json, output)
+
+
+@app.command()
 def plan(file: File, sets: Sets = None, as_json: AsJson = False) -> None:
     """Check a campaign; show its cells, cached steps and estimated cost."""
     found = _client().plan(file, _overrides(sets))
@@ -106,7 +126,7 @@ def submit(
     priority: Annotated[int | None, typer.Option(help="Higher runs first.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Queue a campaign and print its id."""
+    """Queue a campaign or a search, and print its id."""
     handle = _client().submit(file, _overrides(sets, {"priority": priority}))
     return display.as_json({"id": handle.id}) if as_json else print(handle.id)
 

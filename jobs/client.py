@@ -3,18 +3,19 @@
 import functools
 import time
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
-from quintain.db import campaigns, leases, queue, results
+from quintain.db import campaigns, leases, queue, results, searches
 from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
-from quintain.db.schema import ACTIVE
+from quintain.db.schema import ACTIVE, SEARCH
 from quintain.jobs.deployment import Deployment
-from quintain.jobs.document import Document, Source
+from quintain.jobs.document import Document, Source, write_yaml
 from quintain.jobs.executors import Executor, InlineExecutor, RayExecutor
 from quintain.jobs.settings import Settings
 from quintain.jobs.shipping import ship
@@ -44,7 +45,7 @@ class Client:
 
     def plan(self, source: Source, overrides: Overrides = None) -> Json:
         """Check a campaign and say what it would take, without running anything."""
-        plan = self._plan(source, overrides, start=False)
+        plan = self._plan(_campaign(source, overrides), {}, start=False)
         found = self._cached(plan)
         return {
             "name": plan["name"],
@@ -64,21 +65,47 @@ class Client:
         }
 
     def submit(self, source: Source, overrides: Overrides = None) -> "Handle":
-        """Queue a campaign and return at once. With no cluster up, a local one runs until the queue is empty."""
+        """Queue a campaign or a search, and return at once. A local cluster runs until the queue is empty."""
         if self._inline:
             raise QuintainError("The inline executor runs only while you wait. Use `run`, or the Ray executor.")
         with self.cluster.session():
-            return self._enqueue(self._plan(source, overrides), self._executor)
+            if Document.load(source).is_search:
+                return self._enqueue(self._plan_search(source, overrides), self._executor)
+            return self._enqueue(self._plan(_campaign(source, overrides), {}), self._executor)
 
     def run(self, source: Source, overrides: Overrides = None, watch: Watcher = None) -> "Handle":
         """Run a campaign to its end. An interrupt cancels it; what had finished is kept."""
         with self.cluster.session():
-            plan = self._plan(source, overrides)
+            plan = self._plan(_campaign(source, overrides), {})
             needless = self.cluster.absent() and len(self._cached(plan)) == len(plan["steps"])
             executor = self._here if needless else self._executor  # Reading the cache needs no cluster.
             handle = self._enqueue(plan, executor)
             self._see_through(handle.id, executor, watch)
         return handle
+
+    def search(self, source: Source, overrides: Overrides = None, watch: Watcher = None) -> "Handle":
+        """Run a search to its end. An interrupt cancels it; `resume` continues from its finished trials."""
+        with self.cluster.session():
+            handle = self._enqueue(self._plan_search(source, overrides), self._executor)
+            self._see_through(handle.id, self._executor, watch)
+        return handle
+
+    def findings(self, search: str) -> Json:
+        """A search's `trials` so far, and at its end the `best`, the `front`, the `test` and the `verdict`."""
+        status = self.status(search)
+        if status["family"] != SEARCH:
+            raise QuintainError(f"{status['id']} is a campaign, not a search.")
+        return searches.report(self.database, status["id"])
+
+    def write_winner(self, search: str, path: str | Path | None = None) -> Path:
+        """Write a search's winner as a campaign file, by default under `winners` in the workspace."""
+        found = self.findings(search)
+        if not found["best"]:
+            raise QuintainError(f"{found['id']} has no winner.")
+        path = Path(path or self.settings.home / "winners" / f"{found['id']}.yaml")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_yaml(found["campaign"], path)
+        return path
 
     def resume(self, campaign: str, watch: Watcher = None) -> "Handle":
         """Continue a cancelled, failed or stranded campaign. Only the inline executor waits for its end."""
@@ -118,7 +145,9 @@ class Client:
         return pa.Table.from_pylist(campaigns.messages(self.database, self._id(campaign), after))
 
     def results(self, campaign: str, samples: bool = False) -> pa.Table:
-        """The metrics of the cells that have finished, or the per-sample rows of the shards that have."""
+        """The metrics of the finished cells, the per-sample rows of the finished shards, or a search's trials."""
+        if self.status(campaign)["family"] == SEARCH:
+            return searches.table(self.database, self._id(campaign))
         if samples:
             tables = [*results.shard_tables(self.database, self.artifacts, self._id(campaign), "samples")]
             return pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})
@@ -153,16 +182,19 @@ class Client:
         campaigns.enqueue(self.database, campaign, plan, executor.queue(campaign))
         return Handle(self, campaign)
 
-    def _plan(self, source: Source, overrides: Overrides, start: bool = True) -> Json:
+    def _plan_search(self, source: Source, overrides: Overrides) -> Json:
+        from quintain.jobs.search.submission import prepare
+
+        return prepare(source, overrides or {}, self._plan, self.database)
+
+    def _plan(self, document: Document, files: dict[str, dict[str, str]], start: bool = True) -> Json:
         """Ask a planner, shipping the files it wants, until it gives a plan.
 
         The supervisor's planner has torch loaded already. Without one this process plans, so that a mistake
         is reported before anything starts.
         """
-        document = Document.load(source, overrides)
         here = self._inline or self.cluster.absent() or not (start or self.cluster.supervisor())
         ask = (self._here if here else self._executor).ask
-        files: dict[str, dict[str, str]] = {}
         while "wanted" in (reply := ask({"document": document.content, "files": files})):
             files |= {request: ship(request, document.folder, self.artifacts) for request in reply["wanted"]}
         if "error" in reply:
@@ -185,6 +217,8 @@ class Client:
     def _see_through(self, campaign: str, executor: Executor, watch: Watcher) -> None:
         try:
             with executor.driving(campaign) as turn:
+                if executor is self._here and self.status(campaign)["family"] == SEARCH:
+                    self._search_here(campaign, turn, watch)
                 for status in self._following(campaign, None):
                     if watch:
                         watch(status)
@@ -193,6 +227,24 @@ class Client:
         except KeyboardInterrupt:
             campaigns.cancel(self.database, campaign)
             raise
+
+    def _search_here(self, search: str, turn: Callable[[Json], None], watch: Watcher) -> None:
+        from quintain.jobs.search.bench import Bench
+        from quintain.jobs.search.conductor import conduct
+
+        def watched(status: Json) -> None:
+            turn(status)
+            if watch:
+                watch(self.status(search))
+
+        conduct(Bench(self.settings, search, self._here.queue(search), self._here.ask, watched))
+
+
+def _campaign(source: Source, overrides: Overrides) -> Document:
+    document = Document.load(source, overrides)
+    if document.is_search:
+        raise QuintainError(f"{document.origin} is a search. Use `quintain search` or `quintain submit`.")
+    return document
 
 
 class Handle:
@@ -221,6 +273,9 @@ class Handle:
 
     def results(self, samples: bool = False) -> pa.Table:
         return self.client.results(self.id, samples)
+
+    def findings(self) -> Json:
+        return self.client.findings(self.id)
 
     def __await__(self) -> Generator[Any, None, pa.Table]:
         return self._finished().__await__()

@@ -44,12 +44,28 @@ class Document:
             origin, folder, name = str(path), path.absolute().parent, path.stem
         if not isinstance(content, Mapping):
             raise QuintainError(f"{origin} should hold keys such as `family`, `data` and `victims`.")
-        plain = _plain({"name": name, **content}, origin, [MAX_VALUES])
-        for key, value in (overrides or {}).items():
-            _override(plain, key.split("."), _plain(value, key, [MAX_VALUES]), key)
+        plain = overridden({"name": name, **content}, overrides or {}, origin)
         if isinstance(plain["name"], int | float):
             plain["name"] = str(plain["name"])
         return cls(plain, origin, folder)
+
+    @property
+    def is_search(self) -> bool:
+        return "space" in self.content and "family" not in self.content
+
+
+def overridden(content: Mapping[str, Any], overrides: Mapping[str, Any], origin: str = "campaign") -> Json:
+    """A copy in plain JSON, with dotted keys set."""
+    plain: Json = _plain(content, origin, [MAX_VALUES])
+    for key, value in overrides.items():
+        _override(plain, key.split("."), _plain(value, key, [MAX_VALUES]), key)
+    return plain
+
+
+def write_yaml(content: Json, path: Path) -> None:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.representer.sort_base_mapping_type_on_output = False
+    yaml.dump(content, path)
 
 
 def read_yaml(text: bytes | str, origin: str) -> Any:

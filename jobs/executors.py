@@ -38,14 +38,7 @@ class RayExecutor:
 
     def ask(self, question: Json) -> Json:
         self.prepare()
-        request = requests.ask(self._database, question)
-        try:
-            while not (reply := requests.reply_to(self._database, request)):
-                self._cluster.ensure()
-                time.sleep(0.02)
-            return reply
-        finally:
-            requests.withdraw(self._database, request)
+        return requests.call(self._database, question, self._cluster.ensure)
 
     def refusal(self, execution: Json) -> str | None:
         """Why no node could run a campaign placed like this."""

@@ -61,7 +61,7 @@ def plan(request: Json, fetcher: Fetcher) -> Json:
     except ValidationError as error:
         # A list whose only entry is wrong is also reported as too short, which would mislead.
         causes = [each for each in error.errors() if each["type"] != "too_short"] or error.errors()
-        return {"error": "\n".join(dict.fromkeys(_as_written(_explain(each), origins) for each in causes))}
+        return {"error": "\n".join(dict.fromkeys(_as_written(explain(each), origins) for each in causes))}
     except QuintainError as error:
         return {"error": _as_written(str(error), origins)}
 
@@ -103,7 +103,7 @@ def _family(content: Json, shipment: Shipment, fetcher: Fetcher) -> type[Campaig
             [listed] if isinstance(listed, str) else listed, context=shipment
         )
     except ValidationError as error:
-        raise SettingError("plugins", _explain(error.errors()[0])) from error
+        raise SettingError("plugins", explain(error.errors()[0])) from error
     if shipment.wanted:
         raise _Wanted
     try:
@@ -137,7 +137,7 @@ def _cell_rows(cells: list[tuple[Cell, Json]]) -> list[Json]:
     return rows
 
 
-def _explain(error: Any) -> str:
+def explain(error: Any) -> str:
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
     if error["type"] == "value_error":
         problem = str(error["ctx"]["error"])

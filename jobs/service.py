@@ -33,6 +33,8 @@ _CONNECT_SECONDS = 15.0
 
 
 def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event) -> None:
+    from quintain.jobs.search.launcher import keep_searching  # It imports Ray, which `hold` must set up first.
+
     database = Database.open(settings.db_url)
     while not (lease := Lease.take(database, CLUSTER, owner)):
         if stop.wait(0.5):
@@ -41,12 +43,15 @@ def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event
     mirror = Mirror(database, settings.mlflow_uri, settings.home)
     threading.Thread(target=mirror.follow, args=(over,), daemon=True).start()
     threading.Thread(target=_answer_requests, args=(database, pool, settings.attempts, over), daemon=True).start()
+    searching = threading.Thread(target=keep_searching, args=(settings, database, over), daemon=True)
+    searching.start()
     try:
         supervisor = Supervisor(lease, pool, settings.attempts)
         while not stop.is_set():
             supervisor.tick()
     finally:
         over.set()
+        searching.join(5)
         lease.release()
 
 

@@ -15,6 +15,7 @@ from quintain.db.queue import Changes, Queue, cached
 from quintain.jobs.agenda import Agenda
 
 _POLL_SECONDS = 0.2
+_EAGER_SECONDS = 3.0
 _REPORT_SECONDS = 1.0
 _UNPLACEABLE_SECONDS = 600.0
 
@@ -37,16 +38,20 @@ class Supervisor:
         self._changes = Changes()
         self._turns = itertools.count(1)
         self._synced = self._reported = 0.0
+        self._admitted = time.monotonic()
 
     def tick(self) -> None:
         """One round: hear from the pool and the clients, record the news, then start what can start."""
-        for key, news in self.pool.poll(_POLL_SECONDS):
+        # With nothing running there is CPU to spare, and a search's next campaign is about to come.
+        eager = not self._attempts and time.monotonic() - self._admitted < _EAGER_SECONDS
+        pause = _POLL_SECONDS / 10 if eager else _POLL_SECONDS
+        for key, news in self.pool.poll(pause):
             if isinstance(news, Receipt | Failure):
                 self._land(key, news)
             elif attempt := self._attempts.get(key):
                 attempt.heard, attempt.fraction = time.monotonic(), min(1.0, max(attempt.fraction, news))
         self._commit()
-        if time.monotonic() - self._synced >= _POLL_SECONDS:
+        if time.monotonic() - self._synced >= pause:
             self._sync()
             self._commit()
         self._dispatch()
@@ -68,6 +73,7 @@ class Supervisor:
 
     def _admit(self, campaign: str) -> None:
         if admitted := self.queue.admit(campaign):
+            self._admitted = time.monotonic()
             agenda = self.agendas[campaign] = Agenda(*admitted)
             found = cached(self.queue.database, agenda.open)
             for key, receipt in found.items():

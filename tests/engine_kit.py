@@ -98,3 +98,15 @@ class HandPool:
 
     def describe(self):
         return {}
+
+
+def bowl_search(trace=None, seconds=0, **keys):
+    """A search of the `bowl` family, whose best x is 3."""
+    plugins = [str(PROBE.with_name("bowl_family.py"))]
+    return {
+        "campaign": {"family": "bowl", "plugins": plugins, "trace": trace and str(trace), "seconds": seconds},
+        "space": {"guard.x": {"uniform": [0, 6]}},
+        "objective": {"metric": "score", "mode": "max", "where": {"defense": "guard"}},
+        "trials": 8,
+        **keys,
+    }

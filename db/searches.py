@@ -1,0 +1,118 @@
+"""Searches and their trials."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from quintain.core.work import Json
+from quintain.db.artifacts import Artifacts
+from quintain.db.campaigns import log, rows
+from quintain.db.database import Database, now, storable
+from quintain.db.schema import ACTIVE, SEARCH, campaigns, cells, outbox, steps, trials
+
+_LIVE = campaigns.c.state.in_(ACTIVE)
+_TRIAL = trials.c["number", "params", "state", "stages", "error"]
+
+
+def live(database: Database, queue: str) -> list[str]:
+    query = sa.select(campaigns.c.id).where(_LIVE, campaigns.c.family == SEARCH, campaigns.c.queue == queue)
+    return [row["id"] for row in rows(database, query)]
+
+
+def is_live(database: Database, search: str, queue: str) -> bool:
+    return search in live(database, queue)
+
+
+def brief(database: Database, search: str) -> Json:
+    [row] = rows(database, sa.select(campaigns.c.resolved).where(campaigns.c.id == search))
+    return dict(row["resolved"][0])
+
+
+def trials_of(database: Database, search: str) -> list[Json]:
+    return rows(database, sa.select(*_TRIAL).where(trials.c.campaign_id == search).order_by(trials.c.number))
+
+
+def earlier_trials(database: Database, fingerprint: str) -> list[Json]:
+    """The trials that have results, from every search with this fingerprint."""
+    same = campaigns.c.provenance["fingerprint"].as_string() == fingerprint
+    query = sa.select(*_TRIAL).join(campaigns).where(same, trials.c.state.in_(("complete", "stopped")))
+    return rows(database, query.order_by(campaigns.c.submitted_at, trials.c.number))
+
+
+def report(database: Database, search: str) -> Json:
+    """What a search has found so far. A trial's `value` is its first objective at the last stage it reached."""
+    [row] = rows(database, sa.select(campaigns.c.findings, campaigns.c.headline).where(campaigns.c.id == search))
+    shown = []
+    for trial in trials_of(database, search):
+        last = trial["stages"][-1] if trial["stages"] else dict.fromkeys(("size", "campaign", "feasible"))
+        value = last.get("values", {}).get(row["headline"]) if trial["state"] != "failed" else None
+        head = {key: trial[key] for key in ("number", "params", "state", "error")}
+        shown.append({**head, "value": value, "complete": trial["state"] == "complete", "values": {}, **last})
+    return {"id": search, "best": None, **(row["findings"] or {}), "trials": shown}
+
+
+def table(database: Database, search: str) -> pa.Table:
+    """A row per trial, with a column per setting, objective and constraint."""
+    found = report(database, search)["trials"]
+    columns: dict[str, list[Any]] = {"search": [search] * len(found), "trial": [trial["number"] for trial in found]}
+    for group in ("params", "values"):
+        for name in dict.fromkeys(name for trial in found for name in trial[group]):
+            values = [trial[group].get(name) for trial in found]
+            numeric = all(value is None or type(value) in (int, float) for value in values)
+            columns[name] = values if numeric else [v if isinstance(v, str) else json.dumps(v) for v in values]
+    for name in ("size", "state", "feasible", "campaign", "error"):
+        columns[name] = [trial[name] for trial in found]
+    return pa.table(columns)
+
+
+def scores(database: Database, artifacts: Artifacts, campaign: str) -> dict[str, dict[str, dict[int, float]]]:
+    """By summary step and metric, the score of each sample that counts."""
+    summaries = sa.select(cells.c.summary_key).where(cells.c.campaign_id == campaign)
+    query = sa.select(steps.c.key, steps.c.outputs).where(steps.c.campaign_id == campaign, steps.c.key.in_(summaries))
+    found = {}
+    for step in rows(database, query):
+        if "scores" in (step["outputs"] or ()):
+            columns = artifacts.table(step["outputs"]["scores"]).to_pydict()
+            samples = columns.pop("sample")
+            found[step["key"]] = {
+                metric: {sample: value for sample, value in zip(samples, values, strict=True) if value is not None}
+                for metric, values in columns.items()
+            }
+    return found
+
+
+def begin(database: Database, search: str, message: str) -> None:
+    with database.write() as connection:
+        connection.execute(campaigns.update().where(campaigns.c.id == search, _LIVE).values(state="running"))
+        connection.execute(outbox.insert().values(campaign_id=search))
+        log(connection, search, message)
+
+
+def note(database: Database, search: str, message: str) -> None:
+    with database.write() as connection:
+        log(connection, search, message, "warning")
+
+
+def save(database: Database, search: str, trial: Json, progress: Json) -> None:
+    row = {**trial, "error": trial["error"] and storable(trial["error"])}
+    with database.write() as connection:
+        connection.execute(campaigns.update().where(campaigns.c.id == search, _LIVE).values(**progress))
+        connection.execute(trials.delete().filter_by(campaign_id=search, number=trial["number"]))
+        connection.execute(trials.insert().values(campaign_id=search, **row))
+        if trial["state"] == "failed":
+            log(connection, search, f"trial {trial['number']} failed: {trial['error']}", "warning")
+        elif trial["state"] != "running":
+            values = ", ".join(f"{name} {value:.4g}" for name, value in trial["stages"][-1]["values"].items())
+            log(connection, search, f"trial {trial['number']} {trial['state']}: {values}")
+
+
+def end(database: Database, search: str, state: str, message: str, findings: Json | None = None) -> None:
+    done = {"steps_done": campaigns.c.steps, "progress": 1} if findings else {}
+    ending = campaigns.update().where(campaigns.c.id == search, _LIVE)
+    ending = ending.values(state=state, findings=findings, finished_at=now(), eta=None, **done)
+    with database.write() as connection:
+        if connection.execute(ending).rowcount:
+            connection.execute(outbox.insert().values(campaign_id=search))
+            log(connection, search, message, "info" if findings else "error")

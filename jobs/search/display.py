@@ -1,0 +1,36 @@
+"""How the command line shows a search, and writes its winner."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from quintain.jobs import display
+
+if TYPE_CHECKING:
+    from quintain.jobs.client import Client
+
+
+def show(client: "Client", search: str, as_json: bool, winner: Path | None = None) -> None:
+    found = client.findings(search)
+    if as_json:
+        display.as_json(found)
+    else:
+        front = found.get("front", ())
+        display.table(
+            {
+                "trial": trial["number"],
+                **trial["params"],
+                "samples": trial["size"],
+                **trial["values"],
+                "state": trial["state"] + ", infeasible" * (trial["feasible"] is False),
+                "": "winner" if trial["number"] in front[:1] else "front" if trial["number"] in front else "",
+            }
+            for trial in found["trials"]
+        )
+        if found.get("verdict"):
+            display.console().print(found["verdict"], soft_wrap=True)
+    for line in client.logs(search).to_pylist()[-1:]:
+        if line["level"] == "error":
+            display.say(line["message"], "red")
+    if found["best"]:
+        path = client.write_winner(search, winner)
+        display.say(f"The winner is in {path}. Its whole test table: quintain results {found['test']['winner']}")

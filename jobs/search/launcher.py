@@ -1,0 +1,38 @@
+"""The supervisor's part in searches: keeping an actor alive for each that is in the queue."""
+
+import contextlib
+import functools
+import threading
+from collections import Counter
+
+from quintain.cluster.errands import Errands
+from quintain.db import searches
+from quintain.db.database import Database, Unavailable
+from quintain.db.leases import CLUSTER
+from quintain.jobs.search.bench import Bench
+from quintain.jobs.settings import Settings
+
+
+def _conduct(settings: Settings, search: str) -> None:
+    from quintain.jobs.search.conductor import conduct  # It imports Tune, which the supervisor can do without.
+
+    conduct(Bench(settings, search, CLUSTER))
+
+
+def keep_searching(settings: Settings, database: Database, over: threading.Event) -> None:
+    errands = Errands()
+    deaths: Counter[str] = Counter()
+    try:
+        while not over.wait(0.2):
+            with contextlib.suppress(Unavailable):
+                for search, error in errands.ended():
+                    deaths[search] += bool(error)
+                    if deaths[search] >= settings.attempts:
+                        del deaths[search]
+                        searches.end(database, search, "failed", f"The search kept dying. {error}")
+                    elif error:
+                        searches.note(database, search, f"Restarting the search. {error}")
+                for search in searches.live(database, CLUSTER):
+                    errands.ensure(search, functools.partial(_conduct, settings, search))
+    finally:
+        errands.close()

@@ -1,0 +1,159 @@
+"""Checking a search file and turning it into a job, before anything runs."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from quintain.core import seeds
+from quintain.core.errors import QuintainError, SettingError
+from quintain.core.files import digest
+from quintain.core.work import Json
+from quintain.db import searches
+from quintain.db.database import Database
+from quintain.db.schema import SEARCH
+from quintain.jobs.document import Document, Source, overridden
+from quintain.jobs.planner import explain
+from quintain.jobs.search import measuring
+from quintain.jobs.search.spec import Range, Search
+
+Planning = Callable[[Document, dict[str, dict[str, str]]], Json]
+"""Plans a campaign, adding the files that it ships to the mapping."""
+
+_DOTTED = ("set", "space", "baseline")
+_SMALLEST_STAGE = 16
+_TRIES = 30
+
+
+def prepare(source: Source, overrides: Mapping[str, Any], plan: Planning, database: Database) -> Json:
+    """The search as a plan without steps. Its `trials` are those that it inherits."""
+    document, search = _load(source, overrides)
+    if isinstance(search.campaign, str):
+        base = Document.load(document.folder / search.campaign, search.set)
+    else:
+        base = Document(overridden({"name": search.name, **search.campaign}, search.set), "campaign", document.folder)
+    files: dict[str, dict[str, str]] = {}
+
+    def planned(changes: Json) -> Json:
+        return plan(Document(overridden(base.content, changes), base.origin, base.folder), files)
+
+    try:
+        default = planned({**search.baseline, "data.part": "test"})
+        params, sample = _first_accepted(search, planned)
+        for each in (default, sample):
+            measuring.check_scopes(search, each["cells"])
+        if sample["size_key"] in search.space or "data.part" in search.space:
+            raise SettingError("space", f"a search sets data.part and {sample['size_key']} itself.")
+        for key, values in search.space.items():  # A choice may name a file, which only this machine can ship.
+            for value in (each for each in values.choice or () if isinstance(each, str | dict | list)):
+                with contextlib.suppress(QuintainError):
+                    planned({**params, key: value})
+    except QuintainError as error:
+        raise QuintainError(f"{document.origin}: {error}") from error
+
+    sizes = _sizes(
+        search, sample, lambda size: planned({**params, "data.part": "validation", sample["size_key"]: size})
+    )
+    question = [base.content, sample["provenance"], search.dump()["objective"], search.dump()["constraints"], sizes]
+    fingerprint = digest([*question, sorted(search.space)])
+    inherited = _inherited(search, searches.earlier_trials(database, fingerprint)) if search.history else []
+    priority = sample["priority"] if search.priority is None else search.priority
+    brief = {
+        "search": search.dump(),
+        "objectives": [{"name": n, "mode": o.mode} for n, o in zip(search.names, search.objective, strict=True)],
+        "campaign": base.content,
+        "portable": _anchored(base.content, base, files),
+        "files": files,
+        "size_key": sample["size_key"],
+        "sizes": sizes,
+        "inherited": len(inherited),
+        "priority": priority,
+        "execution": sample["resolved"][0]["execution"],
+    }
+    inputs = {request: stored["manifest"] for request, stored in files.items() if "manifest" in stored}
+    notes = [f"trials run on {' then '.join(map(str, sizes))} validation samples"] if sizes[0] else []
+    head = {"name": search.name, "family": SEARCH, "headline": search.names[0], "priority": priority}
+    provenance = {**sample["provenance"], "inputs": inputs, "fingerprint": fingerprint}
+    job = {**head, "document": document.content, "resolved": [brief], "provenance": provenance}
+    return {**job, "steps": [], "cells": [], "trials": inherited, "notes": notes}
+
+
+def _load(source: Source, overrides: Mapping[str, Any]) -> tuple[Document, Search]:
+    """An override that names no key of a search file is meant for its campaign."""
+    own = {key: value for key, value in overrides.items() if key.partition(".")[0] in Search.model_fields}
+    dotted = {key: own.pop(key) for key in list(own) if key.startswith(tuple(f"{name}." for name in _DOTTED))}
+    dotted |= {f"set.{key}": value for key, value in overrides.items() if key not in own and key not in dotted}
+    document = Document.load(source, own)
+    for key, value in dotted.items():
+        section, _, rest = key.partition(".")
+        if isinstance(document.content.setdefault(section, {}), dict):
+            document.content[section] |= {rest: overridden({}, {"value": value})["value"]}
+    if not document.is_search:
+        raise QuintainError(f"{document.origin} has no `space`, so it is no search. To run it, use `quintain run`.")
+    try:
+        return document, Search(**document.content)
+    except ValidationError as error:
+        raise QuintainError(f"{document.origin}: " + "\n".join(map(explain, error.errors()))) from None
+
+
+def _first_accepted(search: Search, planned: Callable[[Json], Json]) -> tuple[Json, Json]:
+    """Some point of the space with its plan. A misspelt key makes the campaign refuse them all."""
+    rng = seeds.stream(search.seed, "probe")
+
+    def draw(values: Range) -> Any:
+        if values.points:
+            return values.points[int(rng.integers(len(values.points)))]
+        return math.exp(rng.uniform(*map(math.log, values.ends))) if values.loguniform else rng.uniform(*values.ends)
+
+    for _ in range(_TRIES):
+        params = {key: draw(values) for key, values in search.space.items()}
+        try:
+            return params, planned({**params, "data.part": "validation"})
+        except QuintainError as error:
+            refusal = error
+    raise SettingError("space", f"the campaign refused {_TRIES} draws from it. The last: {refusal}")
+
+
+def _sizes(search: Search, full: Json, planned: Callable[[int], Json]) -> list[int | None]:
+    """The number of samples at each stage. Each ends at a shard's boundary, so a promoted trial redoes nothing."""
+    limit = functools.reduce(lambda node, key: node and node.get(key), full["size_key"].split("."), full["resolved"][0])
+    if not limit or not search.halving or len(search.objective) > 1:  # Halving by one objective would thin the front.
+        return [limit]
+
+    def shards(plan: Json) -> set[str]:
+        return {key for cell in measuring.narrowed(plan, search)["cells"] for key in cell["sample_keys"]}
+
+    sizes, larger = [limit], shards(full)
+    while True:
+        aim, most = sizes[0] / search.halving, sizes[0] // 2
+        round_sizes = {*(2**power for power in range(4, 32)), *range(50, min(most, 10_000) + 1, 50)}
+        near = sorted((n for n in round_sizes if _SMALLEST_STAGE <= n <= most), key=lambda n: abs(math.log(n / aim)))
+        tried = ((size, shards(planned(size))) for size in itertools.islice(near, 4))
+        if not (found := next(((size, keys) for size, keys in tried if keys < larger), None)):
+            return sizes
+        sizes.insert(0, found[0])
+        larger = found[1]
+
+
+def _inherited(search: Search, earlier: list[Json]) -> list[Json]:
+    kept: dict[str, Json] = {}
+    for trial in sorted(earlier, key=lambda trial: -len(trial["stages"])):
+        if all(values.holds(trial["params"][key]) for key, values in search.space.items()):
+            kept.setdefault(digest(trial["params"]), {**trial, "number": len(kept)})
+    return list(kept.values())
+
+
+def _anchored(value: Any, base: Document, files: Mapping[str, Any]) -> Any:
+    """With the paths made absolute, so that the winner's file runs from any folder."""
+    if isinstance(value, dict):
+        return {key: item if key == "label" else _anchored(item, base, files) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_anchored(item, base, files) for item in value]
+    paths = {request.partition(":")[2] for request in files}
+    if isinstance(value, str) and {value, value.rpartition(":")[0]} & paths and not value.startswith("~"):
+        return str(base.folder / value)
+    return value

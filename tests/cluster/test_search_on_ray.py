@@ -1,0 +1,62 @@
+"""Searches under Ray Tune, beside a campaign, on a local cluster with two slots."""
+
+from collections import Counter
+
+import psutil
+import pytest
+from engine_kit import bowl_search, probe, until
+
+from quintain.jobs import Client
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory):
+    client = Client(home=tmp_path_factory.mktemp("up"), workers=2)
+    client.cluster.up()
+    yield client
+    client.cluster.down()
+
+
+def finished(handle):
+    return [trial for trial in handle.findings()["trials"] if trial["state"] != "running"]
+
+
+def kill_the_tuner(client):
+    family = psutil.Process(client.cluster.status()["pid"]).children(recursive=True)
+    [tuner] = [process for process in family if "_Errand" in " ".join(process.cmdline())]
+    tuner.kill()
+
+
+def kill_the_cluster(client):
+    holder = psutil.Process(client.cluster.status()["pid"])
+    for process in [holder, *holder.children(recursive=True)]:
+        process.kill()
+    until(lambda: not client.cluster.holder.alive())
+    client.cluster.up()
+
+
+@pytest.mark.parametrize("fault", [kill_the_tuner, kill_the_cluster])
+def test_a_killed_search_goes_on_without_redoing_a_finished_trial(up, tmp_path, fault):
+    handle = up.submit(bowl_search(tmp_path, seconds=0.15))
+    before = until(lambda: len(found := finished(handle)) >= 4 and found)
+    assert handle.status()["state"] == "running"
+    fault(up)
+    assert handle.wait(240)["state"] == "done"
+
+    after = finished(handle)
+    assert len(after) == 8 and all(trial in after and trial["state"] != "failed" for trial in before)
+    runs = Counter(path.name.rpartition("_")[0] for path in tmp_path.iterdir())
+    early = tuple(f"{trial['params']['guard.x']}_" for trial in before)
+    assert {count for shard, count in runs.items() if shard.startswith(early)} == {1}
+
+
+def test_two_searches_and_a_campaign_share_two_slots_and_one_is_cancelled_and_resumed(up, tmp_path):
+    first = up.submit(bowl_search(tmp_path, seconds=0.2, trials=4, seed=1))
+    second = up.submit(bowl_search(trials=3, seed=2))
+    campaign = up.submit(probe({"number": 1, "model": 2}))
+    until(lambda: finished(first))
+    assert first.cancel()["state"] == "cancelled"
+    assert [each.wait(240)["state"] for each in (second, campaign)] == ["done", "done"]
+    assert first.status()["state"] == "cancelled"
+    assert first.resume().wait(240)["state"] == "done"
+    assert [trial["state"] != "failed" for trial in finished(first)] == [True] * 4
