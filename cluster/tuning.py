@@ -122,15 +122,16 @@ class _Proposer(Searcher):
         return {"trial": json.dumps(trial)}
 
     def on_trial_result(self, trial_id: str, result: Json) -> None:
-        self._study.record(self._numbers[trial_id], *json.loads(result["stage"]), last=False)
+        index, found = json.loads(result["stage"])
+        self._study.record(self._numbers[trial_id], index, found, last=False)
 
     def on_trial_complete(self, trial_id: str, result: Json | None = None, error: bool = False) -> None:
-        stage = (0, {"error": "Its process kept dying."}) if error or not result else json.loads(result["stage"])
-        self._study.record(self._numbers.pop(trial_id), *stage, last=True)
+        index, found = json.loads(result["stage"]) if result and not error else (0, {"error": "It kept dying."})
+        self._study.record(self._numbers.pop(trial_id), index, found, last=True)
 
-    def get_state(self) -> Json:
-        """Nothing: the study can be rebuilt from its own records."""
+    def __getstate__(self) -> Json:
+        """Tune keeps a copy on disk. It gets nothing: the study has its own records, and knows passwords."""
         return {}
 
     def save(self, checkpoint_path: str) -> None:
-        """See `get_state`."""
+        """See `__getstate__`."""

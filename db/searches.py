@@ -46,7 +46,7 @@ def report(database: Database, search: str) -> Json:
     [row] = rows(database, sa.select(campaigns.c.findings, campaigns.c.headline).where(campaigns.c.id == search))
     shown = []
     for trial in trials_of(database, search):
-        last = trial["stages"][-1] if trial["stages"] else dict.fromkeys(("size", "campaign", "feasible"))
+        last: Json = trial["stages"][-1] if trial["stages"] else dict.fromkeys(("size", "campaign", "feasible"))
         value = last.get("values", {}).get(row["headline"]) if trial["state"] != "failed" else None
         head = {key: trial[key] for key in ("number", "params", "state", "error")}
         shown.append({**head, "value": value, "complete": trial["state"] == "complete", "values": {}, **last})

@@ -107,7 +107,8 @@ def _first_accepted(search: Search, planned: Callable[[Json], Json]) -> tuple[Js
     def draw(values: Range) -> Any:
         if values.points:
             return values.points[int(rng.integers(len(values.points)))]
-        return math.exp(rng.uniform(*map(math.log, values.ends))) if values.loguniform else rng.uniform(*values.ends)
+        (low, high), share = values.ends, rng.random()
+        return low * (high / low) ** share if values.loguniform else low + (high - low) * share
 
     for _ in range(_TRIES):
         params = {key: draw(values) for key, values in search.space.items()}

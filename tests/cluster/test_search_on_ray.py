@@ -38,7 +38,7 @@ def kill_the_cluster(client):
 @pytest.mark.parametrize("fault", [kill_the_tuner, kill_the_cluster])
 def test_a_killed_search_goes_on_without_redoing_a_finished_trial(up, tmp_path, fault):
     handle = up.submit(bowl_search(tmp_path, seconds=0.15))
-    before = until(lambda: len(found := finished(handle)) >= 4 and found)
+    before = until(lambda: len(found := finished(handle)) >= 4 and found, 60)
     assert handle.status()["state"] == "running"
     fault(up)
     assert handle.wait(240)["state"] == "done"
