@@ -5,8 +5,6 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 
-import numpy as np
-
 from quintain.core.errors import QuintainError, suggest
 from quintain.tasks.images.source import Reader
 
@@ -47,7 +45,7 @@ def relabelling(reader: Reader, classes: Sequence[str]) -> tuple[int, ...] | Non
         return None
     if not reader.numbered and _numbers(names) and not any(name.isdecimal() for name in classes):
         return tuple(map(int, names))
-    for label in np.unique(reader.labels).tolist():
+    for label in reader.present.tolist():
         name, each = names[label], found[label]
         if not each:
             raise QuintainError(f"The victim has no class '{name}'. {suggest(name, classes)} {_WAY_OUT}")

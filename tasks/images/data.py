@@ -4,7 +4,7 @@ import functools
 import statistics
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator
@@ -31,6 +31,8 @@ _Classes = Annotated[
 
 
 class ImageData(Spec):
+    multi_label: ClassVar[bool] = False
+
     test: Source
     """The images to attack."""
     train: Source | None = None
@@ -66,6 +68,8 @@ class ImageData(Spec):
             reader = source.open(fetcher)
         if not len(reader.labels) or reader.labels.min() < 0:
             raise SettingError(f"data.{part}", "needs at least one image, and labels that count from 0.")
+        if not (reader.single or self.multi_label):
+            raise SettingError(f"data.{part}", "must give every image one label, but some have several or none.")
         return reader
 
     def rows(self, fetcher: Fetcher, seed: int) -> list[int]:

@@ -24,7 +24,7 @@ class ImageFiles(Files):
 
 
 class FileSource(Source, name="files"):
-    """An ImageFolder tree, Parquet files, an .npz archive, or a CSV file of paths and labels."""
+    """An ImageFolder tree, Parquet files, an .npz archive, or a CSV or list file of paths and labels."""
 
     path: ImageFiles
     """A file, a folder or a glob."""
@@ -32,6 +32,8 @@ class FileSource(Source, name="files"):
     """The column or array of images, if its name is not a usual one."""
     label: str | None = None
     """The column or array of labels, likewise."""
+    text: str | None = None
+    """The column of texts, likewise. Only cross-modal retrieval reads it."""
     folder: Files | None = None
     """What a CSV file's paths are relative to. By default the file itself."""
     mean: Mean = None
@@ -65,7 +67,7 @@ def _open(source: FileSource, path: Path, folder: Path | None) -> Reader:
     if source.mean or source.std:
         raise QuintainError("`mean` and `std` are for .npz files. A model's normalisation belongs to the victim.")
     if tables:
-        return ParquetReader(tables, source.image, source.label)
+        return ParquetReader(tables, source.image, source.label, source.text)
     if path.is_file() and path.name.lower().endswith(listing.TABLES):
-        return ListedReader(path, folder, source.image, source.label)
+        return ListedReader(path, folder, source.image, source.label, source.text)
     return FolderReader(root, pictures, source.part)

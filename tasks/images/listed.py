@@ -1,4 +1,4 @@
-"""CSV files of paths and labels."""
+"""CSV files of paths and labels, and list files whose rows read `path 0 1 0 …`."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -8,50 +8,80 @@ import numpy as np
 
 from quintain.core import listing
 from quintain.core.errors import QuintainError
-from quintain.tasks.images.source import IMAGE_COLUMNS, LABEL_COLUMNS, EncodedReader, pick_column
+from quintain.core.steps import Array
+from quintain.tasks.images.source import IMAGE_COLUMNS, LABEL_COLUMNS, TEXT_COLUMNS, EncodedReader, pick_column
 
 _NUMBER = re.compile(r"[+-]?\d{1,9}([.,]\d+)?([eE][+-]?\d{1,2})?")
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null"}
 
+_Rows = list[tuple[int, list[str]]]
+
 
 class ListedReader(EncodedReader):
-    def __init__(self, table: Path, folder: Path | None, image: str | None, label: str | None) -> None:
+    def __init__(
+        self, table: Path, folder: Path | None, image: str | None, label: str | None, text: str | None = None
+    ) -> None:
         self.table, self.folder = table, folder
-        rows = listing.read(table)
-        start = next(
-            (i for i, (_, cells) in enumerate(rows) if len(cells) > 1 and any(map(listing.is_image, cells))), None
-        )
-        if start is None:
-            raise QuintainError(f"{table.name} has no row with both the name of an image file and a label.")
-        first = rows[start][1]
-        above = rows[start - 1][1] if start else []
-        header = (
-            above if sum(map(bool, above)) > 1 else [str(place + 1) if cell else "" for place, cell in enumerate(first)]
-        )
-        body = [(line, cells + [""] * (len(header) - len(cells))) for line, cells in rows[start:] if cells != header]
-
+        header, body, named = _layout(table)
         paths = [name for name, cell in zip(header, body[0][1], strict=False) if listing.is_image(cell)]
         image = pick_column("image", image, header if image else paths, IMAGE_COLUMNS, table.name)
-        label = pick_column(
-            "label", label, [name for name in header if name not in ("", image)], LABEL_COLUMNS, table.name
-        )
-        if header.count(label) > 1:
-            raise QuintainError(f"{table.name} has two columns called '{label}'. Rename one.")
         self.names = [cells[header.index(image)] for _, cells in body]
-        values = [cells[header.index(label)] for _, cells in body]
-
-        for (line, cells), name, value in zip(body, self.names, values, strict=True):
-            where = f"Line {line} of {table.name}"
+        for (line, cells), name in zip(body, self.names, strict=True):
             if not listing.is_image(name) or any(cells[len(header) :]):
-                raise QuintainError(f"{where} does not fit the columns {', '.join(header)}.")
-            if value.lower() in _MISSING or (_number(value) or 0) % 1:
-                raise QuintainError(f"{where} has the label '{value}', which is neither a whole number nor a name.")
+                raise QuintainError(f"Line {line} of {table.name} does not fit the columns {', '.join(header)}.")
+
+        others = [name for name in header if name not in ("", image)]
+        self._texts = None
+        if text or any(name.casefold() in TEXT_COLUMNS for name in others[len(others) == 1 :]):
+            text = pick_column("text", text, others, TEXT_COLUMNS, table.name)
+            self._texts = np.array([cells[header.index(text)] for _, cells in body], object)
+        flags = [place for place, name in enumerate(header) if name in others and name != text]
+        usual = label or any(name.casefold() in LABEL_COLUMNS for name in others)
+        if not usual and len(flags) > 1 and all(_number(body[0][1][place]) in (0, 1) for place in flags):
+            self._read_flags(body, flags)
+            self.classes = tuple(header[place] for place in flags) if named else None
+        else:
+            label = pick_column("label", label, others, LABEL_COLUMNS, table.name)
+            if header.count(label) > 1:
+                raise QuintainError(f"{table.name} has two columns called '{label}'. Rename one.")
+            self._read_labels(body, header.index(label))
+
+        for (line, _), name in zip(body, self.names, strict=True):
             if not self._path(name).is_file():
                 raise QuintainError(
-                    f"{where} names {name}, which is not there. Paths are relative to the table, or to `folder`."
+                    f"Line {line} of {table.name} names {name}, which is not there. "
+                    "Paths are relative to the table, or to `folder`."
+                )
+
+    def _read_labels(self, body: _Rows, place: int) -> None:
+        values = [cells[place] for _, cells in body]
+        for (line, _), value in zip(body, values, strict=True):
+            if value.lower() in _MISSING or (_number(value) or 0) % 1:
+                raise QuintainError(
+                    f"Line {line} of {self.table.name} has the label '{value}', "
+                    "which is neither a whole number nor a name."
                 )
         numbers = [number for number in map(_number, values) if number is not None]
-        self.set_labels(np.array(numbers if len(numbers) == len(values) else values), table.name)
+        self.set_labels(np.array(numbers if len(numbers) == len(values) else values), self.table.name)
+
+    def _read_flags(self, body: _Rows, places: list[int]) -> None:
+        """A 0 or a 1 for each class. Rows repeat, so each distinct one is read once."""
+        known: dict[tuple[str, ...], int] = {}
+        distinct, order = [], []
+        for line, cells in body:
+            row = tuple(map(cells.__getitem__, places))
+            if row not in known:
+                known[row] = len(distinct)
+                distinct.append(list(map(_number, row)))
+                if not set(distinct[-1]) <= {0, 1}:
+                    raise QuintainError(
+                        f"Line {line} of {self.table.name} should have a 0 or a 1 for each of {len(places)} classes."
+                    )
+            order.append(known[row])
+        self.set_label_sets(np.array(distinct, bool)[order])
+
+    def texts(self) -> Array:
+        return super().texts() if self._texts is None else self._texts
 
     def _path(self, name: str) -> Path:
         inside = Path(listing.portable(name))
@@ -61,6 +91,21 @@ class ListedReader(EncodedReader):
 
     def files(self, rows: Sequence[int]) -> Iterator[tuple[Path, str]]:
         return ((self._path(self.names[row]), self.names[row]) for row in rows)
+
+
+def _layout(table: Path) -> tuple[list[str], _Rows, bool]:
+    """The columns' names, the rows below them, and whether the names are the file's own."""
+    rows = listing.read(table)
+    start = next((i for i, (_, cells) in enumerate(rows) if len(cells) > 1 and any(map(listing.is_image, cells))), None)
+    if start is None:
+        raise QuintainError(f"{table.name} has no row with both the name of an image file and a label.")
+    first, above = rows[start][1], rows[start - 1][1] if start else []
+    # Between spaces a title falls into cells too, but seldom into as many as a row has.
+    spaced = all(_number(cell) in (0, 1) for cell in first[1:] if cell) and sum(map(bool, first)) > 2
+    named = sum(map(bool, above)) > 1 and not (spaced and sum(map(bool, above)) != sum(map(bool, first)))
+    header = above if named else [str(place + 1) if cell else "" for place, cell in enumerate(first)]
+    body = [(line, cells + [""] * (len(header) - len(cells))) for line, cells in rows[start:] if cells != header]
+    return header, body, named
 
 
 def _number(cell: str) -> float | None:

@@ -17,6 +17,7 @@ Part = Literal["train", "validation", "test"]
 
 IMAGE_COLUMNS = ("image", "img", "images", "path", "file", "filename", "x", "data")
 LABEL_COLUMNS = ("label", "labels", "y", "target", "targets", "class", "category", "fine_label")
+TEXT_COLUMNS = ("text", "caption", "sentence", "description")
 _IDENTIFIER = re.compile(r"(?i)(image|img|file|row|sample)?[ _]?(ids?|idx|index)|__index_level_0__")
 
 
@@ -24,6 +25,11 @@ class Reader:
     """An opened source. It holds the labels; images are decoded only on request."""
 
     labels: Array
+    """One for each image: the first, where it has several."""
+    sets: Array | None = None
+    """(images, classes) booleans, where the source gives each image a set of labels."""
+    single: bool = True
+    """False if `labels` stands for nothing, since some image has several labels or none."""
     classes: tuple[str, ...] | None = None
     """The name of each label, where the source has names."""
     numbered: bool = True
@@ -37,6 +43,18 @@ class Reader:
 
     def all_grey(self) -> bool:
         return all(map(is_grey, self.images(range(len(self.labels)))))
+
+    def texts(self) -> Array:
+        """Each image's text: (images,) strings, or (images, features) floats."""
+        raise QuintainError("This source has no texts. Give a Parquet or CSV file with a column `text`.")
+
+    @property
+    def present(self) -> Array:
+        """The labels that some image has."""
+        return np.unique(self.labels) if self.sets is None else np.flatnonzero(self.sets.any(axis=0))
+
+    def set_label_sets(self, sets: Array) -> None:
+        self.sets, self.labels, self.single = sets, sets.argmax(axis=1), bool((sets.sum(axis=1) == 1).all())
 
     def set_labels(self, values: Array, where: str) -> None:
         """Take whole numbers as labels, and text as class names."""

@@ -1,5 +1,6 @@
 """A source as one victim sees it: arrays of one shape, with the victim's class numbers."""
 
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
 
@@ -9,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from quintain.core.files import Fetcher
 from quintain.core.spec import Number, Spec
-from quintain.core.steps import Array
+from quintain.core.steps import Array, Context
 from quintain.tasks.images.pictures import Picture
 from quintain.tasks.images.source import Source
 
@@ -31,6 +32,10 @@ class Frame(Spec):
     stretch: bool = False
     """Whether an image of other proportions is stretched to the frame's, instead of cropped."""
     resample: int = int(Image.Resampling.BICUBIC)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
 
     def fit(self, picture: Picture) -> Array:
         """The picture as (C, H, W), in bytes or floats as it came. Transparency is dropped, as torchvision does."""
@@ -63,12 +68,35 @@ class Split(Spec):
         labels = self.source.open(fetcher).labels
         return labels if self.relabel is None else np.asarray(self.relabel)[labels]
 
+    def label_sets(self, fetcher: Fetcher, classes: int) -> Array:
+        """(images, classes) booleans, whether the source gives each image one label or several."""
+        reader = self.source.open(fetcher)
+        rows, labels = (np.arange(len(reader.labels)), reader.labels) if reader.sets is None else reader.sets.nonzero()
+        sets = np.zeros((len(reader.labels), classes), bool)
+        sets[rows, labels if self.relabel is None else np.asarray(self.relabel)[labels]] = True
+        return sets
+
+    def class_count(self, fetcher: Fetcher) -> int:
+        """One more than the highest label."""
+        present = self.source.open(fetcher).present
+        return int((present if self.relabel is None else np.asarray(self.relabel)[present]).max(initial=0)) + 1
+
     def _fitted(self, fetcher: Fetcher, rows: Sequence[int]) -> Iterator[Array]:
         return map(self.frame.fit, self.source.open(fetcher).images(rows))
 
     def pixels(self, fetcher: Fetcher, rows: Sequence[int]) -> Iterator[Array]:
         """(C, H, W) bytes for rows in ascending order."""
         return (x if x.dtype == np.uint8 else (x * 255).round().astype(np.uint8) for x in self._fitted(fetcher, rows))
+
+    def decoded(self, context: Context, count: int | None = None) -> np.memmap:
+        """The bytes of the first images, or of all, decoded once into a file that the system pages in and out."""
+        rows = range(len(self.labels(context)))[:count]
+        with tempfile.TemporaryFile() as file:
+            for image in self.pixels(context, rows):
+                file.write(image.tobytes())
+                context.progress(0)
+            file.flush()
+            return np.memmap(file, np.uint8, "r", shape=(len(rows), *self.frame.shape))
 
     def load(self, fetcher: Fetcher, rows: Sequence[int]) -> tuple[Array, Array]:
         """Images as (N, C, H, W) floats in [0, 1], and their labels, for rows in any order."""

@@ -1,8 +1,5 @@
 """Victims that are trained on the campaign's data, as a cached step."""
 
-import tempfile
-
-import numpy as np
 import safetensors.torch
 import torch
 from pydantic import Field
@@ -56,10 +53,10 @@ class Trainable(Loadable):
         labels = split.labels(planner)
         if len(labels) < 2:
             raise QuintainError("Training needs at least two images.")
-        classes = max(len(names or ()), int(labels.max()) + 1, 2)
+        classes = max(len(names or ()), split.class_count(planner), 2)
         if classes > (len(names) if names else _MAX_CLASSES):
             known = f"there are {len(names)} classes" if names else "labels count classes from 0"
-            raise SettingError("data.train", f"has labels up to {labels.max()}, but {known}; at least two are needed.")
+            raise SettingError("data.train", f"has labels up to {classes - 1}, but {known}; at least two are needed.")
         recipe = self.replace(optimize=True)
         with torch.device("meta"):
             weights = count_weights(self.architecture(split.frame, classes))
@@ -122,7 +119,9 @@ class Train(Step, name="train"):
     def run(self, context: Context) -> Output:
         recipe = self.victim
         labels = torch.tensor(self.split.labels(context))
-        pixels = self._decode(context, len(labels))
+        if not self.split.source.open(context).single:  # An image's labels share its probability.
+            labels = functional.normalize(torch.tensor(self.split.label_sets(context, self.classes)).float(), p=1)
+        pixels = self.split.decoded(context)
         with seeded(seeds.derive(self.seed, "weights")):
             module = recipe.architecture(self.split.frame, self.classes)
         for change in self.hardening:
@@ -135,7 +134,7 @@ class Train(Step, name="train"):
 
         def update(rows: Tensor) -> Tensor:
             x = torch.from_numpy(pixels[rows.numpy()]).to(context.device) / 255
-            x = (_augment(x) if augment else x).contiguous(memory_format=torch.channels_last)
+            x = (augmented(x) if augment else x).contiguous(memory_format=torch.channels_last)
             y = labels[rows].to(context.device)
             for change in self.hardening:
                 x = change.batch(module, x, y).contiguous(memory_format=torch.channels_last)
@@ -145,18 +144,9 @@ class Train(Step, name="train"):
         seconds = fit(context, parts, recipe.epochs, self.seed, lambda _: shuffled(len(labels), recipe.batch), update)
         return {"weights": saved_weights(module), "seconds": repr(seconds).encode()}
 
-    def _decode(self, context: Context, count: int) -> np.memmap:
-        """Every image, decoded once into a file that the system pages in and out."""
-        frame = self.split.frame
-        with tempfile.TemporaryFile() as file:
-            for image in self.split.pixels(context, range(count)):
-                file.write(image.tobytes())
-                context.progress(0)
-            file.flush()
-            return np.memmap(file, np.uint8, "r", shape=(count, frame.channels, frame.height, frame.width))
 
-
-def _augment(x: Tensor) -> Tensor:
+def augmented(x: Tensor) -> Tensor:
+    """Each image shifted by up to 1/16 of its size, and half of them mirrored."""
     height, width = x.shape[2:]
     pad = min(height, width) // 16
     padded = functional.pad(x, (pad,) * 4, mode="reflect")
