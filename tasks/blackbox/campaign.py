@@ -60,6 +60,7 @@ class Blackbox(Campaign, family="blackbox"):
 
     def _set_up(self, planner: Planner, victim: Victim, defense: Defense, rows: list[int]) -> Setting:
         deployed = defense.deploy(victim, planner, self.data, self.seed)
+        defense = defense.prepare(planner, self.data, deployed, self.seed)
         test = self.data.split(planner, "test", deployed.frame, deployed.classes)
         check = Check(
             network=deployed.network,

@@ -72,6 +72,10 @@ class Defense(Entry):
                 made.append(member.deploy(planner, data, own))
         return convene(made) if len(made) > 1 else made[0]
 
+    def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> "Defense":
+        """Schedule any steps that must come first, and return the defense that reads them."""
+        return self
+
     def wrap(self, victim: Scorer, context: Context) -> Scorer:
         """The defended scorer. It leaves its input unchanged, and a row's randomness comes from its seed alone."""
         return victim

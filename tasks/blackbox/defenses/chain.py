@@ -6,11 +6,13 @@ import numpy as np
 from pydantic import Field, field_validator
 
 from quintain.core import seeds
+from quintain.core.campaign import Planner
 from quintain.core.steps import Context
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.defense import Defense, Differentiable, Scorer
+from quintain.tasks.images.data import ImageData
 from quintain.tasks.victims.hardening import Hardening
-from quintain.tasks.victims.victim import Victim
+from quintain.tasks.victims.victim import Deployed, Victim
 
 
 class Chain(Defense, name="chain"):
@@ -50,6 +52,9 @@ class Chain(Defense, name="chain"):
 
     def companions(self, victim: Victim) -> tuple[Victim, ...]:
         return tuple(other for member in self.of for other in member.companions(victim))
+
+    def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> "Chain":
+        return self.replace(of=tuple(member.prepare(planner, data, victim, seed) for member in self.of))
 
     def _at(self, stage: str) -> list[Defense]:
         return [member for member in self.of if member.stage == stage]
