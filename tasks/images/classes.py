@@ -12,7 +12,7 @@ _WAY_OUT = "List the victim's classes, in the order of its outputs, under `data.
 _WNID = re.compile(r"(n\d{8})(?:[\W_]+(.*))?")
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     text = " ".join(re.split(r"[\s_-]+", unicodedata.normalize("NFKC", text).casefold())).strip()
     return str(int(text)) if text.isdecimal() else text
 
@@ -21,8 +21,8 @@ def _keys(name: str) -> list[list[str]]:
     """What a class may be known by, from the surest to the least: itself, its WordNet id, its words, a synonym."""
     match = _WNID.fullmatch(name)
     wnid, words = (match[1], match[2] or "") if match else ("", name)
-    synonyms = [_plain(each) for each in words.split(",")]
-    return [[name], [wnid], [_plain(words)], synonyms[:1], synonyms]
+    synonyms = [plain(each) for each in words.split(",")]
+    return [[name], [wnid], [plain(words)], synonyms[:1], synonyms]
 
 
 def _candidates(names: Sequence[str], classes: Sequence[str]) -> list[list[int]]:
@@ -65,9 +65,9 @@ def classes_to_learn(reader: Reader) -> tuple[str, ...] | None:
         return tuple(map(str, range(max(numbers) + 1)))
     spellings: dict[str, str] = {}
     for name in reader.classes:
-        if spellings.setdefault(_plain(name), name) != name:
+        if spellings.setdefault(plain(name), name) != name:
             raise QuintainError(
-                f"'{spellings[_plain(name)]}' and '{name}' may be one class. "
+                f"'{spellings[plain(name)]}' and '{name}' may be one class. "
                 "Spell them alike, or list both under `data.classes`."
             )
     return reader.classes

@@ -99,7 +99,7 @@ class ParquetReader(EncodedReader):
         else:
             sets = np.zeros((len(lengths), flat.max() + 1), bool)
             sets[np.repeat(np.arange(len(lengths)), lengths), flat] = True
-            self.set_label_sets(sets)
+            self.set_label_sets(sets, flagged=False)
 
     def texts(self) -> Array:
         parts = []

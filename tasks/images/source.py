@@ -28,6 +28,8 @@ class Reader:
     """One for each image: the first, where it has several."""
     sets: Array | None = None
     """(images, classes) booleans, where the source gives each image a set of labels."""
+    flagged: bool = False
+    """Whether those were written as a 0 or a 1 for every class, which tells how many classes there are."""
     single: bool = True
     """False if `labels` stands for nothing, since some image has several labels or none."""
     classes: tuple[str, ...] | None = None
@@ -53,8 +55,9 @@ class Reader:
         """The labels that some image has."""
         return np.unique(self.labels) if self.sets is None else np.flatnonzero(self.sets.any(axis=0))
 
-    def set_label_sets(self, sets: Array) -> None:
-        self.sets, self.labels, self.single = sets, sets.argmax(axis=1), bool((sets.sum(axis=1) == 1).all())
+    def set_label_sets(self, sets: Array, flagged: bool = True) -> None:
+        self.sets, self.flagged = sets, flagged
+        self.labels, self.single = sets.argmax(axis=1), bool((sets.sum(axis=1) == 1).all())
 
     def set_labels(self, values: Array, where: str) -> None:
         """Take whole numbers as labels, and text as class names."""

@@ -69,9 +69,13 @@ class Factory(Loadable, name="factory"):
             load_state(module, read_state(fetcher.fetch(self.checkpoint)))
         return normalised(module, self.mean, self.std)
 
+    def network(self, module: nn.Module) -> Network:
+        """How hosts come by the module that `make` built."""
+        return Built(factory=self, fingerprint=_fingerprint(module), optimize=self.optimize)
+
     def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
         module = self.make(planner)
-        network = Built(factory=self, fingerprint=_fingerprint(module), optimize=self.optimize)
+        network = self.network(module)
         frame = data.frame(planner, "test")
         # The model is run at planning only where nothing else can tell, since it may be slow or need a GPU.
         first = next((part.in_channels for part in module.modules() if isinstance(part, nn.Conv2d)), None)

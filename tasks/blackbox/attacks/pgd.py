@@ -4,17 +4,20 @@ import functools
 from typing import Literal
 
 import numpy as np
+import torch
 from pydantic import Field
+from torch import Tensor
 
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.descent import logit_loss, steepest
+from quintain.tasks.blackbox.descent import logit_loss
 from quintain.tasks.blackbox.losses import log_softmax, loss_of
 from quintain.tasks.blackbox.meter import Meter
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Access
+from quintain.tasks.gradients import Ball, pgd
 
 
 class Pgd(Attack, name="pgd"):
@@ -61,14 +64,15 @@ class Pgd(Attack, name="pgd"):
         threat, targeted = meter.threat, meter.threat.target is not None
         objective = functools.partial(logit_loss, self.objective, targeted)
         images = np.stack([meter.samples[owner].image for owner in owners])
-        x = threat.project(images + np.stack([_start(meter.samples[owner]) for owner in owners]), images)
+        start = threat.project(images + np.stack([_start(meter.samples[owner]) for owner in owners]), images)
         last = np.full(len(owners), np.inf)
         draws = min(self.eot, threat.budget)
-        for _ in range(self.steps):
+
+        def slope(x: Tensor, step: int) -> Tensor | None:
             rows = np.flatnonzero([owner not in meter.seen and meter.left(owner) >= draws for owner in owners])
             if not len(rows):
-                break
-            going, here = owners[rows], x[rows]
+                return None
+            going, here = owners[rows], x.numpy()[rows]
             gradient, logits = meter.gradient(going, here, objective, self.bpda)
             for _ in range(draws - 1):
                 more = meter.gradient(going, here, objective, self.bpda)
@@ -78,8 +82,10 @@ class Pgd(Attack, name="pgd"):
             promising &= [not meter.random and meter.left(owner) > 0 for owner in going]
             if promising.any():
                 meter.ask(going[promising], here[promising])
-            x[rows] = threat.project(here - self.step * threat.eps * steepest(gradient, threat.norm), images[rows])
-        return x, last
+            return torch.zeros_like(x).index_copy_(0, torch.from_numpy(rows), torch.from_numpy(gradient))
+
+        ball = Ball(torch.from_numpy(images), threat.eps, threat.norm)
+        return pgd(slope, ball, torch.from_numpy(start), self.steps, self.step * threat.eps).numpy(), last
 
 
 def _start(sample: Sample) -> Array:

@@ -1,0 +1,186 @@
+"""The retrieval family's campaign file, and its expansion into cells and steps."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
+from quintain.core.errors import QuintainError, SettingError, blame, suggest
+from quintain.core.steps import Needs
+from quintain.tasks.blackbox.defense import Defense
+from quintain.tasks.blackbox.defenses.none import Undefended
+from quintain.tasks.retrieval.attack import Clean, HashAttack, Quarry
+from quintain.tasks.retrieval.data import RetrievalData
+from quintain.tasks.retrieval.database import Collection, encode
+from quintain.tasks.retrieval.hasher import Hasher
+from quintain.tasks.retrieval.purifier import Purifier
+from quintain.tasks.retrieval.ranking import Convention
+from quintain.tasks.retrieval.score import Passage, Score
+from quintain.tasks.retrieval.shards import Craft, Purify, Queries
+from quintain.tasks.retrieval.summary import WorstCase
+from quintain.tasks.retrieval.threat import Threat
+
+WORST_CASE = "worst-case"
+
+
+class Retrieval(Campaign, family="retrieval"):
+    """Targeted attacks on hashing retrieval: data × hash models × attacks × purifiers."""
+
+    headline = "map"
+
+    data: RetrievalData
+    victims: Annotated[tuple[Hasher, ...], OneOrMore] = Field(min_length=1)
+    threat: Threat = Threat()
+    attacks: Annotated[tuple[HashAttack, ...], OneOrMore] = Field(min_length=1)
+    defenses: Annotated[tuple[Defense, ...], OneOrMore] = Field((Undefended(),), min_length=1)
+    metric: Convention = Convention()
+    """Which definition of MAP."""
+    shard: int = Field(8, ge=1, le=4096)
+    """Queries per step that attacks or purifies. A GPU wants 64 or more."""
+
+    def expand(self, planner: Planner) -> Iterator[Cell]:
+        check_labels("victims", self.victims)
+        check_labels("defenses", self.defenses)
+        check_labels("attacks", self.attacks, reserved=[WORST_CASE])
+        for index, defense in enumerate(self.defenses):
+            if not isinstance(defense, Purifier | Undefended):
+                raise SettingError(
+                    f"defenses[{index}]", f"{defense.title} defends classifiers. Use a purifier, such as retpur."
+                )
+        planner.note(f"MAP counts {self.metric.title}. See `metric`.")
+        expansion = _Expansion(self, planner, self.data.rows(planner, self.seed))
+        for index, victim in enumerate(self.victims):
+            with blame(f"victims[{index}]"):
+                quarry = expansion.quarry(victim)
+            for place, defense in enumerate(self.defenses):
+                with blame(f"defenses[{place}]"):
+                    prepared = defense.prepare(planner, self.data, quarry.encoder, self.seed)
+                yield from expansion.cells(victim, quarry, prepared)
+
+
+@dataclass
+class _Expansion:
+    campaign: Retrieval
+    planner: Planner
+    rows: list[int]
+
+    def __post_init__(self) -> None:
+        self._quarries: list[tuple[Hasher, Quarry]] = []
+
+    def quarry(self, victim: Hasher) -> Quarry:
+        """A hash model with its encoded database."""
+        for known, quarry in self._quarries:
+            if known == victim:
+                return quarry
+        campaign, planner, data = self.campaign, self.planner, self.campaign.data
+        encoder = victim.deploy(planner, data, campaign.seed)
+        collection = Collection(
+            queries=data.part_for(planner, "test", encoder.frame),
+            database=data.part_for(planner, "database", encoder.frame),
+            classes=data.class_count(planner, encoder.frame),
+            rule=campaign.threat.target,
+            seed=campaign.seed,
+        )
+        collection.targets(planner, self.rows[:1])
+        codes = encode(planner, encoder, collection.database, f"the database with {victim.title}")
+        threat = campaign.threat
+        quarry = Quarry(encoder=encoder, codes=codes, collection=collection, norm=threat.norm, eps=threat.eps)
+        self._quarries.append((victim, quarry))
+        return quarry
+
+    def cells(self, victim: Hasher, quarry: Quarry, defense: Defense) -> list[Cell]:
+        """One defense's cells, led by the worst case over the attacks that keep to the threat."""
+        campaign, cells, rivals = self.campaign, [], []
+        for index, attack in enumerate(campaign.attacks):
+            with blame(f"attacks[{index}]"):
+                cells.append(self._cell(victim, quarry, attack, defense))
+            if attack.bound and not isinstance(attack, Clean):
+                rivals.append(cells[-1])
+        if len(rivals) < 2:
+            return cells
+        known = {cell.knowledge for cell in rivals}
+        params = {key: value for key, value in rivals[0].params.items() if key not in ("attack", "source")}
+        worst = WorstCase(cells=tuple(cell.summary for cell in rivals))
+        lead = Cell(
+            coordinates={**rivals[0].coordinates, "attack": WORST_CASE},
+            knowledge="adaptive" if "adaptive" in known else "oblivious" if "oblivious" in known else "transfer",
+            params={**params, "attacks": [cell.coordinates["attack"] for cell in rivals]},
+            summary=self.planner.add(worst, f"worst case on {victim.title} + {defense.title}"),
+        )
+        return [lead, *cells]
+
+    def _cell(self, victim: Hasher, quarry: Quarry, attack: HashAttack, defense: Defense) -> Cell:
+        campaign, planner = self.campaign, self.planner
+        purifier = defense if isinstance(defense, Purifier) else None
+        title = f"{attack.title} on {victim.title} + {defense.title}"
+        cuts = [tuple(self.rows[start : start + campaign.shard]) for start in range(0, len(self.rows), campaign.shard)]
+        clean = [Queries(split=quarry.collection.queries, rows=rows) for rows in cuts]
+        source = self._source(attack) or victim
+        known = self.quarry(source).replace(purifier=purifier if attack.adaptive else None)
+        if known.encoder.frame.shape != quarry.encoder.frame.shape:
+            raise QuintainError(f"{source.title} and {victim.title} take images of different sizes. Set `data.size`.")
+        share = 0 if isinstance(attack, Clean) else campaign.threat.share
+        crafted = self._craft(attack, known, clean, f"{attack.title} on {source.title}") if share else []
+        step = Score(
+            encoder=quarry.encoder,
+            codes=quarry.codes,
+            collection=quarry.collection,
+            metric=campaign.metric,
+            threat=campaign.threat,
+            attacked=self._purify(purifier, crafted, title),
+            spared=self._purify(purifier, clean if share < 1 else [], f"clean queries + {defense.title}"),
+            bound=attack.bound,
+            gradients=attack.gradients(known),
+        )
+        seconds = 0.2 + len(self.rows) * (0.002 + 2 * quarry.encoder.seconds)
+        ref = planner.add(step, f"score {title}", Needs(seconds=seconds))
+        transferred = known.encoder != quarry.encoder
+        knowledge: Knowledge = "transfer" if transferred else "adaptive" if known.purifier else "oblivious"
+        params = {
+            "victim": victim,
+            "attack": attack,
+            "defense": defense,
+            "threat": campaign.threat,
+            "metric": campaign.metric,
+        }
+        params |= {"source": source} if transferred else {}
+        return Cell(
+            coordinates={"victim": victim.title, "attack": attack.title, "defense": defense.title},
+            knowledge=knowledge,
+            params={**{key: spec.dump() for key, spec in params.items()}, "seed": campaign.seed},
+            summary=ref,
+            samples=(ref, *(shard.step for shard in crafted if shard.step)),  # Those hold the `examples`.
+        )
+
+    def _source(self, attack: HashAttack) -> Hasher | None:
+        if not isinstance(attack.source, str):
+            return attack.source
+        victims = {victim.title: victim for victim in self.campaign.victims}
+        if attack.source not in victims:
+            raise QuintainError(
+                f"its `source` '{attack.source}' is not among the victims. {suggest(attack.source, victims)}"
+            )
+        return victims[attack.source]
+
+    def _craft(self, attack: HashAttack, known: Quarry, shards: list[Queries], title: str) -> list[Queries]:
+        prepared = attack.replace(source=None).prepare(self.planner, self.campaign.data, known)
+        each = known.encoder.seconds + (known.purifier.seconds(known.encoder.frame) if known.purifier else 0)
+        crafted = []
+        for shard in shards:
+            needs = Needs(seconds=0.1 + 3 * len(shard.rows) * attack.gradients(known) * each, resident=True)
+            step = Craft(attack=prepared, quarry=known, queries=shard)
+            crafted.append(shard.replace(step=self.planner.add(step, f"{title}, from query {shard.rows[0]}", needs)))
+        return crafted
+
+    def _purify(self, purifier: Purifier | None, shards: list[Queries], title: str) -> tuple[Passage, ...]:
+        passages = []
+        for shard in shards:
+            seen = shard
+            if purifier:
+                step = Purify(purifier=purifier, queries=shard, seed=self.campaign.seed)
+                needs = Needs(seconds=len(shard.rows) * purifier.seconds(shard.split.frame), large=True)
+                seen = shard.replace(step=self.planner.add(step, f"purify {title}, from query {shard.rows[0]}", needs))
+            passages.append(Passage(sent=shard, seen=seen))
+        return tuple(passages)

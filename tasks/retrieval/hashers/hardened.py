@@ -1,0 +1,132 @@
+"""Adversarial training of a hash model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from pydantic import Field, field_validator, model_validator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from quintain.core.campaign import Planner
+from quintain.core.spec import Number
+from quintain.tasks.gradients import perturbed
+from quintain.tasks.retrieval.data import RetrievalData
+from quintain.tasks.retrieval.hasher import Encoder, Hasher
+from quintain.tasks.retrieval.hashers.pairwise import Dph, Pairs, Pairwise
+from quintain.tasks.retrieval.lessons import Lesson, cosines, held, quantisation, sign, similar
+from quintain.tasks.retrieval.prototypes import LabelPrototype
+from quintain.tasks.retrieval.training import Course, Recipe
+
+
+class Hardened(Recipe):
+    """Trains a hash model further. Its database is encoded, and every attack crafted, anew."""
+
+    stepped = True
+    momentum = 0.9
+
+    base: Hasher = Field("dpsh")  # type: ignore[assignment]
+    """The model to start from: dpsh, dph or hashnet. `bits` and `backbone` may also be written beside `base`."""
+    eps: Number = Field(8 / 255, gt=0, lt=1)
+    """The L∞ radius of the examples that it trains on."""
+    steps: int = Field(7, ge=1)
+    """PGD's steps from a random start: of eps / 4, or longer if there are fewer than seven."""
+    batch: int = Field(32, ge=2)
+    """Items per update."""
+    rate: Number = Field(0.001, gt=0)
+    """The learning rate."""
+    backbone_rate: Number = Field(1, gt=0)
+    """The backbone's learning rate, as a share of `rate`."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _hand_down(cls, data: Any, handler: Any) -> Any:
+        if isinstance(data, dict) and (given := {key: data[key] for key in ("bits", "backbone") if key in data}):
+            base = data.get("base", "dpsh")
+            data = {key: value for key, value in data.items() if key not in given}
+            data["base"] = {**(base if isinstance(base, dict) else {"name": base}), **given}
+        return handler(data)
+
+    @field_validator("base")
+    @classmethod
+    def _check_base(cls, base: Hasher) -> Hasher:
+        if not isinstance(base, Pairwise):
+            raise ValueError("should be dpsh, dph or hashnet.")
+        return base
+
+    def deploy(self, planner: Planner, data: RetrievalData, seed: int) -> Encoder:
+        return self.train(planner, data, self.base.deploy(planner, data, seed), seed, cost=2 + self.steps / 2)
+
+    def towards(self, codes: Tensor, image: nn.Module, x: Tensor) -> Tensor:
+        """Examples whose codes approach these."""
+        size = self.eps * max(0.25, 1.75 / self.steps)
+        with held(image):
+            return perturbed(lambda x: -(codes * image(x).tanh()).mean(1), x, self.eps, self.steps, size)
+
+
+class Saat(Hardened, name="saat"):
+    """Trains on examples that flee each image's mainstay code, and pulls their codes back to it.
+
+    Yuan, Zhang, Wang and Wu, "Semantic-aware adversarial training for reliable deep hashing retrieval", IEEE TIFS
+    2023. The paper runs 20 epochs of `sgd` at 0.05.
+    """
+
+    def lesson(self, course: Course) -> Lesson:
+        assert isinstance(self.base, Pairwise)
+        return _Mainstays(self, self.base, course)
+
+
+def mainstay(labels: Tensor, known: Tensor, codes: Tensor) -> Tensor:
+    """The code nearest to those of similar items, weighted by their labels' cosine, and farthest from the rest."""
+    near, far = cosines(labels, known), 1 - similar(labels, known)
+    return sign(
+        (near / (1 - far).sum(1, keepdim=True).clamp_min(1) - far / far.sum(1, keepdim=True).clamp_min(1)) @ codes
+    )
+
+
+class _Mainstays(Pairs):
+    def __init__(self, recipe: Saat, design: Pairwise, course: Course) -> None:
+        super().__init__(design, course)
+        self.recipe = recipe
+
+    def losses(self, rows: Tensor) -> Iterator[Tensor]:
+        x, labels = self.course.images(rows), self.course.labels
+        codes = mainstay(labels[rows], labels, sign(self.bank))
+        clean, attacked = self.image(torch.cat([x, self.recipe.towards(-codes, self.image, x)])).chunk(2)
+        h = attacked.tanh()
+        yield self.banked_loss(clean, rows) - (codes * h).mean() + 1e-4 * quantisation(h).mean() / self.design.bits
+
+
+class Atrdh(Hardened, name="atrdh"):
+    """Trains on examples aimed at the prototype codes of random labels, with DPH's loss on their true labels.
+
+    Wang, Zhang, Lu and Xu, "Targeted attack and defense for deep hashing", SIGIR 2021. The paper runs 100 epochs of
+    `adam` at 1e-4.
+    """
+
+    def lesson(self, course: Course) -> Lesson:
+        assert isinstance(self.base, Pairwise)
+        return _Prototypes(self, Dph(bits=self.base.bits), course)
+
+
+class _Prototypes(Pairs):
+    def __init__(self, recipe: Atrdh, design: Pairwise, course: Course) -> None:
+        super().__init__(design, course)
+        self.recipe, self.prototype = recipe, LabelPrototype(course.labels.shape[1], design.bits)
+
+    def losses(self, rows: Tensor) -> Iterator[Tensor]:
+        x, labels = self.course.images(rows), self.course.labels
+        targets = labels[torch.randint(len(labels), rows.shape)]
+        _, codes, _ = self.prototype(targets)
+        closeness, alike = codes @ sign(self.bank).T / self.design.bits, similar(targets, labels)
+        yield _circle(closeness, alike) + 1e-4 * quantisation(codes).mean()
+        attacked = self.recipe.towards(sign(codes.detach()), self.image, x)
+        clean, attacked = self.image(torch.cat([x, attacked])).chunk(2)
+        yield self.banked_loss(clean, rows) + self.design.loss(attacked, labels[rows], self)
+
+
+def _circle(closeness: Tensor, alike: Tensor) -> Tensor:
+    """After Sun et al.'s circle loss (CVPR 2020): the pairs that are most wrong weigh most."""
+    wrong = closeness * (1 - 2 * alike)
+    logits = functional.relu(2 + wrong.detach()) * wrong
+    return (logits.masked_fill(alike > 0, -1e4).logsumexp(1) + logits.masked_fill(alike == 0, -1e4).logsumexp(1)).mean()

@@ -1,0 +1,95 @@
+"""What the family's trained models share: a model says what its losses are, and `teach` descends them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from quintain.core.steps import Array, Context, Ref
+from quintain.tasks.fitting import Stateful, batch_count, descend, fit
+
+
+class Lesson(nn.Module):
+    """Its submodules and buffers are all that training changes, so they are all that a checkpoint needs."""
+
+    def begin(self, epoch: int) -> None:
+        """Called before each epoch."""
+
+    def losses(self, rows: Tensor) -> Iterator[Tensor]:
+        """A batch's losses. Each is descended, by the weights that it reaches, before the next is asked for."""
+        raise NotImplementedError
+
+
+def teach(
+    context: Context,
+    lesson: Lesson,
+    optimiser: torch.optim.Optimizer,
+    schedule: torch.optim.lr_scheduler.LRScheduler | None,
+    *,
+    rows: int,
+    epochs: int,
+    batch: int,
+    seed: int,
+    most: int | None = None,
+) -> None:
+    """Train on all the rows in each epoch, or on a draw of `most`. The schedule advances with each batch."""
+
+    def batches(epoch: int) -> Sequence[Tensor]:
+        lesson.begin(epoch)
+        drawn = torch.randperm(rows)[:most]
+        return drawn.tensor_split(batch_count(len(drawn), batch))
+
+    def update(chosen: Tensor) -> Tensor:
+        total = torch.stack([descend(loss, optimiser) for loss in lesson.losses(chosen)]).sum()
+        if schedule:
+            schedule.step()
+        return total
+
+    parts: dict[str, Stateful] = {"lesson": lesson.train(), "optimiser": optimiser}
+    fit(context, parts | ({"schedule": schedule} if schedule else {}), epochs, seed, batches, update)
+
+
+def restore(module: nn.Module, context: Context, ref: Ref, name: str = "weights") -> None:
+    module.load_state_dict(safetensors.torch.load(context.data(ref, name)))
+
+
+def images_of(pixels: Array, rows: Tensor, device: str) -> Tensor:
+    """Some rows of `Split.decoded`, in [0, 1]."""
+    return (torch.from_numpy(pixels[rows.numpy()]).to(device) / 255).contiguous(memory_format=torch.channels_last)
+
+
+@contextlib.contextmanager
+def held(module: nn.Module) -> Iterator[None]:
+    """Calls to the module in here train neither its weights nor its batch norms."""
+    module.eval().requires_grad_(False)
+    try:
+        yield
+    finally:
+        module.train().requires_grad_(True)
+
+
+def sign(x: Tensor) -> Tensor:
+    """±1, with 0 as +1."""
+    return torch.where(x >= 0, 1.0, -1.0).to(x.dtype)
+
+
+def similar(first: Tensor, second: Tensor) -> Tensor:
+    """1 for each pair of label rows that share a label, otherwise 0."""
+    return (first @ second.T).clamp(max=1)
+
+
+def likelihood(theta: Tensor, alike: Tensor) -> Tensor:
+    """The negative log-likelihood of each pair, whose logit of being similar is θ."""
+    return functional.softplus(theta) - alike * theta
+
+
+def quantisation(h: Tensor) -> Tensor:
+    """Each row's squared distance from its code."""
+    return (h - sign(h)).square().sum(1)
+
+
+def cosines(first: Tensor, second: Tensor) -> Tensor:
+    return functional.normalize(first) @ functional.normalize(second).T

@@ -1,0 +1,1 @@
+"""Purifiers. They are defenses of both the retrieval and the black-box family."""

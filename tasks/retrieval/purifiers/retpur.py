@@ -1,0 +1,81 @@
+"""Purification by guided diffusion."""
+
+import math
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field
+from torch import Tensor
+
+from quintain.core.campaign import Planner
+from quintain.core.spec import Number
+from quintain.tasks.diffusion.guidance import Distance, Guidance, slope
+from quintain.tasks.diffusion.prior import Prior
+from quintain.tasks.diffusion.sampler import Guide, Noise, diffuse, posterior_variance
+from quintain.tasks.images.data import ImageData
+from quintain.tasks.retrieval.purifier import Equipment, Workshop
+from quintain.tasks.retrieval.purifiers.diffpure import DiffPure
+from quintain.tasks.victims.victim import Deployed
+
+Schedule = Literal["constant", "variance", "gdmp"]
+
+
+class RetPur(Guidance, DiffPure, name="retpur"):
+    """Diffusion purification, guided towards the query by VGG-16 features and SSIM behind a Gaussian filter.
+
+    Liu, Wu, Senhadji and others, "RetPur: diffusion-based defense against black-box targeted attacks in hashing
+    retrieval", Digital Signal Processing. Where the paper contradicts itself this follows eq. 31 and the ablations.
+    It calls the denoiser at every level, which is `steps: null`; fewer calls keep the guidance of every level.
+    """
+
+    published: ClassVar[float] = 150
+
+    depth: int = Field(45, ge=1)
+    """The noise level, of the prior's 1,000 or so."""
+    schedule: Schedule = "constant"
+    """The guidance at level t: s (eq. 31), s·σ² (eq. 11), or GDMP's s·σ²·3√(1 − ᾱ) / (2·eps·√ᾱ)."""
+    eps: Number = Field(4 / 255, gt=0)
+    """The radius that the `gdmp` schedule expects."""
+    reference: Literal["fixed", "noised"] = "fixed"
+    """Whether the query is compared as it is, or diffused afresh to each level."""
+
+    def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Self:
+        return self.replace(equipment=Equipment(prior=self.prior, features=self.features if self.perceptual else None))
+
+    def guide(self, workshop: Workshop, query: Tensor, noise: Noise) -> Guide | None:
+        prior, scale = workshop.prior, self.strength(query, self.published)
+        assert prior
+        if not scale:
+            return None
+        fixed = self.distance_from(query, workshop.vgg) if self.reference == "fixed" else None
+
+        def pull(x: Tensor, level: int, over: range) -> Tensor:
+            distance = fixed or self.distance_from(diffuse(prior, query, level, noise), workshop.vgg)
+            return scale * sum(self._weight(prior, each) for each in over) * slope(distance, x)
+
+        return pull
+
+    def _weight(self, prior: Prior, level: int) -> float:
+        if self.schedule == "constant":
+            return 1
+        variance, signal = posterior_variance(prior, level, level - 1), prior.signal[level]
+        return variance if self.schedule == "variance" else variance * 1.5 * math.sqrt(1 / signal - 1) / self.eps
+
+
+class Gdmp(RetPur, name="gdmp"):
+    """Diffusion purification, guided towards the query by SSIM, more strongly at higher noise.
+
+    Wang, Lyu, Lin, Dai and Fu, "Guided diffusion model for adversarial purification", 2022, with its ImageNet
+    settings but 5 calls to the denoiser in place of 45. Its code averages the distance over a batch of 60;
+    here each image stands alone, so the default scale is its 1,000 over 60.
+    """
+
+    published = 1000 / 60
+
+    depth: int = Field(180, ge=1)
+    """The noise level: the paper's 45 of 250."""
+    schedule: Schedule = "gdmp"
+    """As for `retpur`."""
+    distance: Distance = "ssim"
+    """As for `retpur`. The paper also uses `mse`."""
+    sigma: Number = Field(0, ge=0)
+    """As for `retpur`. The paper has no filter."""
