@@ -1,0 +1,47 @@
+"""`quintain rank`: run a stego campaign's detector on real users, and print its rows."""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from quintain.core.errors import QuintainError
+from quintain.jobs import display
+
+_ENGINE_COLUMNS = ["campaign", "sample", "outcome", "queries", "distance"]
+
+
+def rank(
+    file: Annotated[Path, typer.Argument(help="A stego campaign file. It says how the detector is trained.")],
+    folder: Annotated[Path, typer.Argument(help="It holds a folder of images for each user.")],
+    detector: Annotated[str | None, typer.Option(help="One of the file's detectors; by default the first.")] = None,
+    sets: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key.")] = None,
+    inline: Annotated[bool, typer.Option("--inline", help="Run in this process, without Ray.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Write JSON alone to stdout.")] = False,
+) -> None:
+    """Rank real users by how much their images look like steganography. A rank is no proof."""
+    from quintain.jobs.cli import _client, _overrides
+    from quintain.jobs.document import Document
+
+    if not folder.is_dir():
+        raise QuintainError(f"{folder} is not a folder. Give one that holds a folder of images for each user.")
+    overrides = _overrides(sets, {"suspects.folder": str(folder.absolute()), "suspects.detector": detector})
+    content = Document.load(file, overrides).content
+    if content.get("family") != "stego":
+        raise QuintainError(f"{file} is not a campaign of the family `stego`.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    client = _client(inline)
+    with display.watching() as watch:
+        handle = client.run(file, {**overrides, "name": f"{content['name'][:195]}-rank"}, watch)
+    cells = client.cells(handle.id)
+    if handle.status()["state"] != "done":
+        raise QuintainError(next((cell["error"] for cell in cells if cell["error"]), f"{handle.id} was cancelled."))
+
+    rows = handle.results(samples=True).drop_columns(_ENGINE_COLUMNS).to_pylist()
+    (display.as_json if as_json else display.table)(rows)
+    users = {each.name for each in folder.iterdir() if each.is_dir() and not each.name.startswith(".")}
+    if unranked := sorted(users - {row["user"] for row in rows}):
+        display.say(f"Not ranked, since no usable image was read from them: {', '.join(unranked)}.", "yellow")
+    for warning in dict.fromkeys(warning for cell in cells for warning in cell["warnings"]):
+        display.say(warning, "yellow")

@@ -1,0 +1,163 @@
+"""The stego family's campaign file, and its expansion into cells and steps."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from quintain.core.campaign import Campaign, Cell, OneOrMore, Planner, check_labels
+from quintain.core.errors import SettingError, blame, suggest
+from quintain.core.spec import Number, Spec
+from quintain.core.steps import Needs, Ref
+from quintain.tasks.stego.cost import Cost
+from quintain.tasks.stego.covers import CoverData, Pool
+from quintain.tasks.stego.detector import MOST_IMAGES, Detector
+from quintain.tasks.stego.embedder import Embedder
+from quintain.tasks.stego.extractor import Extractor
+from quintain.tasks.stego.ranking import Rank, Suspects
+from quintain.tasks.stego.screen import Screen
+from quintain.tasks.stego.shelves import Decode
+from quintain.tasks.stego.summary import Summarise
+from quintain.tasks.stego.training import NumberOrMore, School, Training
+from quintain.tasks.stego.trials import Crowd, Dealer, Lineup, Round
+
+_SHARD = 50
+_MOST_DEALT = 10**6
+
+
+class Trials(Spec):
+    count: int = Field(100, ge=1, le=100_000)
+    users: int = Field(100, ge=2, le=5000)
+    """One of them is guilty."""
+    images: Annotated[tuple[Annotated[int, Field(ge=1, le=MOST_IMAGES)], ...], NumberOrMore] = Field(
+        (200,), min_length=1
+    )
+    """For each user. A list sweeps it."""
+    distinct: bool = False
+    """Deal no cover twice in a trial, as the paper does. That takes users × images covers."""
+
+
+class Stego(Campaign, family="stego"):
+    """Finding the one user who hides messages in images: detectors × embedders × payloads × shares."""
+
+    headline = "top1_accuracy"
+    size_key = "trials.count"
+
+    data: CoverData
+    features: Extractor = Field("spam")  # type: ignore[assignment]
+    train: Training = Field({})  # type: ignore[assignment]
+    screen: Screen = Screen()
+    """The per-image classifier."""
+    detectors: Annotated[tuple[Detector, ...], OneOrMore] = Field(min_length=1)
+    embedders: Annotated[tuple[Embedder, ...], OneOrMore] = ()
+    """What the guilty user embeds with; by default that of `train`."""
+    payloads: Annotated[tuple[Annotated[Number, Field(ge=0, lt=1)], ...], NumberOrMore] = ()
+    """Bits per pixel, or per non-zero AC coefficient; by default those of `train`. At 0 nothing is hidden."""
+    shares: Annotated[tuple[Annotated[Number, Field(ge=0, le=1)], ...], NumberOrMore] = Field((1,), min_length=1)
+    """How much of the guilty user's bag is stego."""
+    trials: Trials = Trials()
+    thresholds: Annotated[tuple[Annotated[Number, Field(gt=0, lt=1)], ...], NumberOrMore] = (0.5,)
+    """The probabilities of guilt at which precision and the false-positive rate are reported."""
+    cost: bool = False
+    """Also report each detector's parameters, FLOPs and time."""
+    suspects: Suspects | None = None
+    """Rank these real users, in place of any trials. `quintain rank` sets it."""
+
+    def expand(self, planner: Planner) -> Iterator[Cell]:
+        self._check()
+        embedders, payloads = self.embedders or (self.train.embedder,), self.payloads or self.train.payloads
+        domain = self.train.embedder.domain
+        covers = self.data.pool(planner, "train", domain, self.seed)
+        school = School(covers, self.train, self.features, self.screen, payloads, self.seed)
+        if self.suspects:
+            yield self._ranking(school, self.suspects)
+            return
+        pool = self.data.pool(planner, "validation" if self.data.part == "validation" else "test", domain, self.seed)
+        if self.trials.distinct and not self.data.tile and pool.files < self.trials.users * max(self.trials.images):
+            raise SettingError("trials.distinct", f"needs users × images covers, but there are {pool.files:,}.")
+        stegos = {each.title: pool.stegos(each, payloads, self.seed) for each in embedders}
+
+        @functools.cache
+        def vectors(encoder: Any, embedder: str = "", payload: float = 0) -> Ref:
+            shelves = stegos[embedder][payload] if payload else pool.covers
+            return school.encode(encoder, pool.features(school.extractor, shelves))
+
+        axes = (dict.fromkeys(axis) for axis in (payloads, self.shares, self.trials.images))
+        for detector, embedder, payload, share, images in itertools.product(self.detectors, embedders, *axes):
+            deployed, encoder = school.detector(detector, payload)
+            dealer = Dealer(users=self.trials.users, images=images, distinct=self.trials.distinct, seed=self.seed)
+            lineup = innocent = Lineup(deployed=deployed, dealer=dealer, covers=vectors(encoder))
+            if payload and share:
+                hidden = max(1, round(share * images))
+                lineup = lineup.replace(stegos=vectors(encoder, embedder.title, payload), hidden=hidden)
+            title = f"{detector.title} against {embedder.title} at {payload:g}, share {share:g}"
+            summary, rounds = self._trials(pool, lineup, innocent, title)
+            place = {"detector": detector.title, "embedder": embedder.title, "payload": payload, "share": share}
+            yield Cell(
+                coordinates=place | ({"images": images} if len(self.trials.images) > 1 else {}),
+                knowledge="oblivious",
+                params={**self._params(detector), "embedder": embedder.dump(), "trials": dealer.dump()},
+                summary=summary,
+                samples=rounds,
+            )
+
+    def _check(self) -> None:
+        check_labels("detectors", self.detectors)
+        check_labels("embedders", self.embedders)
+        trained = self.train.embedder
+        for index, embedder in enumerate(self.embedders):
+            if embedder.domain != trained.domain:
+                problem = f"{embedder.name} is a {embedder.domain} embedder, but `train.embedder`, {trained.name}, "
+                raise SettingError(f"embedders[{index}]", f"{problem}is a {trained.domain} one.")
+        if self.features.jpeg_only and trained.domain != "jpeg":
+            raise SettingError("features", f"{self.features.name} reads JPEG coefficients, so it needs JPEG embedders.")
+        if self.trials.users * max(self.trials.images) > _MOST_DEALT:
+            raise SettingError("trials", f"users × images may be at most {_MOST_DEALT:,}.")
+        for (index, detector), images in itertools.product(enumerate(self.detectors), self.trials.images):
+            if objection := detector.objection(images):
+                raise SettingError(f"detectors[{index}]", objection)
+
+    def _params(self, detector: Detector) -> dict[str, Any]:
+        parts = {"detector": detector, "features": self.features, "train": self.train, "screen": self.screen}
+        return {**{key: part.dump() for key, part in parts.items()}, "seed": self.seed}
+
+    def _trials(self, pool: Pool, lineup: Lineup, innocent: Lineup, title: str) -> tuple[Ref, tuple[Ref, ...]]:
+        planner, detector = pool.planner, lineup.deployed.detector
+        per_user, rounds = detector.seconds * lineup.dealer.images, []
+        for start in range(0, self.trials.count, _SHARD):
+            stop = min(start + _SHARD, self.trials.count)
+            users, crowd = (stop - start) * lineup.dealer.users, None
+            if lineup.deployed.model:
+                step = Crowd(lineup=innocent, start=start, stop=stop)
+                crowd = planner.add(step, f"{detector.title} on innocent users", Needs(seconds=users * per_user))
+                users = stop - start
+            trials = Round(lineup=lineup, crowd=crowd, start=start, stop=stop)
+            rounds.append(planner.add(trials, f"{title}, trials {start + 1}-{stop}", Needs(seconds=users * per_user)))
+        cost = None
+        if self.cost:
+            cost = planner.add(Cost(lineup=innocent), f"cost of {detector.title}", Needs(resident=True))
+        thresholds = tuple(dict.fromkeys(self.thresholds))
+        summary = Summarise(lineup=lineup, rounds=tuple(rounds), decoded=pool.shards, thresholds=thresholds, cost=cost)
+        return planner.add(summary, f"summarise {title}"), tuple(rounds)
+
+    def _ranking(self, school: School, suspects: Suspects) -> Cell:
+        planner, domain, known = school.planner, self.train.embedder.domain, {d.title: d for d in self.detectors}
+        title = suspects.detector or self.detectors[0].title
+        if title not in known:
+            raise SettingError("suspects.detector", f"no detector is called '{title}'. {suggest(title, known)}")
+        if objection := known[title].objection(None):
+            raise SettingError("suspects.detector", objection)
+        with blame("suspects.folder"):
+            album = suspects.album(planner)
+            decode = Decode(files=suspects.folder, rows=(), domain=domain, as_found=True)
+            pool = Pool.of(planner, "suspects' images", album, range(len(album.names)), decode)
+        deployed, encoder = school.detector(known[title])
+        vectors = school.encode(encoder, pool.features(school.extractor, pool.covers))
+        step = Rank(
+            deployed=deployed, decoded=pool.shards, vectors=vectors, domain=domain, named=suspects.named, seed=self.seed
+        )
+        ref = planner.add(step, f"rank users with {title}")
+        params = self._params(known[title])
+        return Cell(coordinates={"detector": title}, knowledge="oblivious", params=params, summary=ref, samples=(ref,))

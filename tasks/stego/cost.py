@@ -1,0 +1,37 @@
+"""What a detector costs, apart from its features and its per-image classifier."""
+
+import numpy as np
+from torch.utils.flop_counter import FlopCounterMode
+
+from quintain.core import metrics
+from quintain.core.steps import Context, Output, Step
+from quintain.core.summary import Metric, Summary
+from quintain.tasks.fitting import clock_for
+from quintain.tasks.stego.trials import Lineup
+
+_TIMED_TRIALS = 10
+
+
+class Cost(Step, name="stego.cost"):
+    """FLOPs are those of a network's matrix products, for one user."""
+
+    lineup: Lineup
+
+    def run(self, context: Context) -> Output:
+        deployed, dealer = self.lineup.deployed, self.lineup.dealer
+        vectors, covers = self.lineup.vectors(context)
+        counts = {}
+        if deployed.model:
+            counts["parameters"] = sum(each.numel() for each in context.load(deployed.model).network.parameters())
+            with FlopCounterMode(display=False) as counter:
+                deployed.profiles(context, vectors, dealer.deal(0, covers).bags[:1])
+            counts["flops_per_user"] = counter.get_total_flops()
+        clock, times = clock_for(context.device), []
+        for number in range(1 + _TIMED_TRIALS):
+            context.progress(number / (1 + _TIMED_TRIALS))
+            bags, start = dealer.deal(number, covers).bags, clock()
+            deployed.scores(deployed.profiles(context, vectors, bags), np.random.default_rng(0))
+            times.append(1000 * (clock() - start))
+        found = [Metric(metric=name, value=count, low=None, high=None, n=1) for name, count in counts.items()]
+        found.append(metrics.median("milliseconds_per_trial", times[1:], (0, max(times))))
+        return {"cost": Summary(metrics=tuple(found)).model_dump_json().encode()}

@@ -1,0 +1,1 @@
+"""Steganographer detectors."""

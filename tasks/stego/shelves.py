@@ -1,0 +1,85 @@
+"""Decoded images as steps store them, a shard at a time, and the step that decodes them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from quintain.core.files import Files
+from quintain.core.spec import Spec
+from quintain.core.steps import Context, Output, Ref, Step
+from quintain.tasks.stego.planes import Domain, Plane, is_jpeg, read_plane
+from quintain.tasks.stego.sources import images_under, open_album
+
+_IMAGES = pa.schema(
+    {
+        "row": pa.int64(),
+        "tile": pa.int64(),
+        "photo": pa.int64(),
+        "name": pa.string(),
+        "shape": pa.list_(pa.int64()),
+        "values": pa.large_binary(),
+        "table": pa.list_(pa.int32()),
+        "jpeg": pa.bool_(),
+    }
+)
+
+
+class Decode(Step, name="stego.decode"):
+    """Returns the usable `images`, and the names of those `left_out`."""
+
+    files: Files
+    rows: tuple[int, ...]
+    domain: Domain
+    image: str | None = None
+    photo: str | None = None
+    quality: int | None = None
+    tile: int | None = None
+    as_found: bool = False
+    """Read image files alone, and leave out any that would have to be compressed, which erases what it hides."""
+
+    def run(self, context: Context) -> Output:
+        path = context.fetch(self.files)
+        album = images_under(path) if self.as_found else open_album(path, self.image, self.photo)
+        kept, left_out = [], []
+        for done, (row, (encoded, name)) in enumerate(zip(self.rows, album.read(self.rows), strict=True)):
+            context.progress(done / len(self.rows))
+            if self.as_found and self.domain == "jpeg" and not is_jpeg(encoded):
+                left_out.append(name)
+                continue
+            whole = read_plane(encoded, name, self.domain, self.quality)
+            for tile, plane in enumerate(whole.tiles(self.tile) if self.tile else [whole]):
+                if not plane.usable():
+                    left_out.append(name)
+                    continue
+                place = {"row": row, "tile": tile, "photo": album.photos[row], "name": name, "jpeg": is_jpeg(encoded)}
+                table = None if plane.table is None else plane.table.ravel()
+                kept.append({**place, "shape": plane.values.shape, "values": plane.values.tobytes(), "table": table})
+        return {
+            "images": pa.Table.from_pylist(kept, _IMAGES),
+            "left_out": pa.table({"name": pa.array(left_out, pa.string())}),
+        }
+
+
+class Shelf(Spec):
+    """One shard of covers, or of their stego versions at one payload."""
+
+    covers: Ref
+    changes: Ref | None = None
+    payload: float = 0
+
+    def load(self, context: Context) -> list[Plane]:
+        planes = []
+        for row in context.table(self.covers, "images", ["shape", "values", "table"]).to_pylist():
+            table = np.reshape(row["table"], (8, 8)) if row["table"] else None
+            values = np.frombuffer(row["values"], np.uint8 if table is None else np.int16)
+            planes.append(Plane(values.reshape(row["shape"]), table))
+        if self.changes is None:
+            return planes
+        changes = context.table(self.changes, "changes", [str(self.payload)])[0].to_pylist()
+        return [plane.changed(np.frombuffer(each, np.int8)) for plane, each in zip(planes, changes, strict=True)]
+
+
+def describe(context: Context, shards: Sequence[Ref], columns: list[str], output: str = "images") -> pa.Table:
+    """Some columns of every `Decode` step's output."""
+    return pa.concat_tables(context.table(shard, output, columns) for shard in shards)

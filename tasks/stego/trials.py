@@ -1,0 +1,116 @@
+"""Trials: users are dealt covers, one of them hides something, and a detector ranks them all."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import safetensors.numpy
+
+from quintain.core import seeds
+from quintain.core.errors import QuintainError
+from quintain.core.spec import Spec
+from quintain.core.steps import Array, Context, Output, Ref, Step
+from quintain.tasks.stego.detector import Deployed
+from quintain.tasks.stego.extractor import read_features
+
+
+class Trial(NamedTuple):
+    bags: Array
+    """(users, images) cover numbers."""
+    guilty: int
+    slots: Array
+    """The order in which the guilty user's images are given a payload."""
+    ties: Array
+    """Decides between users of equal score."""
+
+    def guilty_bag(self, covers: int, hidden: int) -> Array:
+        """Row numbers, where the stego versions follow the covers."""
+        return np.asarray(self.bags[self.guilty] + covers * (self.slots < hidden))
+
+
+class Dealer(Spec):
+    """It knows nothing of detector, embedder or payload, so all cells have the same trials."""
+
+    users: int
+    images: int
+    distinct: bool
+    seed: int
+
+    def deal(self, number: int, covers: int) -> Trial:
+        if covers < (needed := self.users * self.images if self.distinct else 2):
+            raise QuintainError(f"A trial needs {needed:,} covers, but only {covers:,} are usable.")
+        rng = seeds.stream(self.seed, "trial", number)
+        # Dealing each bag without replacement from a small pool would make innocent users too alike.
+        bags = rng.choice(covers, (self.users, self.images), replace=not self.distinct)
+        return Trial(bags, int(rng.integers(self.users)), rng.permutation(self.images), rng.permutation(self.users))
+
+
+class Lineup(Spec):
+    """All that one cell's trials share."""
+
+    deployed: Deployed
+    dealer: Dealer
+    covers: Ref
+    stegos: Ref | None = None
+    hidden: int = 0
+    """How many of the guilty user's images carry a payload."""
+
+    def vectors(self, context: Context) -> tuple[Array, int]:
+        """Those of the covers and then of their stego versions, and the number of covers."""
+        refs = [self.covers, self.stegos] if self.stegos else [self.covers]
+        vectors = read_features(context, refs)
+        return vectors, len(vectors) // len(refs)
+
+
+class Crowd(Step, name="stego.crowd"):
+    """Every user's profile while all are innocent. A cell then puts only its guilty users through the network."""
+
+    lineup: Lineup
+    start: int
+    stop: int
+
+    def run(self, context: Context) -> Output:
+        vectors, covers = self.lineup.vectors(context)
+        profiles = []
+        for number in range(self.start, self.stop):
+            context.progress((number - self.start) / (self.stop - self.start))
+            bags = self.lineup.dealer.deal(number, covers).bags
+            profiles.append(self.lineup.deployed.profiles(context, vectors, bags))
+        return {"profiles": safetensors.numpy.save({"profiles": np.stack(profiles)})}
+
+
+class Round(Step, name="stego.trials"):
+    """Returns a row of `samples` for each trial, and the scores of its `users` with the guilty one's first."""
+
+    lineup: Lineup
+    crowd: Ref | None
+    start: int
+    stop: int
+
+    def run(self, context: Context) -> Output:
+        deployed, dealer, numbers = self.lineup.deployed, self.lineup.dealer, range(self.start, self.stop)
+        vectors, covers = self.lineup.vectors(context)
+        trials = [dealer.deal(number, covers) for number in numbers]
+        bags = np.stack([trial.guilty_bag(covers, self.lineup.hidden) for trial in trials])
+        guilty = deployed.profiles(context, vectors, bags)
+        crowd = safetensors.numpy.load(context.data(self.crowd, "profiles"))["profiles"] if self.crowd else None
+        ranks, rows = [], []
+        for index, (number, trial) in enumerate(zip(numbers, trials, strict=True)):
+            context.progress(index / len(trials))
+            profiles = deployed.profiles(context, vectors, trial.bags) if crowd is None else crowd[index].copy()
+            if self.lineup.hidden:
+                profiles[trial.guilty] = guilty[index]
+            scores = deployed.scores(profiles, seeds.stream(dealer.seed, "detector", number))
+            ranks.append(1 + np.lexsort([trial.ties, -scores]).tolist().index(trial.guilty))
+            rows.append(np.roll(scores, -trial.guilty))
+        users = np.array(rows, np.float64)
+        samples = {
+            "sample": np.array(numbers),
+            "outcome": ["failure" if rank == 1 else "success" for rank in ranks],  # The steganographer's, as attacker.
+            "queries": np.zeros(len(ranks), np.int64),
+            "distance": pa.nulls(len(ranks), pa.float64()),
+            "rank": ranks,
+            "guilty_score": users[:, 0],
+            "best_innocent_score": users[:, 1:].max(1),
+        }
+        return {"samples": pa.table(samples), "users": users.tobytes()}
