@@ -93,7 +93,7 @@ class Stego(Campaign, family="stego"):
                 hidden = max(1, round(share * images))
                 lineup = lineup.replace(stegos=vectors(encoder, embedder.title, payload), hidden=hidden)
             title = f"{detector.title} against {embedder.title} at {payload:g}, share {share:g}"
-            summary, rounds = self._trials(pool, lineup, innocent, title)
+            summary, rounds = self._trials(covers, pool, lineup, innocent, title)
             place = {"detector": detector.title, "embedder": embedder.title, "payload": payload, "share": share}
             yield Cell(
                 coordinates=place | ({"images": images} if len(self.trials.images) > 1 else {}),
@@ -123,7 +123,9 @@ class Stego(Campaign, family="stego"):
         parts = {"detector": detector, "features": self.features, "train": self.train, "screen": self.screen}
         return {**{key: part.dump() for key, part in parts.items()}, "seed": self.seed}
 
-    def _trials(self, pool: Pool, lineup: Lineup, innocent: Lineup, title: str) -> tuple[Ref, tuple[Ref, ...]]:
+    def _trials(
+        self, training: Pool, pool: Pool, lineup: Lineup, innocent: Lineup, title: str
+    ) -> tuple[Ref, tuple[Ref, ...]]:
         planner, detector = pool.planner, lineup.deployed.detector
         per_user, rounds = detector.seconds * lineup.dealer.images, []
         for start in range(0, self.trials.count, _SHARD):
@@ -139,7 +141,14 @@ class Stego(Campaign, family="stego"):
         if self.cost:
             cost = planner.add(Cost(lineup=innocent), f"cost of {detector.title}", Needs(resident=True))
         thresholds = tuple(dict.fromkeys(self.thresholds))
-        summary = Summarise(lineup=lineup, rounds=tuple(rounds), decoded=pool.shards, thresholds=thresholds, cost=cost)
+        summary = Summarise(
+            lineup=lineup,
+            rounds=tuple(rounds),
+            decoded=pool.shards,
+            decoded_for_training=training.shards,
+            thresholds=thresholds,
+            cost=cost,
+        )
         return planner.add(summary, f"summarise {title}"), tuple(rounds)
 
     def _ranking(self, school: School, suspects: Suspects) -> Cell:

@@ -26,6 +26,7 @@ Update = Callable[[Tensor, Tensor], Tensor]
 """Takes (N, 1, H, W) levels from 0 to 255, and each image's payload number, which is 0 for a cover."""
 
 _LONGEST_SIDE = 512
+_SETTLING_BATCHES = 50
 _KV = ((-1, 2, -2, 2, -1), (2, -6, 8, -6, 2), (-2, 8, -12, 8, -2), (2, -6, 8, -6, 2), (-1, 2, -2, 2, -1))
 
 
@@ -142,12 +143,17 @@ class TrainCnn(Step, name="stego.train-extractor"):
             both = np.stack([versions[each][row].levels()[y : y + side, x : x + side] for each in (0, payload)])
             return np.rot90(both, np.random.randint(4), (1, 2))[:, :: np.random.choice([-1, 1])]
 
-        def update(rows: Tensor) -> Tensor:
+        def pairs(rows: Tensor) -> tuple[Tensor, Tensor]:
             payloads = torch.randint(1, len(versions), rows.shape)
             images = torch.from_numpy(np.concatenate(list(map(pair, rows.tolist(), payloads.tolist())), dtype="f4"))
-            return learn(images[:, None].to(device), torch.stack([0 * payloads, payloads], 1).flatten().to(device))
+            return images[:, None].to(device), torch.stack([0 * payloads, payloads], 1).flatten().to(device)
 
-        fitting.fit(context, parts, spec.epochs, self.seed, lambda _: fitting.shuffled(len(covers), spec.batch), update)
+        def batches(_: int) -> Sequence[Tensor]:
+            return fitting.shuffled(len(covers), spec.batch)
+
+        fitting.fit(context, parts, spec.epochs, self.seed, batches, lambda rows: learn(*pairs(rows)))
+        with seeded(seeds.derive(self.seed, "statistics")):  # Running statistics lag the weights.
+            torch.optim.swa_utils.update_bn(map(pairs, batches(0)[:_SETTLING_BATCHES]), body)
         return {"weights": fitting.saved_weights(body)}
 
 

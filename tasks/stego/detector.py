@@ -36,8 +36,9 @@ class Detector(Entry):
     seconds: ClassVar[float] = 1e-7
     """Roughly, for one image in a trial."""
 
-    inputs: Inputs = "standardised"
-    """`standardised` features, or the per-image classifier's hidden layer (`screened`), `probability` or `logit`."""
+    inputs: Inputs = "whitened"
+    """Features that are `standardised`, or also `whitened`; or the per-image classifier's hidden layer (`screened`),
+    `probability` or `logit`."""
 
     def train(self, planner: Planner, lesson: Lesson) -> Model:
         raise NotImplementedError

@@ -56,15 +56,20 @@ class PoolError:
         )
         return found.replace(value=value, low=low, high=high)
 
-    def flagged(self, name: str, flags: Array, guilty: bool = False) -> Metric:
-        """The share of innocent, or of guilty, users above a threshold."""
-        error = float(np.hypot(self.of_level, self.of_gap * guilty))
-        return _widened(metrics.rate(name, int(flags.sum()), flags.size), special.ndtr(_GAPS), error)
+    def flagged(self, guilty: Array, innocent: Array) -> tuple[Metric, Metric]:
+        """The true- and false-positive rates, from whether each user was flagged."""
+        true, false = (metrics.rate("", int(flags.sum()), flags.size) for flags in (guilty, innocent))
+        curve = special.ndtr(_GAPS)
+        error = float(np.hypot(self.of_level, self._of(_gap_of(true, curve) - _gap_of(false, curve))))
+        return _widened(true, curve, error), _widened(false, curve, self.of_level)
 
     def _by_gap(self, metric: Metric, curve: Array) -> Metric:
-        # A detector that makes less of the evidence than its mean would is as much less moved by the pool.
-        reached = max(0.0, _gap_of(metric, curve))
-        return _widened(metric, curve, self.of_gap * (reached / self.gap if self.gap > reached else 1))
+        return _widened(metric, curve, self._of(_gap_of(metric, curve)))
+
+    def _of(self, reached: float) -> float:
+        """A detector that reaches a smaller gap than the mean evidence would is as much less moved by the pool."""
+        reached = max(0.0, reached)
+        return self.of_gap * (reached / self.gap if self.gap > reached else 1)
 
 
 def _gap_of(metric: Metric, curve: Array) -> float:

@@ -79,7 +79,7 @@ class Rank(Step, name="stego.rank"):
         for done, rows in enumerate(bags.values()):
             context.progress(done / len(bags))
             profiles.append(deployed.profiles(context, vectors, np.array([rows]))[0])
-            order = (-self._influence(context, vectors[rows], centre)).argsort(kind="stable")
+            order = (-self._attention(context, vectors[rows], centre)).argsort(kind="stable")
             noticed.append([names[rows[each]].partition("/")[2] for each in order[: self.named]])
         scores = deployed.scores(np.stack(profiles), rng).astype(float)
         probabilities = deployed.detector.probabilities(scores)
@@ -110,8 +110,8 @@ class Rank(Step, name="stego.rank"):
         summary = Summary(metrics=tuple(found), warnings=tuple(warnings))
         return {**summary.output(), "samples": pa.table(columns).sort_by("rank")}
 
-    def _influence(self, context: Context, bag: Array, centre: Array) -> Array:
-        """What attending to each image adds to the score or, without attention, how suspect it is alone."""
-        if (model := self.deployed.model) and (found := context.forward(model)(bag[None], view="influence")[0]).size:
+    def _attention(self, context: Context, bag: Array, centre: Array) -> Array:
+        """That on each image or, for a detector without any, how suspect the image is alone."""
+        if (model := self.deployed.model) and (found := context.forward(model)(bag[None], view="attention")[0]).size:
             return np.asarray(found)
         return self.deployed.evidence(context, bag, bag.mean(0) - centre)

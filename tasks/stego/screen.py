@@ -1,7 +1,6 @@
-"""From an image's features to what a detector reads: standardised, or passed through a per-image classifier."""
+"""From an image's features to what a detector reads: rescaled, or passed through a per-image classifier."""
 
 import itertools
-from collections.abc import Callable
 from typing import Literal
 
 import safetensors.numpy
@@ -12,42 +11,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.core import seeds
-from quintain.core.errors import QuintainError
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Context, Output, Ref, Step
 from quintain.tasks import fitting
-from quintain.tasks.stego.extractor import read_features
+from quintain.tasks.stego.scale import Scale
 from quintain.tasks.victims.classifier import seeded
 
-Inputs = Literal["standardised", "screened", "probability", "logit"]
+Inputs = Literal["standardised", "whitened", "screened", "probability", "logit"]
+UNSUPERVISED = ("standardised", "whitened")
 
-_FEWEST_COVERS = 8
-_MOST_WHITENED = 1024
-_RIDGE = 0.01
 _BATCH = 128
-
-
-class Standardise(Step, name="stego.standardise"):
-    """Each feature's mean and spread over the training covers."""
-
-    covers: tuple[Ref, ...]
-    roots: bool
-
-    def run(self, context: Context) -> Output:
-        x = torch.from_numpy(read_features(context, self.covers))
-        if len(x) < _FEWEST_COVERS:
-            raise QuintainError(f"Only {len(x)} training covers are usable. The others are flat or under 32 pixels.")
-        spread, mean = torch.std_mean(x.sqrt() if self.roots else x, dim=0)
-        # A feature that hardly varies among these covers must not explode on the next.
-        floor = spread[spread > 0].median().nan_to_num(1) / 10
-        scale = {"mean": mean, "spread": spread.clamp_min(floor), "roots": torch.tensor(self.roots)}
-        return {"scale": safetensors.torch.save(scale)}
-
-
-def standardised(context: Context, shards: tuple[Ref, ...], scale: Ref) -> Tensor:
-    found = safetensors.torch.load(context.data(scale, "scale"))
-    x = torch.from_numpy(read_features(context, shards)).reshape(-1, len(found["mean"]))
-    return (x.sqrt_() if found["roots"] else x).sub_(found["mean"]).div_(found["spread"])
 
 
 class Screen(Spec):
@@ -69,17 +42,6 @@ class Screen(Spec):
         return nn.Sequential(*hidden, nn.Linear(self.width, 1))
 
 
-def whitening(covers: Tensor) -> Callable[[Tensor], Tensor]:
-    """A symmetric map that evens out the covers' variance, in as many directions as their number can support."""
-    count, features = covers.shape
-    rank = min(features, count // 4, _MOST_WHITENED)
-    _, sizes, axes = torch.svd_lowrank(covers, rank, niter=1)
-    variance = sizes.square() / count
-    ridge = max(_RIDGE, float(variance[-1]) if rank < features else 0)
-    removed = 1 - (ridge / (variance + ridge)).sqrt()
-    return lambda x: (x - (x @ axes * removed) @ axes.T) / ridge**0.5
-
-
 class TrainScreen(Step, name="stego.train-screen"):
     screen: Screen
     scale: Ref
@@ -89,13 +51,11 @@ class TrainScreen(Step, name="stego.train-screen"):
     seed: int
 
     def run(self, context: Context) -> Output:
-        screen, device = self.screen, context.device
-        x = torch.stack([standardised(context, shards, self.scale) for shards in (self.covers, *self.stegos)])
+        screen, device, scale = self.screen, context.device, Scale.load(context, self.scale)
+        x = torch.stack([scale.whiten(scale.standardised(context, shards)) for shards in (self.covers, *self.stegos)])
         x = x.to(device)  # (1 + payloads, covers, features)
         with seeded(seeds.derive(self.seed, "screen")):
-            whiten, network = whitening(x[0]), screen.build(x.shape[2]).to(device)
-        for version in x:
-            version.copy_(whiten(version))
+            network = screen.build(x.shape[2]).to(device)
         weights = functional.normalize(torch.tensor(self.payloads, device=device) ** -screen.emphasis, p=1, dim=0)
         optimiser = torch.optim.AdamW(network.parameters(), screen.rate, weight_decay=0.1, fused=True)
         updates = screen.epochs * fitting.batch_count(x.shape[1], _BATCH)
@@ -109,8 +69,8 @@ class TrainScreen(Step, name="stego.train-screen"):
 
         parts: dict[str, fitting.Stateful] = {"network": network, "optimiser": optimiser, "schedule": schedule}
         fitting.fit(context, parts, screen.epochs, self.seed, lambda _: fitting.shuffled(x.shape[1], _BATCH), update)
-        first = network.get_parameter("0.weight")
-        first.data = whiten(first.data)  # The map is symmetric, so it folds into the first layer.
+        first = network.cpu().get_parameter("0.weight")
+        first.data = scale.whiten(first.data)  # The map is symmetric, so it folds into the first layer.
         return {"weights": fitting.saved_weights(network)}
 
 
@@ -128,8 +88,10 @@ class Encode(Step, name="stego.encode"):
     features: tuple[Ref, ...]
 
     def run(self, context: Context) -> Output:
-        encoder = self.encoder
-        x = standardised(context, self.features, encoder.scale)
+        encoder, scale = self.encoder, Scale.load(context, self.encoder.scale)
+        x = scale.standardised(context, self.features)
+        if encoder.inputs == "whitened":
+            x = scale.whiten(x)
         if encoder.screen and encoder.weights:
             network = encoder.screen.build(x.shape[1]).requires_grad_(False)
             network.load_state_dict(safetensors.torch.load(context.data(encoder.weights, "weights")))

@@ -22,6 +22,7 @@ class Summarise(Step, name="stego.summarise"):
     lineup: Lineup
     rounds: tuple[Ref, ...]
     decoded: tuple[Ref, ...]
+    decoded_for_training: tuple[Ref, ...]
     thresholds: tuple[float, ...]
     cost: Ref | None
 
@@ -52,7 +53,7 @@ class Summarise(Step, name="stego.summarise"):
                 f"All trials are dealt from {covers:,} covers of {len(set(photos.tolist())):,} photographs. "
                 "The intervals allow for that, and more trials cannot narrow them beyond it."
             )
-        if left_out := describe(context, self.decoded, ["name"], "left_out")[0].to_pylist():
+        if left_out := describe(context, self.decoded_for_training + self.decoded, ["name"], "left_out")[0].to_pylist():
             warnings.append(f"Flat or tiny covers were left out: {len(left_out)}, the first being {left_out[0]}.")
         scores = {"sample": samples["sample"], "top1_accuracy": (ranks == 1) * 1.0, "mean_rank": ranks * 1.0}
         summary = Summary(metrics=tuple(found), curves=tuple(curves), warnings=tuple(warnings))
@@ -83,7 +84,7 @@ class Summarise(Step, name="stego.summarise"):
 
 def at_threshold(error: PoolError, guilty: Array, innocent: Array, suffix: str) -> list[Metric]:
     """From whether each user was flagged. Precision's interval joins the worst ends of the two rates'."""
-    false, true = error.flagged(f"false_positive_rate_{suffix}", innocent), error.flagged("", guilty, guilty=True)
+    true, false = error.flagged(guilty, innocent)
     flagged = int(guilty.sum() + innocent.sum())
 
     def precision(true_rate: float | None, false_rate: float | None) -> float | None:
@@ -92,7 +93,8 @@ def at_threshold(error: PoolError, guilty: Array, innocent: Array, suffix: str) 
         return true_rate * guilty.size / (true_rate * guilty.size + false_rate * innocent.size)
 
     value, low, high = map(precision, (true.value, true.low, true.high), (false.value, false.high, false.low))
-    return [Metric(metric=f"precision_{suffix}", value=value, low=low, high=high, n=flagged), false]
+    found = Metric(metric=f"precision_{suffix}", value=value, low=low, high=high, n=flagged)
+    return [found, false.replace(metric=f"false_positive_rate_{suffix}")]
 
 
 def _curves(guilty: Array, innocent: Array) -> Iterator[Curve]:

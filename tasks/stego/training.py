@@ -11,7 +11,8 @@ from quintain.tasks.stego.covers import Pool
 from quintain.tasks.stego.detector import Deployed, Detector, Lesson
 from quintain.tasks.stego.embedder import Embedder
 from quintain.tasks.stego.extractor import Extractor, Pairs
-from quintain.tasks.stego.screen import Encode, Encoder, Screen, Standardise, TrainScreen
+from quintain.tasks.stego.scale import FitScale
+from quintain.tasks.stego.screen import UNSUPERVISED, Encode, Encoder, Screen, TrainScreen
 
 NumberOrMore = BeforeValidator(lambda value: [value] if isinstance(value, int | float | str) else value)
 
@@ -40,7 +41,7 @@ class School:
         pairs = Pairs(pool.covers, tuple(self.stegos[each] for each in self.payloads), pool.pixels * len(pool.shards))
         self.extractor = extractor.trained(self.planner, pairs, seed)
         self.covers = pool.features(self.extractor, pool.covers)
-        self.scale = self.planner.add(Standardise(covers=self.covers, roots=extractor.frequencies), "standardise")
+        self.scale = self.planner.add(FitScale(covers=self.covers, roots=extractor.frequencies), "scale features")
         self._known: dict[tuple[str, tuple[float, ...]], tuple[Deployed, Encoder]] = {}
 
     def detector(self, detector: Detector, payload: float = 0) -> tuple[Deployed, Encoder]:
@@ -55,10 +56,10 @@ class School:
 
     def _teach(self, detector: Detector, payloads: tuple[float, ...]) -> tuple[Deployed, Encoder]:
         encoder = Encoder(inputs=detector.inputs, scale=self.scale)
-        if detector.inputs == "standardised" and not detector.learns:
+        if detector.inputs in UNSUPERVISED and not detector.learns:
             return Deployed(detector=detector), encoder
         stegos = tuple(self.pool.features(self.extractor, self.stegos[payload]) for payload in payloads)
-        if detector.inputs != "standardised":
+        if detector.inputs not in UNSUPERVISED:
             step = TrainScreen(
                 screen=self.screen,
                 scale=self.scale,

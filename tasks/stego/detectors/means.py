@@ -40,7 +40,7 @@ class MmdCluster(Detector, name="mmd-cluster"):
     """Clusters users by linear MMD into two groups, and accuses a random member of the smaller.
 
     Ker and Pevný, "A New Paradigm for Steganalysis via Clustering", 2011. To rank everyone else, the larger group
-    is split again in the same way.
+    is split again in the same way. Features are whitened by default; that paper only standardises them.
     """
 
     compares = True

@@ -88,6 +88,4 @@ class _Network(nn.Module):
             views.setdefault("adjacency", adjacency)
         attention = self.attend(z)[..., 0].softmax(1)
         bag = (attention[:, None] @ z)[:, 0]
-        score = self.verdict(bag)
-        influence = attention * (self.verdict(z)[..., 0] - score)  # How far attending to an image raises the score.
-        return {**views, "attention": attention, "influence": influence, "bag": bag, "score": score}
+        return {**views, "attention": attention, "bag": bag, "score": self.verdict(bag)}

@@ -52,8 +52,9 @@ class Ssgan(Cnn, name="ssgan"):
     """The GNCNN steganalyser of a GAN that learns to make safe covers: 128 features.
 
     Shi, Dong, Wang, Qian and Zhang, "SSGAN: Secure Steganography Based on Generative Adversarial Networks", 2017.
-    It sees only generated covers and LSB matching in them. The sizes of the layers, batch normalisation, equal
-    weights on the two losses and one simultaneous update of all three networks are this implementation's choices.
+    It learns only from generated covers and LSB matching in them. The layers' sizes, equal weights on the two
+    losses, one simultaneous update of all three networks, and batch normalisation whose statistics are finally taken
+    from real images are this implementation's choices.
     """
 
     width = 128

@@ -1,0 +1,17 @@
+# Table 4: images per user, at the paper's scale.
+# docs/milgcn-paper.md says how to give it data.
+name: milgcn-table4-full
+family: stego
+data:
+  covers: ../data/bossbase
+  tile: 256
+  split: [0.5, 0, 0.5]
+features: {name: mdnnsd, epochs: 100}
+train: {embedder: s-uniward, payloads: [0.05, 0.1, 0.2, 0.3, 0.4, 0.5]}
+detectors:
+  - name: milgcn
+    margin: 1  # The paper's contrastive loss has no floor, and can diverge.
+    <<: &paper {inputs: standardised, optimiser: sgd, epochs: 80, batches: 600, bags: 50, images: 200, paired: false}
+  - {<<: *paper, name: sagcn}
+payloads: [0.05, 0.1, 0.2, 0.3, 0.4]
+trials: {images: [100, 200, 400, 600]}

@@ -1,0 +1,16 @@
+# Section 3.2.1: JPEG, by share, at the paper's scale.
+# docs/milgcn-paper.md says how to give it data.
+name: milgcn-table7-shares-full
+family: stego
+data:
+  covers: ../data/bossbase
+  tile: 256
+  split: [0.5, 0, 0.5]
+features: {name: mdnnsd, epochs: 100}
+train: {embedder: j-uniward, payloads: [0.05, 0.1, 0.2, 0.3, 0.4]}
+detectors:
+  - name: milgcn
+    margin: 1  # The paper's contrastive loss has no floor, and can diverge.
+    <<: {inputs: standardised, optimiser: sgd, epochs: 80, batches: 600, bags: 50, images: 200, paired: false}
+payloads: [0.2]
+shares: [0.1, 0.3, 0.5, 0.7, 0.9, 1]

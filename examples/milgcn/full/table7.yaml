@@ -1,0 +1,22 @@
+# Table 7: JPEG, and the embedder is known, at the paper's scale.
+# docs/milgcn-paper.md says how to give it data.
+name: milgcn-table7-full
+family: stego
+data:
+  covers: ../data/bossbase
+  tile: 256
+  split: [0.5, 0, 0.5]
+features: {name: mdnnsd, epochs: 100}
+train: {embedder: j-uniward, payloads: [0.05, 0.1, 0.2, 0.3, 0.4]}
+detectors:
+  - name: milgcn
+    margin: 1  # The paper's contrastive loss has no floor, and can diverge.
+    <<: &paper {inputs: standardised, optimiser: sgd, epochs: 80, batches: 600, bags: 50, images: 200, paired: false}
+  - {<<: *paper, name: sagcn}
+  - {<<: *paper, name: gcn}
+  - {<<: *paper, name: gat}
+  - {<<: *paper, name: graphsage}
+  - {<<: *paper, name: agnn}
+  - {<<: *paper, name: diffpool}
+  - mean-score
+payloads: [0.05, 0.1, 0.2, 0.3, 0.4]
