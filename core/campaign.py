@@ -21,6 +21,8 @@ Part = Literal["all", "validation", "test"]
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 """Lets a list of one entry be written without its brackets."""
 
+Tag = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
+
 
 class Execution(Spec):
     """How a campaign's steps are placed. None of it changes a cache key."""
@@ -71,6 +73,8 @@ class Campaign(Spec):
     name: str = Field(min_length=1, max_length=200)
     """What to call it in lists and in MLflow; by default the file's name."""
     family: str
+    tags: Annotated[tuple[Tag, ...], BeforeValidator(lambda tags: [tags] if isinstance(tags, str | int) else tags)] = ()
+    """Words to find it by in the history."""
     seed: int = Field(0, ge=0, lt=2**63)
     """The root of every random stream."""
     priority: int = Field(0, ge=-1000, le=1000)

@@ -42,7 +42,7 @@ class Artifacts:
     def put_file(self, file: IO[bytes], suffix: str = "") -> str:
         file.seek(0)
         name: str = hashlib.file_digest(file, "sha256").hexdigest() + suffix  # type: ignore[call-overload]
-        if not self._exists(self._path(name)):
+        if not self._renew(name):
             file.seek(0)
             with self._writing(self._path(name)) as target:
                 shutil.copyfileobj(file, target, 2**20)
@@ -57,6 +57,22 @@ class Artifacts:
 
         with self._reading(name) as file:
             return pq.ParquetFile(file).read(columns, use_threads=False)
+
+    def has(self, name: str) -> bool:
+        return bool(self._fs.get_file_info(self._path(name)).is_file)
+
+    def columns(self, name: str) -> "pa.Schema":
+        import pyarrow.parquet as pq
+
+        with self._reading(name) as file:
+            return pq.read_schema(file)
+
+    def dataset(self, names: list[str], columns: "pa.Schema", constants: list[Any]) -> Any:
+        """Many tables as one, read on demand. For each, an expression gives the columns that it does not store."""
+        from pyarrow import dataset
+
+        paths = list(map(self._path, names))
+        return dataset.FileSystemDataset.from_paths(paths, columns, dataset.ParquetFileFormat(), self._fs, constants)
 
     def place(self, name: str, target: Path) -> None:
         """Make an artifact readable at a local path."""
@@ -79,14 +95,58 @@ class Artifacts:
             return None
 
     def drop_checkpoint(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            self._fs.delete_file(f"{self._root}/checkpoints/{key}")
+        self._delete(f"{self._root}/checkpoints/{key}")
+
+    def files(self, folder: str) -> list[fs.FileInfo]:
+        """All that is under `objects`, `checkpoints` or `databases`."""
+        found = self._fs.get_file_info(fs.FileSelector(f"{self._root}/{folder}", allow_not_found=True, recursive=True))
+        return [file for file in found if file.is_file]
+
+    def last_wanted(self, file: fs.FileInfo) -> float:
+        """When a file was last stored, or found to be there already, in seconds since 1970."""
+        return float(
+            max(each.mtime_ns or 0 for each in self._fs.get_file_info([file.path, self._mark(file.base_name)])) / 1e9
+        )
+
+    def remove(self, file: fs.FileInfo) -> None:
+        self._delete(file.path)
+        self._delete(self._mark(file.base_name))
+
+    def enrol(self, key: str, database: str) -> None:
+        """Record that a database refers to files here, so that no other takes them for unused."""
+        if not self._fs.get_file_info(path := f"{self._root}/databases/{key}").is_file:
+            with self._writing(path) as file:
+                file.write(database.encode())
+
+    def enrolled(self) -> Iterator[tuple[fs.FileInfo, str]]:
+        for file in self.files("databases"):
+            if not file.extension:
+                with self._fs.open_input_file(file.path) as content:
+                    yield file, content.read().decode()
 
     def _path(self, name: str) -> str:
         return f"{self._root}/objects/{name[:2]}/{name}"
 
-    def _exists(self, path: str) -> bool:
-        return bool(self._fs.get_file_info(path).is_file)
+    def _mark(self, name: str) -> str:
+        return f"{self._root}/renewals/{name}"
+
+    def _renew(self, name: str) -> bool:
+        """Whether an artifact is there. If so it counts as new again, so that a collection under way spares it."""
+        file = self._fs.get_file_info(self._path(name))
+        if not file.is_file:
+            return False
+        if self._local:
+            with contextlib.suppress(PermissionError):
+                os.utime(file.path)
+                return True
+            Path(self._mark(name)).parent.mkdir(exist_ok=True)
+        # An object's time cannot be set, nor that of another user's file.
+        self._fs.open_output_stream(self._mark(name)).close()
+        return True
+
+    def _delete(self, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._fs.delete_file(path)
 
     def _reading(self, name: str) -> "pa.NativeFile":
         try:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyarrow as pa
 import sqlalchemy as sa
 
-from quintain.core.work import Json
+from quintain.core.work import Json, Outputs
 from quintain.db.artifacts import Artifacts
 from quintain.db.campaigns import rows
 from quintain.db.database import Database
@@ -31,6 +31,13 @@ def metric_rows(database: Database, campaign: str) -> list[Json]:
         for cell in cells_of(database, campaign)
         for metric in cell["metrics"]
     ]
+
+
+def summary_outputs(database: Database, campaign: str) -> dict[int, Outputs]:
+    """The artifacts of each finished cell's summary, such as `scores` and `pictures`."""
+    own = (steps.c.campaign_id == cells.c.campaign_id) & (steps.c.key == cells.c.summary_key)
+    query = sa.select(cells.c.cell, steps.c.outputs).join(steps, own).where(cells.c.campaign_id == campaign)
+    return {row["cell"]: row["outputs"] for row in rows(database, query.where(cells.c.state == "done"))}
 
 
 def shard_tables(database: Database, artifacts: Artifacts, campaign: str, output: str) -> Iterator[pa.Table]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from quintain.core.errors import QuintainError, redact, require
-from quintain.jobs import display
+from quintain.jobs import cli_history, display
 
 if TYPE_CHECKING:
     from quintain.jobs.client import Client
@@ -27,6 +27,7 @@ db = typer.Typer(help="Look after the database.", no_args_is_help=True)
 mlflow = typer.Typer(help="The MLflow mirror.", no_args_is_help=True)
 for _name, _group in (("cluster", cluster), ("db", db), ("mlflow", mlflow)):
     app.add_typer(_group, name=_name)
+app.add_typer(cli_history.app)
 
 File = Annotated[Path, typer.Argument(help="A campaign file.")]
 Id = Annotated[str, typer.Argument(help="A campaign's id, the start of one, or a name.")]

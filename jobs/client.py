@@ -16,6 +16,7 @@ from quintain.db.schema import ACTIVE
 from quintain.jobs.deployment import Deployment
 from quintain.jobs.document import Document, Source
 from quintain.jobs.executors import Executor, InlineExecutor, RayExecutor
+from quintain.jobs.history import History
 from quintain.jobs.settings import Settings
 from quintain.jobs.shipping import ship
 
@@ -27,7 +28,7 @@ Watcher = Callable[[Json], None] | None
 _UNSUPERVISED_SECONDS = 60.0
 
 
-class Client:
+class Client(History):
     """A workspace and its cluster. Keywords override the environment: `Client(home=..., executor="inline")`."""
 
     def __init__(self, **settings: Any) -> None:
@@ -149,6 +150,7 @@ class Client:
         executor.prepare()
         if refusal := executor.refusal(plan["resolved"][0]["execution"]):
             raise QuintainError(f"execution: {refusal}")
+        self._enrol()
         campaign = campaigns.new_id()
         campaigns.enqueue(self.database, campaign, plan, executor.queue(campaign))
         return Handle(self, campaign)

@@ -1,0 +1,45 @@
+"""How a figure reads, alike in tables and on pages."""
+
+import itertools
+import json
+from typing import Any
+
+from quintain.core.work import Json
+
+
+def is_share(metric: str) -> bool:
+    return metric.endswith(("_rate", "_accuracy"))
+
+
+def number(metric: str, value: float | None, signed: bool = False, unit: bool = True) -> str:
+    """Shares read as percentages, and a change in one as points."""
+    if value is None:
+        return "-"
+    sign = "+" if signed else ""
+    if is_share(metric):
+        return f"{100 * value:{sign}.1f}" + (" pt" if signed else "%") * unit
+    return format(value, sign + (".0f" if abs(value) >= 1000 else ".3f" if 0.001 <= abs(value) < 1 else ".4g"))
+
+
+def interval(row: Json, signed: bool = False) -> str:
+    if row["low"] is None or row["high"] is None:
+        return ""
+    return "[{}, {}]".format(*(number(row["metric"], row[end], signed, unit=False) for end in ("low", "high")))
+
+
+def figure(row: Json, signed: bool = False) -> str:
+    return f"{number(row['metric'], row['value'], signed)} {interval(row, signed)}".strip()
+
+
+def text(value: Any) -> str:
+    """A coordinate or a setting. A radius reads as it is usually written, in 255ths."""
+    if isinstance(value, float):
+        steps = value * 255
+        in_255ths = 0 < value < 1 and abs(steps - round(steps)) < 1e-9 and round(value, 4) != value
+        return f"{round(steps)}/255" if in_255ths else f"{value:.6g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def place_of(row: Json) -> Json:
+    """The coordinates of a row of a comparison, which come before its metric."""
+    return dict(itertools.takewhile(lambda item: item[0] != "metric", row.items()))

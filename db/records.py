@@ -1,0 +1,206 @@
+"""Campaigns and cells as history reads them: many at once, each cell with the settings it ran under."""
+
+import functools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+
+from quintain.core.errors import QuintainError
+from quintain.core.work import Json
+from quintain.db import figures
+from quintain.db.campaigns import find, rows
+from quintain.db.database import Database
+from quintain.db.schema import campaigns, cells, metrics
+
+ATTACKERS = ("attack", "embedder")
+DEFENDERS = ("victim", "defense", "detector")
+"""The coordinates that name each side. Any other, such as a payload or a swept key, is a condition."""
+WORST_CASE = "worst-case"
+NOTHING = "none"
+
+_GROUND = ("task", "data", "threat", "trials")
+_THREAT = {"norm": "{}", "eps": "{}", "edit_rate": "edits≤{}", "budget": "{}q", "target": "target={}"}
+
+Where = sa.ColumnElement[bool]
+
+
+@dataclass(eq=False)
+class Record:
+    """One cell."""
+
+    head: Json
+    """Its campaign, as `heads` gives it."""
+    cell: int
+    coordinates: Json
+    knowledge: str
+    state: str
+    _params: str
+    _warnings: str | None
+    metrics: dict[str, Json] = field(default_factory=dict)
+
+    @functools.cached_property
+    def params(self) -> Json:
+        return json.loads(self._params)  # type: ignore[no-any-return]
+
+    @property
+    def warnings(self) -> list[str]:
+        return json.loads(self._warnings or "[]")  # type: ignore[no-any-return]
+
+    @property
+    def attacker(self) -> str:
+        return " + ".join(str(self.coordinates[key]) for key in ATTACKERS if key in self.coordinates)
+
+    @property
+    def defender(self) -> Json:
+        return {key: self.coordinates[key] for key in DEFENDERS if key in self.coordinates}
+
+    @property
+    def conditions(self) -> Json:
+        return {key: value for key, value in self.coordinates.items() if key not in ATTACKERS + DEFENDERS}
+
+    @property
+    def score(self) -> Json | None:
+        """The campaign's headline metric, if this cell measured it."""
+        found = self.metrics.get(self.head["headline"])
+        return found if found and found["value"] is not None else None
+
+    @property
+    def threat(self) -> str:
+        """In a few words, without the settings that are rarely changed."""
+        threat = self.params.get("threat") or {}
+        return " ".join(
+            form.format(figures.text(threat[key])) for key, form in _THREAT.items() if threat.get(key) is not None
+        )
+
+    def setting(self, key: str) -> list[Any]:
+        """What a dotted key holds: as a coordinate, in the cell's settings, or else in the campaign's.
+
+        A method goes by its label and by its name. A key's first part may be left out, as in `eps`.
+        """
+        if key == "knowledge":
+            return [self.knowledge]
+        if key in self.coordinates:
+            return [self.coordinates[key], *_at(self.params, [key, "name"])]
+        path, settings = key.split("."), self.head["settings"]
+        for layer in (self.params, settings, self.params.get("threat"), *self.params.values(), settings.get("data")):
+            if found := list(_at(layer, path)):
+                return found
+        return []
+
+    def ground(self) -> Json:
+        """The settings that make its figures mean what they do: the data and the threat, by dotted key."""
+        if "ground" not in self.head:
+            self.head["ground"] = flatten({key: self.head["settings"].get(key) for key in _GROUND})
+        found = dict(self.head["ground"])
+        own = {key: value for key, value in self.coordinates.items() if key.partition(".")[0] in _GROUND}
+        if "threat" in self.params:
+            own["threat"] = self.params["threat"]
+        for key in own:
+            found = {other: value for other, value in found.items() if not f"{other}.".startswith(f"{key}.")}
+        return found | flatten(own)
+
+
+def heads(database: Database, *where: Where) -> list[Json]:
+    """Campaigns, newest first. `settings` holds every setting, at the first point of any sweep."""
+    c = campaigns.c
+    columns = c["id", "name", "family", "state", "headline", "search_id", "submitted_at", "finished_at", "mlflow_run"]
+    query = sa.select(*columns, c.resolved[0].label("settings")).where(*where)
+    found = rows(database, query.order_by(c.submitted_at.desc(), c.id))
+    for head in found:
+        head["settings"] = head["settings"] or {}
+        head["tags"] = head["settings"].get("tags", [])
+    return found
+
+
+def records(database: Database, *where: Where, metric: Where | None = None) -> list[Record]:
+    """The cells of some campaigns, newest campaign first, with all their metrics or those that `metric` picks."""
+    owners = {head["id"]: head for head in heads(database, *where)}
+    found: dict[str, dict[int, Record]] = {campaign: {} for campaign in owners}
+    # As text, since most questions never look inside them.
+    unread = (sa.cast(cells.c[name], sa.Text) for name in ("params", "warnings"))
+    table = sa.select(*cells.c["campaign_id", "cell", "coordinates", "knowledge", "state"], *unread).join(campaigns)
+    figures = sa.select(*metrics.c["campaign_id", "cell", "metric", "value", "low", "high", "n"])
+    figures = figures.join(campaigns, campaigns.c.id == metrics.c.campaign_id).order_by(metrics.c.position)
+    with database.read() as connection:
+        for campaign, cell, *rest in connection.execute(table.where(*where).order_by(cells.c.cell)).all():
+            if campaign in owners:  # One may have been submitted since the first read.
+                found[campaign][cell] = Record(owners[campaign], cell, *rest)
+        chosen = figures.where(*where, sa.true() if metric is None else metric)
+        for campaign, cell, name, value, low, high, n in connection.execute(chosen).all():
+            if campaign in owners and (record := found[campaign].get(cell)):
+                record.metrics[name] = {"metric": name, "value": value, "low": low, "high": high, "n": n}
+    return [record for table in found.values() for record in table.values()]
+
+
+def resolve(database: Database, name: str) -> str:
+    """A campaign's id. Beyond what `find` takes, `X~N` is the Nth finished campaign of X's name before X."""
+    earlier = re.fullmatch(r"(.+)~(\d{1,9})", name, re.DOTALL)
+    if not earlier or heads(database, campaigns.c.name == name):
+        return find(database, name)
+    [latest] = heads(database, campaigns.c.id == find(database, earlier[1]))
+    line = [latest["id"], *before(database, latest)]
+    if int(earlier[2]) >= len(line):
+        raise QuintainError(f"{len(line) - 1} finished campaigns called '{latest['name']}' came before {latest['id']}.")
+    return str(line[int(earlier[2])])
+
+
+def before(database: Database, head: Json) -> list[str]:
+    """The finished campaigns of the same name that came earlier, newest first."""
+    c = campaigns.c
+    query = sa.select(c.id).where(c.name == head["name"], c.state == "done", c.submitted_at < head["submitted_at"])
+    query = query.where(c.search_id.is_(None), c.family == head["family"])
+    return [row["id"] for row in rows(database, query.order_by(c.submitted_at.desc()))]
+
+
+class Stored(str):
+    """A user's files. It reads as the folder they came from, and is equal to files with the same contents."""
+
+    digest: str
+
+    @classmethod
+    def of(cls, files: Json) -> "Stored":
+        stored = cls(f"{files['origin'].rpartition('/')[2]}@{files['manifest'][:8]}")
+        stored.digest = files["manifest"]
+        return stored
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stored) and self.digest == other.digest
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+def flatten(value: Any, path: str = "") -> Json:
+    """Settings by dotted key, as hashable values. Those that are not set are left out."""
+    if isinstance(value, dict) and value.keys() == {"manifest", "origin"}:
+        return {path: Stored.of(value)}
+    if isinstance(value, list):
+        if not any(isinstance(item, dict | list) for item in value):
+            return {path: tuple(value)} if value else {}
+        value = value[0] if len(value) == 1 else dict(enumerate(value))
+        return flatten(value, path)
+    if not isinstance(value, dict):
+        return {} if value is None else {path: value}
+    found: Json = {}
+    for key, item in value.items():
+        found |= flatten(item, f"{path}.{key}" if path else str(key))
+    return found
+
+
+def _at(node: Any, path: list[str]) -> Iterator[Any]:
+    """In a list, a step of the path is an entry's name or position, or else a key of every entry."""
+    if isinstance(node, list):
+        for index, item in enumerate(node):
+            named = path and path[0] in (str(index), isinstance(item, dict) and item.get("name"))
+            yield from _at(item, path[1:] if named else path)
+    elif not path:
+        yield node
+    elif isinstance(node, dict) and path[0] in node:
+        yield from _at(node[path[0]], path[1:])

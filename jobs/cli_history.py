@@ -1,0 +1,263 @@
+"""The commands that look at past campaigns. Heavy modules are imported inside those that need them."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from quintain.core.errors import QuintainError, suggest
+from quintain.core.work import Json
+from quintain.jobs import display
+
+if TYPE_CHECKING:
+    from quintain.jobs.client import Client
+
+app = typer.Typer()
+
+Id = Annotated[str, typer.Argument(help="An id, the start of one, a name, or NAME~1 for that name's run before.")]
+Pattern = Annotated[str | None, typer.Option(help="A label or a name; * stands for anything.")]
+Date = Annotated[str | None, typer.Option(metavar="DATE", help="Such as 2027-01-31, or an age: 12h, 7d, 2w.")]
+Conditions = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only cells with this setting.")]
+
+_FORMATS = {".json": "json", ".csv": "csv", ".parquet": "parquet", ".md": "markdown", ".tex": "latex"}
+_SCREEN = 50
+
+
+def _client() -> "Client":
+    from quintain.jobs.client import Client
+
+    return Client()
+
+
+@dataclass
+class Output:
+    """Where a table goes. Each field is a parameter of the commands that write one."""
+
+    file: Annotated[Path | None, typer.Argument(help="Where to write; its ending gives the format.")] = None
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The same as FILE.")] = None
+    json: Annotated[bool, typer.Option("--json", help="Write JSON.")] = False
+    csv: Annotated[bool, typer.Option("--csv", help="Write CSV.")] = False
+    parquet: Annotated[bool, typer.Option("--parquet", help="Write Parquet.")] = False
+    markdown: Annotated[bool, typer.Option("--markdown", help="Write the table as Markdown.")] = False
+    latex: Annotated[bool, typer.Option("--latex", help="Write the table as LaTeX.")] = False
+
+    def __post_init__(self) -> None:
+        self.path = self.file or self.output
+        chosen = [name for name in _FORMATS.values() if getattr(self, name)]
+        if len(chosen) > 1 or (self.file and self.output) or (self.parquet and not self.path and sys.stdout.isatty()):
+            raise QuintainError("Give one format and at most one file. Parquet needs a file.")
+        self.format = chosen[0] if chosen else _FORMATS.get(self.path.suffix.lower()) if self.path else None
+        self.for_programs = self.format in ("json", "csv", "parquet")
+
+    def check(self) -> None:
+        if self.path and not self.format:
+            raise QuintainError(f"The format of {self.path} is unclear. End it in one of {', '.join(_FORMATS)}.")
+
+    def write(self, rows: Any, columns: Sequence[str] = (), most: int | None = None) -> None:
+        """Rows or an Arrow table. On the screen, only the first `most`."""
+        from quintain.jobs import export
+
+        if self.format in ("csv", "parquet"):
+            table = export.table_of(rows, columns) if isinstance(rows, list) else rows
+            return getattr(export, f"write_{self.format}")(table, self.path)  # type: ignore[no-any-return]
+        shown = rows if self.format else rows[:most]
+        shown = shown if isinstance(shown, list) else shown.to_pylist()
+        if self.format:
+            return self.text(getattr(export, f"as_{self.format}")(shown))
+        if shown:
+            display.table(shown, export.columns_of(shown))
+        if len(shown) < len(rows):
+            display.say(f"The first {len(shown)} of {len(rows):,} rows. Write them all with --csv or --json.", "dim")
+        return None
+
+    def text(self, text: str) -> None:
+        if self.path:
+            self.path.write_text(text, encoding="utf-8")
+        else:
+            sys.stdout.write(text)
+
+
+def _writes_a_table(command: Callable[..., None]) -> Callable[..., None]:
+    """Puts the fields of `Output` in place of a command's first parameter."""
+    own, shared = list(inspect.signature(command).parameters.values())[1:], inspect.signature(Output).parameters
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(Output(**{name: given.pop(name) for name in shared}), **given)
+
+    parameters = [*own, *shared.values()]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+@app.command()
+@_writes_a_table
+def history(
+    out: Output,
+    family: str | None = None,
+    name: Annotated[str | None, typer.Option(help="A campaign's name; * stands for anything.")] = None,
+    victim: Pattern = None,
+    attack: Pattern = None,
+    defense: Pattern = None,
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="CONDITION", help="Any setting, as in 'threat.eps<=8/255'.")
+    ] = None,
+    tag: list[str] | None = None,
+    since: Date = None,
+    until: Date = None,
+    metric: Annotated[str | None, typer.Option(help="By default tables show the headline, and files all.")] = None,
+    strongest: Annotated[bool, typer.Option("--strongest", help="Single attacks, the strongest first.")] = False,
+    trials: Annotated[bool, typer.Option("--trials", help="Include the campaigns that searches ran.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="At most this many cells.")] = None,
+) -> None:
+    """Find results across campaigns, newest first."""
+    from quintain.db import history
+    from quintain.jobs import tables
+    from quintain.jobs.history import COLUMNS
+
+    out.check()
+    question = history.Question(
+        family, name, victim, attack, defense, where or (), tag or (), since, until, metric, strongest, trials
+    )
+    found = history.ask(_client().database, question, every_metric=out.for_programs)
+    shown = found[: limit or (None if out.format else _SCREEN)]
+    out.write(history.metric_rows(shown, metric) if out.for_programs else tables.history(shown, metric), COLUMNS)
+    if not found:
+        display.say("No finished cell matches.")
+    elif not limit and len(shown) < len(found):
+        display.say(f"The first {len(shown)} of {len(found):,} cells. See --limit, or write them all to a file.", "dim")
+
+
+@app.command()
+@_writes_a_table
+def compare(
+    out: Output,
+    a: Id,
+    b: Annotated[str, typer.Argument(help="The campaign to judge against A.")],
+    in_a: Conditions = None,
+    in_b: Conditions = None,
+    metric: Annotated[str | None, typer.Option(help="By default tables show the headline, and files all.")] = None,
+    fail_on_regression: Annotated[
+        bool, typer.Option("--fail-on-regression", help="Exit with 1 if B's headline is clearly worse in any cell.")
+    ] = False,
+    tolerance: Annotated[float, typer.Option(min=0, help="A fall that is no regression, such as 0.02.")] = 0,
+) -> None:
+    """Set B against A, cell by cell and sample by sample."""
+    from quintain.db import comparison
+    from quintain.jobs import tables
+
+    out.check()
+    client = _client()
+    found = comparison.compare(client.database, client.artifacts, a, b, in_a or (), in_b or (), tolerance)
+    known, headline = dict.fromkeys(row["metric"] for row in found.rows), found.b["headline"]
+    if metric and metric not in known:
+        raise QuintainError(f"The two share no metric '{metric}'. {suggest(metric, known)}")
+    wanted = metric or (None if out.for_programs or headline not in known else headline)
+    rows = [row for row in found.rows if wanted in (None, row["metric"])]
+    for letter, head in (("A", found.a), ("B", found.b)):
+        display.say(f"{letter}: {head['id']} {head['name']}")
+    out.write(rows if out.for_programs else tables.comparison(rows))
+    for warning in found.warnings:
+        display.say(f"Warning: {warning}", "yellow")
+    display.say(found.sentence, "red" if found.regressions else "")
+    if fail_on_regression and (found.unjudged or headline not in known):
+        display.say("A regression cannot be ruled out, since some results are missing.", "red")
+        raise typer.Exit(1)
+    raise typer.Exit(fail_on_regression and bool(found.regressions))
+
+
+@app.command()
+@_writes_a_table
+def query(
+    out: Output,
+    sql: Annotated[str, typer.Argument(help="A SELECT over campaigns, cells, metrics, samples, trials or steps.")],
+) -> None:
+    """Ask in SQL, read-only. 'DESCRIBE metrics' lists a view's columns."""
+    out.check()
+    found = _client().query(sql)
+    out.write(found, most=4 * _SCREEN)
+    if not len(found):
+        display.say("No rows.")
+
+
+@app.command()
+@_writes_a_table
+def export(
+    out: Output,
+    campaign: Id,
+    as_written: Annotated[bool, typer.Option("--as-written", help="The file as it was submitted.")] = False,
+) -> None:
+    """Write a campaign's resolved file, to run it again; or, in a table's format, its results."""
+    from quintain.db import records, schema
+    from quintain.jobs import rerun, tables
+
+    client = _client()
+    if not out.format:
+        if out.path and out.path.suffix.lower() not in (".yaml", ".yml"):
+            raise QuintainError(f"The format of {out.path} is unclear. End it in .yaml, {', '.join(_FORMATS)}.")
+        return out.text(rerun.as_yaml(client.export(campaign, as_written)))
+    campaign = records.resolve(client.database, campaign)
+    if out.for_programs:
+        return out.write(client.results(campaign))
+    return out.write(tables.results(records.records(client.database, schema.campaigns.c.id == campaign)))
+
+
+@app.command()
+def delete(campaigns: Annotated[list[str], typer.Argument(help="Ids or names.")]) -> None:
+    """Delete campaigns that have ended. With a search go its trials."""
+    count = _client().delete(*campaigns)
+    display.say(f"Deleted {count} campaign{'s' * (count > 1)}. `quintain collect` frees the files that only they used.")
+
+
+@app.command()
+def collect(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    grace: Annotated[float, typer.Option(min=0, help="Spare unrecorded files newer than this many seconds.")] = 3600,
+    alone: Annotated[bool, typer.Option("--alone", help="No other database still uses this artifact store.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Write JSON alone to stdout.")] = False,
+) -> None:
+    """Remove the artifacts and cached steps that no campaign refers to."""
+    from rich.filesize import decimal
+
+    haul: Json = _client().collect(dry_run, grace, alone)
+    if as_json:
+        return display.as_json(haul)
+    print(f"{'Would remove' if dry_run else 'Removed'} {haul['removed']:,} files ({decimal(haul['bytes'])}).")
+    if haul["spared"]:
+        print(
+            f"{haul['spared']:,} more ({decimal(haul['spared_bytes'])}) are so new that a submission may want them. "
+            "If none is under way, --grace 0 removes them too."
+        )
+    return None
+
+
+@app.command()
+def report(campaign: Id, output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file.")]) -> None:
+    """Write a campaign's page as one self-contained HTML file."""
+    _client().report(campaign, output)
+    display.say(f"Wrote {output}.")
+
+
+@app.command()
+def dashboard(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8400,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    token: Annotated[
+        str | None, typer.Option(envvar="QUINTAIN_DASHBOARD_TOKEN", help="What visitors must give.")
+    ] = None,
+    allow_cancel: Annotated[bool, typer.Option("--allow-cancel", help="Let visitors cancel campaigns.")] = False,
+    mlflow_url: Annotated[str | None, typer.Option(help="Where visitors reach MLflow's UI.")] = None,
+) -> None:
+    """Serve the dashboard: read-only, and on loopback."""
+    from quintain.dashboards.pages import Site, mlflow_ui
+    from quintain.dashboards.server import serve
+
+    client = _client()
+    site = Site(client.database, client.artifacts, mlflow_ui(mlflow_url or client.settings.mlflow_uri), allow_cancel)
+    serve(site, host, port, token, display.say)

@@ -1,0 +1,107 @@
+"""The client's verbs for past campaigns. None of them needs Ray or torch."""
+
+import os
+import shutil
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import sqlalchemy as sa
+
+from quintain.core.errors import QuintainError, redact
+from quintain.core.work import Json
+from quintain.db import cleanup, history, records
+from quintain.db.artifacts import Artifacts
+from quintain.db.campaigns import rows
+from quintain.db.database import Database
+from quintain.db.schema import SEARCH, campaigns
+from quintain.jobs import export
+from quintain.jobs.settings import Settings
+
+COLUMNS = ("campaign", "name", "family", "tags", "submitted_at", "knowledge", "metric", "value", "low", "high", "n")
+
+
+class History:
+    settings: Settings
+    database: Database
+
+    @property
+    def artifacts(self) -> Artifacts:
+        raise NotImplementedError
+
+    def history(self, limit: int | None = None, **filters: Any) -> pa.Table:
+        """The metrics of past cells, newest first. `limit` counts cells.
+
+        The filters are `family`, `name`, `victim`, `attack`, `defense`, `where` (such as `"threat.eps<=8/255"`),
+        `tag`, `since`, `until`, `metric`, `strongest` and `trials`, as on the command line.
+        """
+        question = history.Question(**filters)
+        found = history.ask(self.database, question)[:limit]
+        return export.table_of(history.metric_rows(found, question.metric), COLUMNS)
+
+    def compare(
+        self, a: str, b: str, in_a: Sequence[str] = (), in_b: Sequence[str] = (), tolerance: float = 0
+    ) -> pa.Table:
+        """B − A for each metric of each cell that both have. It warns where the data or the threat differ."""
+        from quintain.db.comparison import compare
+
+        found = compare(self.database, self.artifacts, a, b, in_a, in_b, tolerance)
+        for warning in found.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return export.table_of(found.rows, ("metric", "a", "b", "value", "low", "high", "n", "paired", "verdict"))
+
+    def query(self, sql: str, parameters: Any = None) -> pa.Table:
+        """One SELECT over the stable views. `parameters` fills its `?` or `$name` marks."""
+        from quintain.db.views import query
+
+        return query(self.database, self.artifacts, sql, parameters)
+
+    def export(self, campaign: str, as_written: bool = False) -> Json:
+        """A campaign that `run` takes, with every setting and the stored inputs. Of a search, its winner's."""
+        from quintain.jobs.rerun import resolved_file
+
+        chosen = campaigns.c.id == records.resolve(self.database, campaign)
+        [row] = rows(self.database, sa.select(*campaigns.c["family", "document", "resolved", "findings"]).where(chosen))
+        if as_written:
+            return dict(row["document"])
+        if row["family"] != SEARCH:
+            return resolved_file(row["document"], row["resolved"])
+        if not (row["findings"] or {}).get("campaign"):
+            raise QuintainError(f"The search {campaign} has no winner.")
+        return dict(row["findings"]["campaign"])
+
+    def report(self, campaign: str, path: str | os.PathLike[str]) -> None:
+        """Write a campaign's page as one HTML file that needs nothing else."""
+        from quintain.dashboards.pages import Site
+        from quintain.dashboards.report import report
+
+        Path(path).write_text(report(Site(self.database, self.artifacts), campaign), encoding="utf-8")
+
+    def delete(self, *ids: str) -> int:
+        """Delete campaigns that have ended, and return how many went. `collect` then frees their files."""
+        return cleanup.delete(self.database, [records.resolve(self.database, each) for each in ids])
+
+    def collect(self, dry_run: bool = False, grace: float = cleanup.GRACE, alone: bool = False) -> Json:
+        """Remove the artifacts that no campaign refers to. `alone` vouches that no other database uses the store."""
+        for file, other in self.artifacts.enrolled():
+            if file.base_name == self.settings.store_id:
+                continue
+            if not alone:
+                raise QuintainError(
+                    f"{self.artifacts.shown} also holds the artifacts of {other}, which would be lost. "
+                    "If that database is gone, or is this one at another address, add --alone."
+                )
+            if not dry_run:
+                self._enrol()
+                self.artifacts.remove(file)
+        haul = cleanup.collect(self.database, self.artifacts, dry_run, grace)
+        removed = set(() if dry_run else haul.removed)
+        for unpacked in self.settings.home.glob("inputs/*/*-*"):
+            if unpacked.name.rpartition("-")[2] in removed:
+                shutil.rmtree(unpacked, ignore_errors=True)
+        return {**vars(haul), "removed": len(haul.removed)}
+
+    def _enrol(self) -> None:
+        self.artifacts.enrol(self.settings.store_id, redact(self.settings.db_url))

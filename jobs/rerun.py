@@ -1,0 +1,50 @@
+"""A campaign file that runs a past campaign again: every default written out, and every input as it was stored."""
+
+import io
+import json
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from quintain.core.work import Json
+from quintain.jobs import sweeps
+
+
+def resolved_file(document: Json, resolved: list[Json]) -> Json:
+    """`resolved` has each point of a sweep but neither labels nor grids, so those come from the file as written."""
+    lists = [key for key, value in resolved[0].items() if isinstance(value, list)]
+    variants, _ = sweeps.expand(document, lists)
+    written = {key: variants[0][0][key] if key in lists else value for key, value in document.items()}
+    return _merge(written, resolved, [variant for variant, _ in variants])  # type: ignore[no-any-return]
+
+
+def _merge(written: Any, points: list[Any], variants: list[Any]) -> Any:
+    """One setting, from how it was written, and from its resolved and its written value at each point."""
+    if isinstance(written, dict) and written.keys() == {"grid"}:
+        # The written values stay the coordinates, unless they are paths.
+        chosen = {json.dumps(variant): point for variant, point in zip(variants, points, strict=True)}
+        return {"grid": list(chosen.values())} if '"manifest"' in json.dumps(points) else written
+    first = points[0]
+    if isinstance(first, list) and isinstance(written, list) and len(first) == len(written):
+        return [_merge(item, [p[i] for p in points], [v[i] for v in variants]) for i, item in enumerate(written)]
+    if not all(isinstance(point, dict) for point in points):
+        return first
+    written = written if isinstance(written, dict) else {}
+    merged = {}
+    for key in ("name", "label", *first):
+        values = [point[key] for point in points if key in point]
+        if key in written and len(values) == len(points):
+            merged[key] = _merge(written[key], values, [variant[key] for variant in variants])
+        elif key == "label" and key in written:
+            merged[key] = written[key]
+        elif values == [first.get(key)] * len(points):  # A default that follows a swept key is left to follow it.
+            merged[key] = values[0]
+    return merged
+
+
+def as_yaml(content: Json) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.width = 120
+    yaml.dump(json.loads(json.dumps(content)), text)  # The copy shares no part, so YAML makes no aliases.
+    return text.getvalue()

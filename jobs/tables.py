@@ -1,0 +1,58 @@
+"""Tables for people, with each figure beside its interval. The screen, Markdown and LaTeX share them."""
+
+import datetime
+
+from quintain.core.work import Json
+from quintain.db import figures
+from quintain.db.history import shown_metric
+from quintain.db.records import Record
+
+
+def history(found: list[Record], metric: str | None) -> list[Json]:
+    rows = []
+    for record in found:
+        head, shown = record.head, shown_metric(record, metric)
+        submitted = head["submitted_at"].replace(tzinfo=datetime.UTC).astimezone()
+        rows.append(
+            {
+                "campaign": head["id"],
+                "name": head["name"],
+                "date": f"{submitted:%Y-%m-%d}",
+                **_written(record.coordinates),
+                "threat": record.threat,
+                "attacker": record.knowledge,
+                "metric": shown["metric"],
+                "value [95%]": figures.figure(shown),
+                "n": shown["n"],
+            }
+        )
+    return rows
+
+
+def results(found: list[Record]) -> list[Json]:
+    return [
+        {
+            **_written(record.coordinates),
+            "attacker": record.knowledge,
+            **{name.replace("_", " "): figures.figure(row) for name, row in record.metrics.items()},
+        }
+        for record in found
+    ]
+
+
+def comparison(rows: list[Json]) -> list[Json]:
+    return [
+        {
+            **_written(figures.place_of(row)),
+            "metric": row["metric"],
+            **{side.upper(): figures.number(row["metric"], row[side]) for side in "ab"},
+            "B - A [95%]": figures.figure(row, signed=True),
+            "n": f"{row['n']}{'' if row['paired'] else ', unpaired'}",
+            "verdict": row["verdict"],
+        }
+        for row in rows
+    ]
+
+
+def _written(coordinates: Json) -> Json:
+    return {key: figures.text(value) for key, value in coordinates.items()}
