@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from quintain.core.errors import QuintainError
 from quintain.core.metrics import difference
 from quintain.core.work import Json
-from quintain.db import figures, results
+from quintain.db import figures, searches
 from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
 from quintain.db.history import Condition
@@ -39,6 +39,14 @@ class Comparison:
         return [row for row in self.rows if row["verdict"] == "worse"]
 
     @property
+    def by_metric(self) -> dict[str, list[Json]]:
+        """The headline first."""
+        found: dict[str, list[Json]] = {}
+        for row in sorted(self.rows, key=lambda row: row["metric"] != self.b["headline"]):
+            found.setdefault(row["metric"], []).append(row)
+        return found
+
+    @property
     def sentence(self) -> str:
         verdicts = [row["verdict"] for row in self.rows if row["metric"] == self.b["headline"]]
         metric = self.b["headline"].replace("_", " ")
@@ -66,13 +74,13 @@ def compare(
     if heads[0]["family"] != heads[1]["family"]:
         raise QuintainError(f"A {heads[0]['family']} campaign cannot be compared with a {heads[1]['family']} one.")
     pairs = _pairs(first, second)
-    stored = [results.summary_outputs(database, head["id"]) for head in heads]
+    stored = [searches.scores(database, artifacts, head["id"]) for head in heads]
 
     found = Comparison(*heads, [], [], {}, sum(x.state == "done" and y.state != "done" for x, y in pairs))
     for pair in pairs:
         if all(cell.state == "done" for cell in pair):
-            names = [outputs.get(cell.cell, {}).get("scores") for cell, outputs in zip(pair, stored, strict=True)]
-            _add(found, *pair, [_scores(artifacts, name) for name in names], tolerance)
+            scores = [side.get(cell.summary_key, {}) for cell, side in zip(pair, stored, strict=True)]
+            _add(found, *pair, scores, tolerance)
     for letter, side, paired in zip("AB", (first, second), zip(*pairs, strict=True), strict=True):
         if alone := sorted(set(side) - set(paired), key=lambda cell: cell.cell):
             shown = "; ".join(" / ".join(map(figures.text, cell.coordinates.values())) for cell in alone[:3])
@@ -144,15 +152,6 @@ def _add(found: Comparison, a: Record, b: Record, scores: list[_Scores], toleran
         verdict = _verdict(row, headline, tolerance)
         found.rows.append({**place, "metric": name, **row, "paired": bool(paired), "verdict": verdict})
     found.warnings += warnings
-
-
-def _scores(artifacts: Artifacts, name: str | None) -> _Scores:
-    columns = artifacts.table(name).to_pydict() if name else {"sample": []}
-    samples = columns.pop("sample")
-    return {
-        metric: {sample: value for sample, value in zip(samples, values, strict=True) if value is not None}
-        for metric, values in columns.items()
-    }
 
 
 def _paired(name: str, a: dict[int, float], b: dict[int, float]) -> Json | None:

@@ -127,10 +127,6 @@ def ask(database: Database, question: Question, every_metric: bool = True) -> li
     return found
 
 
-def shown_metric(record: Record, metric: str | None) -> Json:
-    return record.metrics.get(metric or record.head["headline"]) or next(iter(record.metrics.values()))
-
-
 def metric_rows(found: list[Record], metric: str | None = None) -> list[Json]:
     """A row for each metric of each cell, as `results` has them, with the campaign's name, tags and time."""
     table = []

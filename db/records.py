@@ -22,7 +22,7 @@ DEFENDERS = ("victim", "defense", "detector")
 WORST_CASE = "worst-case"
 NOTHING = "none"
 
-_GROUND = ("task", "data", "threat", "trials")
+_GROUND = ("task", "data", "threat", "trials", "metric")
 _THREAT = {"norm": "{}", "eps": "{}", "edit_rate": "edits≤{}", "budget": "{}q", "target": "target={}"}
 
 Where = sa.ColumnElement[bool]
@@ -38,6 +38,7 @@ class Record:
     coordinates: Json
     knowledge: str
     state: str
+    summary_key: str
     _params: str
     _warnings: str | None
     metrics: dict[str, Json] = field(default_factory=dict)
@@ -68,6 +69,10 @@ class Record:
         found = self.metrics.get(self.head["headline"])
         return found if found and found["value"] is not None else None
 
+    def shown(self, metric: str | None) -> Json:
+        """The metric that was asked for, or else the headline, or else its first."""
+        return self.metrics.get(metric or self.head["headline"]) or next(iter(self.metrics.values()))
+
     @property
     def threat(self) -> str:
         """In a few words, without the settings that are rarely changed."""
@@ -97,8 +102,7 @@ class Record:
             self.head["ground"] = flatten({key: self.head["settings"].get(key) for key in _GROUND})
         found = dict(self.head["ground"])
         own = {key: value for key, value in self.coordinates.items() if key.partition(".")[0] in _GROUND}
-        if "threat" in self.params:
-            own["threat"] = self.params["threat"]
+        own |= {key: self.params[key] for key in _GROUND if key in self.params}
         for key in own:
             found = {other: value for other, value in found.items() if not f"{other}.".startswith(f"{key}.")}
         return found | flatten(own)
@@ -122,7 +126,9 @@ def records(database: Database, *where: Where, metric: Where | None = None) -> l
     found: dict[str, dict[int, Record]] = {campaign: {} for campaign in owners}
     # As text, since most questions never look inside them.
     unread = (sa.cast(cells.c[name], sa.Text) for name in ("params", "warnings"))
-    table = sa.select(*cells.c["campaign_id", "cell", "coordinates", "knowledge", "state"], *unread).join(campaigns)
+    table = sa.select(
+        *cells.c["campaign_id", "cell", "coordinates", "knowledge", "state", "summary_key"], *unread
+    ).join(campaigns)
     figures = sa.select(*metrics.c["campaign_id", "cell", "metric", "value", "low", "high", "n"])
     figures = figures.join(campaigns, campaigns.c.id == metrics.c.campaign_id).order_by(metrics.c.position)
     with database.read() as connection:

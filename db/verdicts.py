@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from quintain.core.work import Json
-from quintain.db.records import DEFENDERS, NOTHING, WORST_CASE, Record, flatten
+from quintain.db.records import DEFENDERS, NOTHING, WORST_CASE, Record, Stored, flatten
 
 _NOT_THE_TEST = ("data.train", "data.validation", "data.limit", "trials.count")
 
@@ -30,6 +30,17 @@ class Verdict:
         """The per-sample worst case, or else the strongest attack. Where no attack was asked for, the clean result."""
         scored = {cell.attacker: cell for cell in self.cells if cell.score}
         return scored.get(WORST_CASE) or (self.strongest if self.attacks else scored.get(NOTHING))
+
+    @property
+    def clean(self) -> Json | None:
+        """The figure without any attack: that of the attack `none`, or a metric such as `clean_accuracy`."""
+        unattacked = (cell.score for cell in self.cells if cell.attacker == NOTHING and cell.score and self.attacks)
+        measured = (row for cell in self.cells for name, row in cell.metrics.items() if name.startswith("clean_"))
+        return next(unattacked, None) or next(measured, None)
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(warning for cell in self.cells for warning in cell.warnings))
 
     @property
     def unfinished(self) -> int:
@@ -75,7 +86,13 @@ class Board:
     family: str
     headline: str
     ground: Json
+    conditions: Json
+    """The part of the ground that is among the cells' coordinates."""
     standings: list[Standing]
+
+    @property
+    def files(self) -> list[str]:
+        return list(dict.fromkeys(value for value in self.ground.values() if isinstance(value, Stored)))
 
 
 def leaderboard(found: Iterable[Record]) -> list[Board]:
@@ -86,16 +103,16 @@ def leaderboard(found: Iterable[Record]) -> list[Board]:
         if lead is None or lead.attacker == NOTHING:
             continue
         head, threat = lead.head, lead.params.get("threat") or {}
-        ground = tested_on(lead.ground())
         # A swept setting is the defender's own affair, unless it is part of the ground already.
-        ground |= {
+        conditions = {
             key: value
             for key, value in lead.conditions.items()
             if key not in threat and key.partition(".")[0] not in head["settings"]
         }
+        ground = tested_on(lead.ground()) | conditions
         key = (head["family"], head["headline"], frozenset(ground.items()))
         if key not in boards:
-            boards[key] = Board(head["family"], head["headline"], ground, []), {}
+            boards[key] = Board(head["family"], head["headline"], ground, conditions, []), {}
         standing = boards[key][1].setdefault(_identity(lead), Standing(verdict, lead))
         standing.campaigns.add(head["id"])
         standing.untested &= verdict.untested

@@ -68,18 +68,14 @@ class Output:
         shown = rows if self.format else rows[:most]
         shown = shown if isinstance(shown, list) else shown.to_pylist()
         if self.format:
-            return self.text(getattr(export, f"as_{self.format}")(shown))
+            text = getattr(export, f"as_{self.format}")(shown)
+            (self.path.write_bytes if self.path else sys.stdout.buffer.write)(text.encode())
+            return None
         if shown:
             display.table(shown, export.columns_of(shown))
         if len(shown) < len(rows):
             display.say(f"The first {len(shown)} of {len(rows):,} rows. Write them all with --csv or --json.", "dim")
         return None
-
-    def text(self, text: str) -> None:
-        if self.path:
-            self.path.write_text(text, encoding="utf-8")
-        else:
-            sys.stdout.write(text)
 
 
 def _writes_a_table(command: Callable[..., None]) -> Callable[..., None]:
@@ -155,7 +151,7 @@ def compare(
     out.check()
     client = _client()
     found = comparison.compare(client.database, client.artifacts, a, b, in_a or (), in_b or (), tolerance)
-    known, headline = dict.fromkeys(row["metric"] for row in found.rows), found.b["headline"]
+    known, headline = found.by_metric, found.b["headline"]
     if metric and metric not in known:
         raise QuintainError(f"The two share no metric '{metric}'. {suggest(metric, known)}")
     wanted = metric or (None if out.for_programs or headline not in known else headline)
@@ -195,15 +191,16 @@ def export(
 ) -> None:
     """Write a campaign's resolved file, to run it again; or, in a table's format, its results."""
     from quintain.db import records, schema
-    from quintain.jobs import rerun, tables
+    from quintain.jobs import tables
+    from quintain.jobs.document import write_yaml
 
     client = _client()
     if not out.format:
         if out.path and out.path.suffix.lower() not in (".yaml", ".yml"):
             raise QuintainError(f"The format of {out.path} is unclear. End it in .yaml, {', '.join(_FORMATS)}.")
-        return out.text(rerun.as_yaml(client.export(campaign, as_written)))
+        return write_yaml(client.export(campaign, as_written), out.path or sys.stdout)  # type: ignore[arg-type]
     campaign = records.resolve(client.database, campaign)
-    if out.for_programs:
+    if out.for_programs or client.status(campaign)["family"] == schema.SEARCH:
         return out.write(client.results(campaign))
     return out.write(tables.results(records.records(client.database, schema.campaigns.c.id == campaign)))
 

@@ -1,10 +1,7 @@
 """A campaign file that runs a past campaign again: every default written out, and every input as it was stored."""
 
-import io
 import json
 from typing import Any
-
-from ruamel.yaml import YAML
 
 from quintain.core.work import Json
 from quintain.jobs import sweeps
@@ -15,7 +12,8 @@ def resolved_file(document: Json, resolved: list[Json]) -> Json:
     lists = [key for key, value in resolved[0].items() if isinstance(value, list)]
     variants, _ = sweeps.expand(document, lists)
     written = {key: variants[0][0][key] if key in lists else value for key, value in document.items()}
-    return _merge(written, resolved, [variant for variant, _ in variants])  # type: ignore[no-any-return]
+    merged = _merge(written, resolved, [variant for variant, _ in variants])
+    return dict(json.loads(json.dumps(merged)))  # The copy shares no part, so YAML makes no aliases.
 
 
 def _merge(written: Any, points: list[Any], variants: list[Any]) -> Any:
@@ -40,11 +38,3 @@ def _merge(written: Any, points: list[Any], variants: list[Any]) -> Any:
         elif values == [first.get(key)] * len(points):  # A default that follows a swept key is left to follow it.
             merged[key] = values[0]
     return merged
-
-
-def as_yaml(content: Json) -> str:
-    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
-    yaml.width = 120
-    yaml.dump(json.loads(json.dumps(content)), text)  # The copy shares no part, so YAML makes no aliases.
-    return text.getvalue()

@@ -4,14 +4,13 @@ import datetime
 
 from quintain.core.work import Json
 from quintain.db import figures
-from quintain.db.history import shown_metric
 from quintain.db.records import Record
 
 
 def history(found: list[Record], metric: str | None) -> list[Json]:
     rows = []
     for record in found:
-        head, shown = record.head, shown_metric(record, metric)
+        head, shown = record.head, record.shown(metric)
         submitted = head["submitted_at"].replace(tzinfo=datetime.UTC).astimezone()
         rows.append(
             {

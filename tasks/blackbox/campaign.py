@@ -15,6 +15,7 @@ from quintain.tasks.blackbox.checks import Check
 from quintain.tasks.blackbox.cost import Cost
 from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.defenses.none import Undefended
+from quintain.tasks.blackbox.pictures import illustrated
 from quintain.tasks.blackbox.preflight import preflight
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.shard import Shard
@@ -104,7 +105,7 @@ class Blackbox(Campaign, family="blackbox"):
                 coordinates={**place, "attack": listed.title},
                 knowledge=_knowledge(attack, defense),
                 params={**params, "attack": attack.dump(), "threat": threat.dump()},
-                summary=planner.add(summary, f"summarise {title}"),
+                summary=illustrated(own, planner.add(summary, f"summarise {title}"), shards),
                 samples=shards,
             )
             cells.append(cell)

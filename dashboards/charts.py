@@ -1,0 +1,149 @@
+"""Plotly figures, as plain data. Plotly reads a little HTML in any text, so users' text is escaped."""
+
+import functools
+import html
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from quintain.core.pictures import Chart, Matrix
+from quintain.core.work import Json
+from quintain.dashboards.pages import place, words
+from quintain.db import figures
+from quintain.db.records import WORST_CASE, Record
+from quintain.db.verdicts import Verdict
+
+T = TypeVar("T")
+
+COLOURS = ("#3b6fd4", "#e0782c", "#2a9d78", "#c8456b", "#8462c9", "#a8861c", "#2aa7c7", "#8a6a52", "#d16cc0", "#6f9a2c")
+GREY = "#8691a3"
+_DASHES = ("solid", "dash", "dot")
+
+
+@dataclass
+class Figure:
+    title: str
+    data: list[Json]
+    layout: Json
+
+
+def plain(text: Any) -> str:
+    return html.escape(figures.text(text), quote=False)
+
+
+def axis(title: str, metric: str = "", **options: Any) -> Json:
+    share = {"tickformat": ".0%", "hoverformat": ".1%"} if figures.is_share(metric) else {}
+    return {"title": {"text": plain(words(title))}, **share, **options}
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def of_picture(picture: Chart | Matrix) -> Figure:
+    if isinstance(picture, Matrix):
+        trace = {"type": "heatmap", "z": picture.values, "colorscale": "Viridis", "colorbar": {"thickness": 10}}
+        bare = {"showgrid": False, "constrain": "domain"}
+        return Figure(
+            picture.title, [trace], {"xaxis": bare, "yaxis": {**bare, "autorange": "reversed", "scaleanchor": "x"}}
+        )
+    style = {"lines": {"mode": "lines"}, "points": {"mode": "markers"}, "bars": {"type": "bar"}}[picture.kind]
+    data = [
+        {**style, "name": plain(series.name), "x": series.x, "y": series.y, "marker": {"color": _colour(index)}}
+        for index, series in enumerate(picture.series)
+    ]
+    layout = {"xaxis": axis(picture.x_label), "yaxis": axis(picture.y_label), "showlegend": len(data) > 1}
+    return Figure(picture.title, data, layout)
+
+
+def curves(cells: Sequence[Record], stored: dict[int, list[Json]]) -> dict[str, list[Figure]]:
+    """For each kind of curve, a figure per defender, on one scale and with one colour for each attack."""
+    attacks = list(dict.fromkeys(cell.attacker for cell in cells if cell.attacker != WORST_CASE))
+    drawn = [(cell, curve) for cell in cells for curve in stored.get(cell.cell) or () if curve["x"]]
+    varying = varying_keys(cells)
+    found: dict[str, list[Figure]] = {}
+    for name, kind in grouped(drawn, lambda pair: pair[1]["name"]).items():
+        xs, ys = ([value for _, curve in kind for value in curve[side]] for side in "xy")
+        across = {"type": "log", "dtick": 1} if 0 < 100 * min(xs) <= max(xs) else {}
+        up = {"range": [-0.03, 1.03]} if min(ys) >= 0 and max(ys) <= 1 else {}
+        layout = {"xaxis": axis(kind[0][1]["x_label"], **across), "yaxis": axis(name.partition("_by_")[0], **up)}
+        found[name] = []
+        for title, facet in grouped(kind, lambda pair: _facet(pair[0], varying)).items():
+            data = [
+                {
+                    "mode": "lines",
+                    "name": plain(cell.attacker or name),
+                    "x": curve["x"],
+                    "y": curve["y"],
+                    "line": {"color": GREY, "dash": "dot", "width": 3}
+                    if cell.attacker == WORST_CASE
+                    else {"color": _colour(attacks.index(cell.attacker))},
+                }
+                for cell, curve in facet
+            ]
+            found[name].append(Figure(title, data, layout))
+    return found
+
+
+def sweeps(verdicts: Sequence[Verdict]) -> dict[str, list[Figure]]:
+    """The headline against each numeric coordinate that varies. Of many attacks, only the worst is drawn."""
+    cells = [cell for verdict in verdicts for cell in verdict.attacks if cell.score]
+    attacks = list(dict.fromkeys(cell.attacker for cell in cells))
+    if len(attacks) > len(_DASHES):
+        cells, attacks = [verdict.lead for verdict in verdicts if verdict.lead], []
+    defenders = list(dict.fromkeys(place(cell.defender) for cell in cells))
+    varying = varying_keys(cells)
+
+    def others(key: str, cell: Record) -> str:
+        return place({other: value for other, value in cell.conditions.items() if other in varying and other != key})
+
+    def trace(line: list[Record], key: str) -> Json:
+        line = sorted(line, key=lambda cell: cell.coordinates[key])
+        first, scores = line[0], [cell.score for cell in line if cell.score]
+        name = {k: v for k, v in first.defender.items() if k in varying} or first.defender
+        plus, minus = (
+            [abs(s[end] - s["value"]) if s[end] is not None else 0 for s in scores] for end in ("high", "low")
+        )
+        return {
+            "mode": "lines+markers",
+            "name": plain(place(name) + f" · {first.attacker}" * (len(attacks) > 1)),
+            "x": [cell.coordinates[key] for cell in line],
+            "y": [score["value"] for score in scores],
+            "error_y": {"array": plus, "arrayminus": minus, "thickness": 1, "width": 2},
+            "line": {
+                "color": _colour(defenders.index(place(first.defender))),
+                "dash": _DASHES[attacks.index(first.attacker) if attacks else 0],
+            },
+        }
+
+    found: dict[str, list[Figure]] = {}
+    for key in varying:
+        if not all(type(cell.conditions.get(key)) in (int, float) for cell in cells):
+            continue
+        headline, values = cells[0].head["headline"], sorted({cell.coordinates[key] for cell in cells})
+        ticks = {"tickvals": values, "ticktext": list(map(plain, values))} if len(values) <= 8 else {}
+        layout = {"xaxis": axis(key, **ticks), "yaxis": axis(headline, headline, rangemode="tozero")}
+        facets = grouped(cells, functools.partial(others, key))
+        found[key] = []
+        for title, facet in facets.items():
+            lines = grouped(facet, lambda cell: (place(cell.defender), cell.attacker if attacks else ""))
+            found[key].append(Figure(title, [trace(line, key) for line in lines.values()], layout))
+    return found
+
+
+def varying_keys(cells: Sequence[Record]) -> list[str]:
+    keys = dict.fromkeys(key for cell in cells for key in cell.coordinates)
+    return [key for key in keys if len({cell.coordinates.get(key) for cell in cells}) > 1]
+
+
+def _facet(cell: Record, varying: list[str]) -> str:
+    shown = {key: value for key, value in (cell.defender | cell.conditions).items() if key in varying}
+    return place(shown or cell.defender)
+
+
+def _colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]

@@ -1,0 +1,112 @@
+"""What every page shares: the workspace it shows, and the templates."""
+
+import datetime
+import functools
+import importlib.util
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+import jinja2
+
+from quintain.core.work import Json
+from quintain.db import figures
+from quintain.db.artifacts import Artifacts
+from quintain.db.database import Database
+from quintain.db.records import flatten
+
+STATIC = Path(__file__).with_name("static")
+
+KNOWLEDGE = {
+    "transfer": "The attacker worked on another model.",
+    "oblivious": "The attacker took no account of any defense.",
+    "adaptive": "The attacker knew the defense and worked around it.",
+}
+
+
+@dataclass(frozen=True)
+class Site:
+    database: Database
+    artifacts: Artifacts
+    mlflow: str | None = None
+    """Where a visitor's browser finds MLflow's UI."""
+    allow_cancel: bool = False
+
+    def render(self, template: str, **values: Any) -> str:
+        return _templates().get_template(f"{template}.html").render({"site": self, "served": True, **values})
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One page of a long list."""
+
+    everything: Sequence[Any]
+    number: int
+    size: int
+
+    @property
+    def start(self) -> int:
+        return (self.number - 1) * self.size
+
+    @property
+    def shown(self) -> Sequence[Any]:
+        return self.everything[self.start : self.start + self.size]
+
+
+def mlflow_ui(uri: str) -> str:
+    """A tracking server's address without its credentials, or else where `quintain mlflow ui` listens."""
+    parts = urlsplit(uri)
+    if parts.scheme not in ("http", "https"):
+        return "http://127.0.0.1:5000"
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+
+
+def plotly_script() -> Path:
+    """The copy of plotly.js in the Python package, which is slow to import and otherwise not needed."""
+    package = importlib.util.find_spec("plotly")
+    assert package and package.origin
+    return Path(package.origin).parent / "package_data" / "plotly.min.js"
+
+
+def place(coordinates: Json) -> str:
+    """Names as they are, and anything else behind its key."""
+    named = ("victim", "attack", "defense", "detector", "embedder")
+    return " · ".join(
+        figures.text(value) if key in named else f"{key} {figures.text(value)}" for key, value in coordinates.items()
+    )
+
+
+def words(name: str) -> str:
+    return name.replace("_", " ")
+
+
+def _duration(span: float | datetime.timedelta | None) -> str:
+    if span is None:
+        return ""
+    seconds = span.total_seconds() if isinstance(span, datetime.timedelta) else span
+    if seconds < 90:
+        return f"{seconds:.{int(seconds < 10)}f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def _link(path: str, query: Json) -> str:
+    return f"{path}?{urlencode({key: value for key, value in query.items() if value}, doseq=True)}"
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters.update(
+        text=figures.text, interval=figures.interval, place=place, words=words, duration=_duration, flatten=flatten
+    )
+    environment.globals.update(number=figures.number, link=_link, KNOWLEDGE=KNOWLEDGE, place_of=figures.place_of)
+    return environment

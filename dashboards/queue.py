@@ -1,0 +1,46 @@
+"""What the queue's page shows."""
+
+import threading
+import time
+from collections import deque
+
+from quintain.core.work import Json
+from quintain.dashboards.pages import Site
+from quintain.db import activity, mirror
+from quintain.db.campaigns import statuses
+from quintain.db.schema import ACTIVE
+
+_WINDOW = 120.0
+_RECENT = 10
+
+
+class Pace:
+    """Steps a minute, from how the counts have moved while someone was watching."""
+
+    def __init__(self) -> None:
+        self._seen: deque[tuple[float, dict[str, int]]] = deque()
+        self._lock = threading.Lock()
+
+    def measure(self, counts: dict[str, int], now: float) -> dict[str, float]:
+        with self._lock:
+            self._seen.append((now, counts))
+            while self._seen[0][0] < now - _WINDOW:
+                self._seen.popleft()
+            rates = {}
+            for campaign, count in counts.items():
+                then, earlier = next((when, seen[campaign]) for when, seen in self._seen if campaign in seen)
+                if now - then >= 1:
+                    rates[campaign] = 60 * (count - earlier) / (now - then)
+            return rates
+
+
+def page(site: Site, pace: Pace) -> Json:
+    active = statuses(site.database, active=True)
+    latest = statuses(site.database, limit=len(active) + _RECENT)
+    return {
+        "active": sorted(active, key=lambda row: (row["state"] != "running", -row["priority"], row["submitted_at"])),
+        "recent": [row for row in latest if row["state"] not in ACTIVE][:_RECENT],
+        "rates": pace.measure(activity.computed_steps(site.database), time.monotonic()),
+        "supervisors": activity.supervisors(site.database),
+        "backlog": mirror.backlog(site.database),
+    }

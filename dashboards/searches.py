@@ -1,0 +1,82 @@
+"""What the page of a search shows."""
+
+from collections.abc import Callable
+from typing import Any
+
+from quintain.core.work import Json
+from quintain.dashboards.charts import COLOURS, GREY, Figure, axis, grouped, plain
+from quintain.dashboards.pages import Site, words
+from quintain.db import searches
+
+_MARKERS = {
+    "stopped early": {"color": GREY, "symbol": "circle-open", "size": 8},
+    "running": {"color": GREY, "symbol": "square-open", "size": 8},
+    "infeasible": {"color": COLOURS[3], "symbol": "x", "size": 8},
+    "complete": {"color": COLOURS[0], "size": 9},
+    "Pareto front": {"color": COLOURS[1], "size": 11},
+    "winner": {"color": COLOURS[1], "symbol": "star", "size": 16},
+}
+
+_Reading = Callable[[Json], Any]
+
+
+def page(site: Site, head: Json) -> Json:
+    found = {"front": [], "test": None, "verdict": None, **searches.report(site.database, head["id"])}
+    objectives, trials = head["settings"]["objectives"], found["trials"]
+    for trial in trials:
+        trial["standing"] = _standing(trial, found)
+    measured = [trial for trial in trials if trial["values"] and trial["state"] != "failed"]
+    settings = list(dict.fromkeys(key for trial in trials for key in trial["params"]))
+    values = list(dict.fromkeys(key for trial in measured for key in trial["values"]))
+    first, *others = (objective["name"] for objective in objectives)
+
+    def against(title: str, read: _Reading, joined: bool = False, **options: Any) -> Figure:
+        traces = _traces(measured, read, lambda trial: trial["values"].get(first), joined)
+        return Figure(words(title), traces, {"xaxis": axis(title, title, **options), "yaxis": axis(first, first)})
+
+    def value(name: str) -> _Reading:
+        return lambda trial: trial["values"].get(name)
+
+    def setting(key: str) -> Figure:
+        tried = [trial["params"].get(key) for trial in measured]
+        if any(type(each) not in (int, float) for each in tried):
+            return against(key, lambda trial: plain(trial["params"].get(key)), type="category")
+        wide = 0 < 100 * min(tried) <= max(tried)
+        return against(key, lambda trial: trial["params"][key], **({"type": "log", "dtick": 1} if wide else {}))
+
+    return {
+        **found,
+        "objectives": objectives,
+        "settings": settings,
+        "measures": values,
+        # In more than two dimensions a front is no line.
+        "fronts": [against(name, value(name), joined=others == [name]) for name in values if name != first],
+        "effects": [against("trial", lambda trial: trial["number"]), *map(setting, settings)] if measured else [],
+    }
+
+
+def _standing(trial: Json, found: Json) -> str:
+    if trial["state"] != "complete":
+        return {"stopped": "stopped early"}.get(trial["state"], trial["state"])  # type: ignore[no-any-return]
+    if not trial["feasible"]:
+        return "infeasible"
+    if trial["number"] not in found["front"]:
+        return "complete"
+    return "winner" if trial["number"] == found["best"]["number"] else "Pareto front"
+
+
+def _traces(trials: list[Json], x: _Reading, y: _Reading, joined: bool) -> list[Json]:
+    groups = grouped(trials, lambda trial: trial["standing"])
+    traces = []
+    if joined and (front := sorted([*groups["winner"], *groups["Pareto front"]], key=x)):
+        line = {"mode": "lines", "line": {"color": COLOURS[1], "width": 1.5}, "showlegend": False, "hoverinfo": "skip"}
+        traces.append({**line, "x": list(map(x, front)), "y": list(map(y, front))})
+    for standing, marker in _MARKERS.items():
+        if group := groups[standing]:
+            notes = [
+                "<br>".join([f"trial {t['number']}", *(f"{plain(k)} = {plain(v)}" for k, v in t["params"].items())])
+                for t in group
+            ]
+            points = {"x": list(map(x, group)), "y": list(map(y, group)), "hovertext": notes}
+            traces.append({"mode": "markers", "name": standing, "marker": marker, **points})
+    return traces
