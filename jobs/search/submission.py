@@ -126,7 +126,8 @@ def _sizes(search: Search, full: Json, planned: Callable[[int], Json]) -> list[i
         return [limit]
 
     def shards(plan: Json) -> set[str]:
-        return {key for cell in measuring.narrowed(plan, search)["cells"] for key in cell["sample_keys"]}
+        plan = measuring.narrowed(plan, search)
+        return {step["key"] for step in plan["steps"]} - {cell["summary_key"] for cell in plan["cells"]}
 
     sizes, larger = [limit], shards(full)
     while True:
