@@ -2,7 +2,7 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test lint wheel install
 
 install: $(VENV)/.quintain-installed
 
@@ -12,8 +12,7 @@ $(VENV)/.quintain-installed: pyproject.toml
 	touch $@
 
 demo: install
-	$(BIN)/python examples/demo/digits.py
-	$(BIN)/quintain run examples/demo/campaign.yaml
+	$(BIN)/quintain run jobs/starters/blackbox.yaml
 
 test: install
 	$(BIN)/pytest
@@ -26,3 +25,7 @@ lint: install
 	$(BIN)/pip install --quiet --no-deps --target build/site .
 	MYPYPATH=build/site $(BIN)/mypy --strict -p quintain
 	PYTHONPATH=build/site $(BIN)/lint-imports --no-cache
+
+# The wheel, in an environment of its own outside this folder. It borrows the libraries, which take gigabytes.
+wheel: install
+	$(BIN)/python tests/installed.py --borrow

@@ -2,7 +2,9 @@
 
 import contextlib
 import difflib
+import functools
 import importlib
+import importlib.metadata
 import re
 from collections.abc import Iterable, Iterator
 from types import ModuleType
@@ -73,6 +75,17 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise QuintainError(
-            f"{error.name} is not installed. In Quintain's folder, run: pip install '.[{extra}]'"
-        ) from error
+        raise _not_installed(str(error.name), extra) from error
+
+
+@functools.cache
+def require_extra(extra: str) -> None:
+    """Check, without importing them, that the packages of one of Quintain's extras are there."""
+    for line in importlib.metadata.requires("quintain") or ():
+        wanted = re.fullmatch(r'([\w.-]+).*; extra == "(.+)"', line)
+        if wanted and wanted[2] == extra and not any(importlib.metadata.distributions(name=wanted[1])):
+            raise _not_installed(wanted[1], extra)
+
+
+def _not_installed(package: str, extra: str) -> QuintainError:
+    return QuintainError(f"{package} is not installed. In Quintain's folder, run: pip install '.[{extra}]'")

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from quintain.core import registry, versions
 from quintain.core.campaign import Campaign, Cell
-from quintain.core.errors import QuintainError, SettingError, suggest
+from quintain.core.errors import QuintainError, SettingError, require_extra, suggest
 from quintain.core.files import Code, Fetcher, Files, Shipment, use_plugins
 from quintain.core.keys import key_of
 from quintain.core.steps import Model, Needs, Ref, Step
@@ -115,6 +115,7 @@ def _family(content: Json, shipment: Shipment, fetcher: Fetcher) -> type[Campaig
     if not isinstance(name, str) or name not in families:
         problem = "is missing." if name is None else f"unknown family '{name}'."
         raise SettingError("family", f"{problem} {suggest(str(name), families)}")
+    require_extra(name)  # A built-in family's libraries are the extra of its name.
     return families[name]  # type: ignore[no-any-return]
 
 

@@ -1,10 +1,10 @@
-# A plug-in attack beside Square, with and without SAT. `python ../demo/digits.py` writes the data.
+# A plug-in attack beside Square, with and without SAT.
 name: sign-hunter
 family: blackbox
 plugins: [sign_hunter.py]
 data:
-  train: ../demo/data/train.parquet
-  test: ../demo/data/test.parquet
+  train: {name: digits}
+  test: {name: digits}
   limit: 128
 victims:
   - {name: small-cnn, width: 16, epochs: 8, threads: 1}

@@ -1,0 +1,16 @@
+# SAT against a plain and an adaptive attacker. It runs as it is, with no download.
+name: sat-on-digits
+family: blackbox
+data:
+  # For your own images, give a path instead: a folder of classes, Parquet, .npz or a CSV of paths.
+  train: {name: digits}
+  test: {name: digits}
+  limit: 128
+victims:
+  # Or timm/resnet50.a1_in1k, or {name: factory, call: "model.py:build"}.
+  - {name: small-cnn, width: 16, epochs: 8, threads: 1}
+threat: {norm: linf, eps: 0.15, budget: 300}
+attacks:
+  - square
+  - {name: square, adaptive: true, label: square-adaptive}
+defenses: [none, sat]

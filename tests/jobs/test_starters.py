@@ -1,0 +1,54 @@
+"""What a new user meets first: starters, the schema for editors and the method reference."""
+
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+from engine_kit import quintain
+
+from quintain.core.errors import QuintainError
+from quintain.jobs import starter
+from quintain.jobs.document import read_yaml
+from quintain.jobs.schema import schema
+
+ROOT = Path(__file__).parents[2]
+FILES = [*ROOT.glob("jobs/starters/*.yaml"), *ROOT.glob("examples/**/*.yaml")]
+
+
+@pytest.fixture(scope="module")
+def validator():
+    jsonschema.Draft7Validator.check_schema(schema())
+    return jsonschema.Draft7Validator(schema())
+
+
+def test_the_schema_accepts_every_starter_and_example(validator):
+    found = {path: list(validator.iter_errors(read_yaml(path.read_bytes(), ""))) for path in FILES}
+    assert len(found) > 20 and {path: errors[0].message for path, errors in found.items() if errors} == {}
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        {"atacks": ["square"]},
+        {"attacks": [{"name": "square", "p_int": 0.3}]},
+        {"threat": {"norm": "l3"}},
+        {"defenses": {"name": "sat", "sensitivity": "both"}},
+        {"data": {"limt": 3}},
+    ],
+)
+def test_the_schema_catches_a_mistake(validator, mistake):
+    assert validator.is_valid({"family": "blackbox"}) and not validator.is_valid({"family": "blackbox", **mistake})
+
+
+def test_the_starter_plans_as_written_and_is_never_overwritten(client, tmp_path):
+    path = starter.write("blackbox", tmp_path / "first.yaml")
+    assert len(client.plan(path)["cells"]) == 6
+    assert json.loads((tmp_path / starter.SCHEMA).read_text())["definitions"]
+    with pytest.raises(QuintainError, match="there already"):
+        starter.write("text", path)
+
+
+def test_the_method_reference_is_up_to_date(tmp_path):
+    written = quintain("methods", "--markdown", home=tmp_path).stdout
+    assert (ROOT / "docs/methods.md").read_text() == written, "Run: quintain methods --markdown > docs/methods.md"
