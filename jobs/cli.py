@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from quintain.core.errors import QuintainError, redact, require
-from quintain.jobs import display
+from quintain.jobs import cli_history, cli_rank, display
 
 if TYPE_CHECKING:
     from quintain.jobs.client import Client
@@ -27,6 +27,8 @@ db = typer.Typer(help="Look after the database.", no_args_is_help=True)
 mlflow = typer.Typer(help="The MLflow mirror.", no_args_is_help=True)
 for _name, _group in (("cluster", cluster), ("db", db), ("mlflow", mlflow)):
     app.add_typer(_group, name=_name)
+app.command()(cli_rank.rank)
+app.add_typer(cli_history.app)
 
 File = Annotated[Path, typer.Argument(help="A campaign file.")]
 Id = Annotated[str, typer.Argument(help="A campaign's id, the start of one, or a name.")]
@@ -53,22 +55,46 @@ def _overrides(sets: list[str] | None, named: dict[str, Any] | None = None) -> d
     return overrides
 
 
-def _finish(client: "Client", campaign: str, as_json: bool) -> None:
+def _finish(client: "Client", campaign: str, as_json: bool, winner: Path | None = None) -> None:
     """Show an ended campaign's results, and exit non-zero unless every cell is done."""
     status = client.status(campaign)
-    _show_results(client, status["id"], as_json)
+    _show_results(client, status["id"], as_json, winner)
     display.say(f"{status['id']} {status['state']}", "green" if status["state"] == "done" else "red")
     raise typer.Exit(status["state"] != "done")
 
 
-def _show_results(client: "Client", campaign: str, as_json: bool) -> None:
+def _show_results(client: "Client", campaign: str, as_json: bool, winner: Path | None = None) -> None:
     from quintain.db.results import metric_rows
+    from quintain.db.schema import SEARCH
+    from quintain.jobs.search.display import show
 
+    if client.status(campaign)["family"] == SEARCH:
+        return show(client, campaign, as_json, winner)
     if not as_json:
         return display.cells(client.cells(campaign))
     for error in dict.fromkeys(cell["error"] for cell in client.cells(campaign) if cell["error"]):
         display.say(f"Failed: {error}", "red")
     return display.as_json(metric_rows(client.database, campaign))
+
+
+@app.command()
+def init(
+    file: Annotated[Path | None, typer.Argument(help="By default campaign.yaml, or search.yaml.")] = None,
+    family: Annotated[str, typer.Option(help="blackbox, retrieval, stego, text, or search.")] = "blackbox",
+) -> None:
+    """Write a starter campaign, and a JSON Schema beside it for your editor."""
+    from quintain.jobs.starter import write
+
+    path = write(family, file)
+    display.say(f"Wrote {path}. Next: quintain {'search' if family == 'search' else 'run'} {path}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of campaign and search files."""
+    from quintain.jobs.schema import schema
+
+    display.as_json(schema())
 
 
 @app.command()
@@ -85,6 +111,22 @@ def run(
     with display.watching() as watch:
         handle = client.run(file, _overrides(sets, {"execution.workers": workers}), watch)
     _finish(client, handle.id, as_json)
+
+
+@app.command()
+def search(
+    file: Annotated[Path, typer.Argument(help="A search file.")],
+    sets: Sets = None,
+    inline: Inline = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Where to write the winner.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Search a campaign's settings on validation data, then test the winner against the defaults."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    client = _client(inline)
+    with display.watching() as watch:
+        handle = client.search(file, _overrides(sets), watch)
+    _finish(client, handle.id, as_json, output)
 
 
 @app.command()
@@ -106,7 +148,7 @@ def submit(
     priority: Annotated[int | None, typer.Option(help="Higher runs first.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Queue a campaign and print its id."""
+    """Queue a campaign or a search, and print its id."""
     handle = _client().submit(file, _overrides(sets, {"priority": priority}))
     return display.as_json({"id": handle.id}) if as_json else print(handle.id)
 
@@ -216,14 +258,18 @@ def results(
 
 @app.command()
 def methods(
-    name: Annotated[str | None, typer.Argument(help="A name or a kind.")] = None, as_json: AsJson = False
+    name: Annotated[str | None, typer.Argument(help="A name or a kind.")] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Write a reference page.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """List everything registered, or show one method's settings and citation."""
-    from quintain.jobs.catalogue import catalogue
+    from quintain.jobs.catalogue import catalogue, reference
 
     entries = catalogue(name)
     if as_json:
         display.as_json(entries)
+    elif markdown:
+        print(reference(entries), end="")
     elif name and entries[0]["kind"] != name:
         for entry in entries:
             display.method(entry)
