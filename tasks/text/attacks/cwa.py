@@ -16,7 +16,7 @@ class WordAttacker(GreedyAttack, name="cwa"):
     ranked by deletion, and reordering swaps neighbouring characters of a word.
     """
 
-    synonyms: int = Field(8, ge=0)
+    synonyms: int = Field(20, ge=0)
     """Synonyms to try for each word."""
     symbols: str = "*~"
     """Symbols to try inside a word."""

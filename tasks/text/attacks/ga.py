@@ -25,7 +25,7 @@ class Genetic(QueryAttack, name="ga"):
     """
 
     population: int = Field(10, ge=2)
-    synonyms: int = Field(8, ge=1)
+    synonyms: int = Field(20, ge=1)
     """Synonyms to choose from for each word."""
     temperature: Number = Field(0.1, gt=0)
     """Of the softmax over margins that chooses parents."""

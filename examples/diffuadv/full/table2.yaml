@@ -1,0 +1,37 @@
+# Table 2: eight attacks on sentiment classifiers, at the paper's size.
+# docs/diffuadv-paper.md says how to give it data.
+name: diffuadv-table2-full
+family: text
+task: sentiment
+data:
+  path: ../data/ChnSentiCorp_htl_all.csv
+  text: review
+  sample: 3000
+victims: [char-cnn, bilstm, transformer, mean-embedding]
+threat: {edit_rate: 0.15, budget: 500}
+attacks:
+  - &diffuadv
+    name: diffuadv
+    pairs: 2100
+    steps: 25
+    training: &training {width: 128, updates: 3000, rate: 0.001}
+    teachers:
+      - &diffuseq
+        name: diffuseq
+        pairs: 2100
+        steps: 25
+        training: *training
+        teachers: [cwc, ga, pgas, whd, cwa, bert-attack]
+      - cwc
+      - ga
+      - pgas
+      - whd
+      - cwa
+      - bert-attack
+  - *diffuseq
+  - cwc
+  - ga
+  - pgas
+  - whd
+  - cwa
+  - bert-attack
