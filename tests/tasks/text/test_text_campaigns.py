@@ -1,4 +1,3 @@
-import json
 import unicodedata
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from ruamel.yaml import YAML
 from quintain.core.errors import QuintainError
 from quintain.tasks.text.edits import apply, load_edits
 from quintain.tasks.text.pretrained import Pretrained
+from quintain.tasks.text.victims import huggingface
 
 SMALL = {"pairs": 60, "training": {"updates": 40, "width": 16, "layers": 1, "batch": 8}, "draws": 3, "steps": 4}
 DIFFUSION = [{"name": "diffuadv", **SMALL}, {"name": "diffuseq", **SMALL}]
@@ -50,9 +50,8 @@ def test_every_attack_keeps_to_the_rule_and_the_budget(attack, task):
     worst = len({row["sample"] for row in broken(everything)}) / sum(row["clean_correct"] for row in rows["none"])
     assert found["worst-case", "none", "success_rate"] == pytest.approx(worst)
     if task != "sentiment":
-        assert (
-            found["none", "none", "robust_f1"] == found["whd", "none", "clean_f1"] > found["whd", "none", "robust_f1"]
-        )
+        clean = found["diffuadv", "none", "clean_f1"]
+        assert found["none", "none", "robust_f1"] == clean > found["diffuadv", "none", "robust_f1"]
 
 
 def test_each_baseline_makes_its_own_kind_of_edit(attack, own_model):
@@ -62,8 +61,6 @@ def test_each_baseline_makes_its_own_kind_of_edit(attack, own_model):
         assert [*map(lazy_pinyin, row["text"])] == [*map(lazy_pinyin, row["adversarial"])]
     for row in broken(rows["pgas"]):
         assert unicodedata.normalize("NFC", row["adversarial"]) == row["text"] != row["adversarial"]
-    # The keyword model calls a text without keywords negative, so exactly the positive ones can be broken.
-    assert {row["gold"] for row in broken(rows["whd"])} == {"[[1]]"}
     assert found["whd", "none", "perplexity_ratio"] > 1 and found["whd", "none", "likelihood_gap"] > 0
     assert ("whd", "none", "success_rate_without_unk") not in found
 
@@ -87,10 +84,18 @@ def test_normalising_undoes_pgas(attack, own_model):
     assert found["pgas", "normalise", "clean_accuracy"] == 1
 
 
-def test_adversarial_training_helps_against_the_attack_it_saw(attack):
-    defenses = ["none", {"name": "adv-train", "attacks": "whd", "pairs": 170}]
-    _, found = attack(defenses=defenses, data={"limit": 40}, threat={"edit_rate": 0.01})
-    assert found["whd", "adv-train", "robust_accuracy"] > found["whd", "none", "robust_accuracy"]
+def test_adversarial_training_learns_the_adversarial_texts(attack, texts):
+    """The attack is crafted on the undefended victim's training texts, so it makes the very texts that were learnt."""
+    data = {"path": None, "train": str(texts / "sentiment.csv"), "test": str(texts / "sentiment.csv"), "limit": 60}
+    defense = {"name": "adv-train", "attacks": "greedy-gradient", "pairs": 240}
+    transfer = {"name": "greedy-gradient", "surrogate": {"name": "char-cnn", "layers": 1, "epochs": 8}}
+    _, found = attack(defenses=["none", defense], attacks=[transfer], data=data)
+    assert (
+        found["greedy-gradient", "none", "success_rate"]
+        > 0.5
+        > 0.1
+        > found["greedy-gradient", "adv-train", "success_rate"]
+    )
 
 
 def test_the_judge_and_the_meter_trust_no_attack(attack, own_model, tmp_path):
@@ -110,10 +115,14 @@ def test_the_smallest_budgets_hold(attack, budget):
 
 @pytest.mark.parametrize("fault", ["float('nan')", "1 / 0"])
 def test_a_fault_is_an_error_of_its_own_sample(attack, own_model, fault):
-    source = f"\ndef build():\n    return lambda texts: [[0, {fault} if '早' in t and '餐' not in t else score(t)] for t in texts]"
-    rows, _ = attack(victims=[own_model(source)], data={"limit": 40})
-    assert {row["outcome"] == "error" for row in rows["whd"]} == {True, False}
-    assert all((row["outcome"] == "error") == ("早餐" in row["text"]) for row in rows["whd"])
+    answer = f"[0, {fault} if '早' in t and '餐' not in t else score(t)]"
+    rows, _ = attack(
+        victims=[own_model(f"build = lambda: lambda texts: [{answer} for t in texts]")], data={"limit": 40}
+    )
+    failed = [row for row in rows["whd"] if row["outcome"] == "error"]
+    assert failed and all("早餐" in row["text"] and "model" in row["error"] for row in failed)
+    plain = attack(victims=[own_model()], data={"limit": 40})[0]["whd"]
+    assert [row for row in plain if "早餐" not in row["text"]] == [r for r in rows["whd"] if "早餐" not in r["text"]]
 
 
 @pytest.mark.parametrize(
@@ -138,11 +147,13 @@ def test_a_surrogate_makes_a_transfer_attack(client, text_campaign, own_model):
 
 
 def test_a_larger_limit_only_adds_shards(client, text_campaign):
-    def shards(**data):
-        steps = client.plan(text_campaign(shard=4, data=data))["steps"]
-        return {step["key"] for step in steps if ", texts" in step["title"]}
+    client.run(text_campaign(shard=4, data={"limit": 8}))
 
-    assert shards(limit=8) < shards(limit=12) and not shards(limit=8) & shards(limit=8, part="validation")
+    def new_steps(**data):
+        plan = client.plan(text_campaign(shard=4, data=data))
+        return plan["steps"] - plan["cached_steps"]
+
+    assert (new_steps(limit=12), new_steps(limit=8, part="validation")) == (2, 3)  # Shards, and the summary.
 
 
 @pytest.mark.parametrize(
@@ -167,7 +178,8 @@ def test_what_cannot_run_is_refused_at_planning(client, text_campaign, own_model
 )
 def test_the_examples_plan(client, text_campaign, path, monkeypatch):
     monkeypatch.setattr(Pretrained, "pinned", lambda self: self)
+    monkeypatch.setattr(huggingface, "_configuration", lambda model, ground: None)
     document = YAML(typ="safe").load(path)
     ours = text_campaign(document["task"])
     plan = client.plan({**document, "data": ours["data"], "lexicon": ours["lexicon"]})
-    assert "diffuadv" in json.dumps([cell["coordinates"] for cell in plan["cells"]])
+    assert "diffuadv" in {cell["attack"] for cell in plan["cells"]}

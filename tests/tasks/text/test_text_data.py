@@ -35,7 +35,7 @@ def parquet():
     [
         (CSV, {}),
         ("\ufeff" + CSV.replace("\n", "\r\n"), {}),
-        ('Hotel reviews;\n;\n TEXT ;Label\n"很好,""安静""";1.0\n;\n\n"太差\n不去";0\nTEXT;Label\n一般 ;0\n', {}),
+        ('Hotel reviews;\n;\n TEXT ;Label\n"很好,""安静""";1.0\n;\n\n"太差\n不去";0\nTEXT;Label\n一般 ;0.00E+00\n', {}),
         (CSV.encode("gb18030"), {"encoding": "GB18030"}),
         ('label\ttext\n1\t很好,"安静"\n0\t"太差\n不去"\n0\t一般\n', {"name": "data.tsv"}),
         ("\n\n".join(json.dumps({"text": text, "label": label}) for text, label in ROWS), {"name": "data.jsonl"}),

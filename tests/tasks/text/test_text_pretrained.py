@@ -39,7 +39,7 @@ def models(tmp_path_factory, texts):
 def test_bert_attack_on_a_fine_tuned_bert(attack, models):
     folder, tokenizer = models
     masked = {"path": str(folder / "masked")}
-    victim = {"name": "bert", "model": masked, "epochs": 6, "rate": 0.003}
+    victim = {"name": "bert", "model": masked, "epochs": 15, "rate": 0.003}
     attacks = [{"name": "bert-attack", "model": masked, "candidates": 20}, "greedy-gradient"]
     rows, found = attack(victims=[victim], attacks=attacks, threat={"similarity": 0.8, "budget": 150}, shard=12)
     assert found["bert-attack", "none", "clean_accuracy"] > 0.8 and found["greedy-gradient", "none", "success_rate"] > 0
