@@ -15,6 +15,7 @@ def show(client: "Client", search: str, as_json: bool, winner: Path | None = Non
         display.as_json(found)
     else:
         front = found.get("front", ())
+        peer = "front" if len(found.get("objectives", ())) > 1 else "tied"
         display.table(
             {
                 "trial": trial["number"],
@@ -22,7 +23,7 @@ def show(client: "Client", search: str, as_json: bool, winner: Path | None = Non
                 "samples": trial["size"],
                 **trial["values"],
                 "state": trial["state"] + ", infeasible" * (trial["feasible"] is False),
-                "": "winner" if trial["number"] in front[:1] else "front" if trial["number"] in front else "",
+                "": "winner" if trial["number"] in front[:1] else peer if trial["number"] in front else "",
             }
             for trial in found["trials"]
         )

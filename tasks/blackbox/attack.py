@@ -50,6 +50,10 @@ class Attack(Entry):
         """A step that queried the victim beforehand. Its `queries` output is reported apart from the budget."""
         return None
 
+    def edits_locally(self, threat: Threat) -> bool:
+        """Whether each query is the image's best so far with one small window changed, which is cheaper to answer."""
+        return False
+
     def members(self, threat: Threat) -> list["Attack"]:
         """The attacks that this entry stands for. A suite has several."""
         return [self]

@@ -149,7 +149,7 @@ class Blackbox(Campaign, family="blackbox"):
             step = Shard(
                 network=setting.victim.network,
                 check=setting.check,
-                defense=setting.defense,
+                defense=Undefended() if attack.access == "label" and setting.defense.keeps_labels else setting.defense,
                 attack=attack,
                 threat=setting.threat,
                 split=setting.test,

@@ -42,6 +42,16 @@ class Defense(Entry):
         return False
 
     @property
+    def keeps_inputs(self) -> bool:
+        """Whether the victim sees each query as it was sent."""
+        return self.stage != "input"
+
+    @property
+    def keeps_labels(self) -> bool:
+        """Whether every label is the victim's own. A label-only attack then shares the undefended victim's rows."""
+        return False
+
+    @property
     def hardening(self) -> tuple[Hardening, ...]:
         """What it changes in the training of a victim that the campaign trains."""
         return ()

@@ -49,7 +49,8 @@ class Shard(Step, name="blackbox.shard"):
     seed: int
 
     def run(self, context: Context) -> Output:
-        system = System(context, self.network, Findings.read(context, self.check), self.defense)
+        edits = self.attack.edits_locally(self.threat) and self.defense.keeps_inputs
+        system = System(context, self.network, Findings.read(context, self.check), self.defense, edits)
         judge = Judge(system, self.threat, self.seed)
         samples = self._samples(context, system.findings.classes)
         rows = {sample.row: _blank(sample) for sample in samples}

@@ -16,7 +16,10 @@ from quintain.tasks.victims.victim import Network
 
 
 class System:
-    def __init__(self, context: Context, network: Network, findings: Findings, defense: Defense) -> None:
+    def __init__(
+        self, context: Context, network: Network, findings: Findings, defense: Defense, edits: bool = False
+    ) -> None:
+        """`edits` says that most queries will differ from an earlier one in a small window."""
         self.context, self.network, self.findings, self.defense = context, network, findings, defense
         self.random = findings.random or defense.randomises_labels
         """Whether one input can get two labels."""
@@ -25,7 +28,7 @@ class System:
         def victim(original: bool) -> Callable[[Array, Array], Array]:
             def score(x: Array, row_seeds: Array) -> Array:
                 own = seeds.mix(row_seeds, 2**32) if findings.random else None
-                return forward(x, own, output=findings.output, original=original)
+                return forward(x, own, output=findings.output, original=original, edits=edits)
 
             return defense.wrap(score, context)
 

@@ -8,18 +8,28 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array
 from quintain.tasks.victims.fusion import Unfusable, fuse
+from quintain.tasks.victims.graphs import Graphed
 from quintain.tasks.victims.noise import row_noise
+from quintain.tasks.victims.patching import Patcher
+
+Shortcut = Literal["bf16", "cuda-graphs"]
+Optimize = bool | Shortcut | tuple[Shortcut, ...]
+
+_PATCHED_SIDE = 96
+"""On smaller images, finding what to recompute costs as much as it saves."""
+_CLOSE_CALL = 0.05
+"""In bf16, a row whose two best scores are nearer than this share of its largest is answered again in full."""
 
 
 class Classifier:
     """Answers queries with a fused copy of a module, and the judge and gradients with the module itself."""
 
-    def __init__(self, module: nn.Module, device: str, optimize: bool) -> None:
+    def __init__(self, module: nn.Module, device: str, optimize: Optimize) -> None:
         self.was_training = any(map(_in_training, module.modules()))
         self.module = module.to(device).eval().requires_grad_(False)
         self.device = device
@@ -28,7 +38,11 @@ class Classifier:
         self.nbytes = sum(tensor.nbytes for tensor in tensors) * (2 if optimize else 1)
         self._dtype = next((tensor.dtype for tensor in module.parameters()), torch.float32)
         self._fused: nn.Module | None = None
-        self._to_fuse = optimize
+        self._to_fuse = bool(optimize)
+        self._shortcuts = () if isinstance(optimize, bool) else (optimize,) if isinstance(optimize, str) else optimize
+        self._fused_dtype = torch.bfloat16 if "bf16" in self._shortcuts else self._dtype
+        self._patcher: Patcher | None = None
+        self._to_patch = device == "cpu"
         self._same_gradient: bool | None = None
 
     def batch_size(self, inputs: Array) -> int:
@@ -40,9 +54,13 @@ class Classifier:
         """(N, classes) logits, whatever form the module answers in."""
         # Both branches copy, since a module may change its input in place.
         if fused and self._fused:
-            answer = self._fused(x.to(self._dtype, memory_format=torch.channels_last, copy=True))
+            answer = self._fused(x.to(self._fused_dtype, memory_format=torch.channels_last, copy=True))
         else:
             answer = self.module(x.to(self._dtype, copy=True))
+        return self._read(answer, x, output)
+
+    @staticmethod
+    def _read(answer: Any, x: Tensor, output: str) -> Tensor:
         if isinstance(answer, Mapping) and "logits" in answer:
             answer = answer["logits"]
         if not isinstance(answer, Tensor) or answer.shape[:1] != x.shape[:1] or answer.squeeze().ndim > 2:
@@ -67,22 +85,49 @@ class Classifier:
         return self.logits(x, output, self._same_gradient)
 
     def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
-        """Arguments: `output`, the module's form of answer, and `original`, to bypass the fused copy."""
-        fused = seeds is None and not arguments.get("original")
-        x = torch.from_numpy(np.require(inputs, np.float32, ["C", "W"])).to(self.device)
+        """Arguments: `output`, the module's form of answer; `original`, to bypass the fused copy; and `edits`, to
+        say that each row is likely to be a small edit of an earlier one.
+        """
+        fused, output = seeds is None and not arguments.get("original"), arguments.get("output", "logits")
+        x = torch.from_numpy(np.require(inputs, np.float32, ["C", "W"]))
+        x = x if self.device == "cpu" else x.pin_memory().to(self.device, non_blocking=True)
         if fused and self._to_fuse:
-            self._to_fuse = False
-            try:
-                self._fused = fuse(self.module, x.to(self._dtype))
-                self.notes.append("fused")
-            except Unfusable as reason:
-                self.notes.append(f"not fused: {reason}")
+            self._fuse(x)
+        if self._patcher and not fused:
+            self._patcher.forget()  # The judge opens every shard, so no shard's last bits depend on an earlier one.
         with (
             torch.no_grad(),
             row_noise(seeds),
             contextlib.nullcontext() if seeds is None else seeded(zlib.crc32(seeds.tobytes())),
         ):
-            return self.logits(x, arguments.get("output", "logits"), fused).cpu().numpy()
+            answer = self._patched(x) if fused and arguments.get("edits") else None
+            logits = self.logits(x, output, fused) if answer is None else self._read(answer, x, output)
+            if fused and self._fused and self._fused_dtype != self._dtype and logits.shape[1] > 1:
+                best = logits.topk(2).values
+                close = best[:, 0] - best[:, 1] < _CLOSE_CALL * logits.abs().amax(1).clamp(1, 20)
+                if close.any():  # Otherwise an attack would stop at successes that the judge then denies.
+                    logits[close] = self.logits(x[close], output)
+            return logits.cpu().numpy()
+
+    def _fuse(self, x: Tensor) -> None:
+        self._to_fuse = False
+        try:
+            self._fused = fuse(self.module, x.to(self._dtype)).to(self._fused_dtype)
+        except Unfusable as reason:
+            self.notes.append(f"not fused: {reason}")
+            return
+        self.notes += ["fused", *["bf16"] * ("bf16" in self._shortcuts)]
+        if "cuda-graphs" in self._shortcuts and x.is_cuda:
+            self._fused = Graphed(self._fused)
+            self.notes.append("CUDA graphs")
+
+    def _patched(self, x: Tensor) -> Tensor | None:
+        if self._to_patch and isinstance(self._fused, fx.GraphModule) and min(x.shape[2:]) >= _PATCHED_SIDE:
+            self._to_patch = False
+            with contextlib.suppress(Unfusable):
+                self._patcher = Patcher(self._fused, x.to(self._fused_dtype), self.batch_size(x.numpy()))
+                self.notes.append("edits recomputed locally")
+        return self._patcher(x.numpy()) if self._patcher else None
 
 
 def _in_training(part: nn.Module) -> bool:

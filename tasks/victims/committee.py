@@ -21,7 +21,8 @@ def convene(members: Sequence[Deployed]) -> Deployed:
             raise QuintainError(f"The members of an ensemble take images of {' and '.join(shapes)}; they must agree.")
         if first.classes and member.classes and first.classes != member.classes:
             raise QuintainError("The members of an ensemble must have the same classes, in the same order.")
-    network = Committee(members=tuple(members), optimize=all(member.network.optimize for member in members))
+    optimize = all(member.network.optimize for member in members) and members[0].network.optimize
+    network = Committee(members=tuple(members), optimize=optimize)
     weights = sum(member.weights for member in members)
     return first.replace(network=network, weights=weights, output="logits")
 

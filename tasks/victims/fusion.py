@@ -18,7 +18,7 @@ class Unfusable(Exception):
     """Says why the original must run instead."""
 
 
-def fuse(module: nn.Module, like: Tensor) -> nn.Module:
+def fuse(module: nn.Module, like: Tensor) -> fx.GraphModule:
     """A fused copy, checked against `module` on inputs with the shape of `like`'s rows."""
     if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):
         raise Unfusable("it has forward hooks")
@@ -60,7 +60,7 @@ def _state(module: nn.Module) -> list[Any]:
     return [random_state(), attributes, [buffer.double().sum().item() for buffer in module.buffers()]]
 
 
-class _Halve(nn.Module):
+class Halve(nn.Module):
     """2×2 max-pooling that does not also work out where each maximum was, as torch's does."""
 
     def __init__(self, pool: nn.MaxPool2d) -> None:
@@ -74,7 +74,7 @@ class _Halve(nn.Module):
         return torch.maximum(rows[..., ::2], rows[..., 1::2])
 
 
-def _rewrite(traced: fx.GraphModule) -> nn.Module:
+def _rewrite(traced: fx.GraphModule) -> fx.GraphModule:
     def layer(node: Any) -> Any:
         return traced.get_submodule(node.target) if getattr(node, "op", "") == "call_module" else None
 
@@ -99,7 +99,7 @@ def _rewrite(traced: fx.GraphModule) -> nn.Module:
     for name, pool in list(traced.named_modules()):
         plain = type(pool) is nn.MaxPool2d and (pool.padding, pool.dilation, pool.return_indices) == (0, 1, False)
         if plain and pool.kernel_size == pool.stride in (2, (2, 2)):
-            traced.set_submodule(name, _Halve(pool))
+            traced.set_submodule(name, Halve(pool))
     traced.delete_all_unused_submodules()
     traced.recompile()
     return traced.to(memory_format=torch.channels_last)

@@ -10,13 +10,13 @@ from quintain.core.spec import Entry, Spec
 from quintain.core.steps import Context, Model
 from quintain.tasks.images.data import ImageData
 from quintain.tasks.images.split import Frame, Mean, Std
-from quintain.tasks.victims.classifier import Classifier
+from quintain.tasks.victims.classifier import Classifier, Optimize
 
 
 class Network(Model):
     """A torch classifier of NCHW floats in [0, 1], as hosts load it."""
 
-    optimize: bool = True
+    optimize: Optimize = True
 
     def build(self, context: Context) -> nn.Module:
         raise NotImplementedError
@@ -46,8 +46,8 @@ class Deployed(Spec):
 class Victim(Entry):
     kind = "victim"
 
-    optimize: bool = True
-    """Use a fused copy of the model where it agrees with the original."""
+    optimize: Optimize = True
+    """Use a fused copy of the model where it agrees with the original. `bf16`, `cuda-graphs` or both go further."""
 
     @classmethod
     def parse(cls, value: Any, context: Any = None) -> Any:

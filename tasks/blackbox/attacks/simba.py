@@ -11,6 +11,7 @@ from quintain.core.spec import Number
 from quintain.core.steps import Array
 from quintain.tasks.blackbox.attack import ScoreAttack, Search
 from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.threat import Threat
 
 
 @functools.cache
@@ -35,6 +36,9 @@ class Simba(ScoreAttack, name="simba"):
     """DCT frequencies along each side. By default half the side, and at most 28."""
     step: Number | None = Field(None, gt=0)
     """The L2 length of a step. By default it follows from eps."""
+
+    def edits_locally(self, threat: Threat) -> bool:
+        return self.basis == "pixel" and self.repeats == 1
 
     def length(self, sample: Sample) -> float:
         eps = sample.threat.eps

@@ -13,6 +13,7 @@ from quintain.core.steps import Array
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import ScoreAttack, Search
 from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.threat import Threat
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of 10,000 queries
 _BULK = 256
@@ -37,6 +38,9 @@ class Square(ScoreAttack, name="square"):
         """The square's side once a share `spent` of the horizon is gone."""
         share = self.p_init / 2 ** bisect.bisect_left(_HALVINGS, int(spent * 10_000))
         return int(max(1, min(round((share * height * width) ** 0.5), height - 1, width - 1)))
+
+    def edits_locally(self, threat: Threat) -> bool:
+        return threat.norm == "linf" and self.repeats == 1
 
     def search(self, sample: Sample) -> Search:
         return self.in_cube(sample) if sample.threat.norm == "linf" else self.on_sphere(sample)

@@ -33,6 +33,10 @@ class Aaa(Defense, name="aaa"):
     iterations: int = Field(100, ge=1)
     """Adam's steps for each query."""
 
+    @property
+    def keeps_labels(self) -> bool:
+        return True
+
     def wrap(self, victim: Scorer, context: Context) -> Scorer:
         return lambda x, row_seeds: self.mislead(victim(x, row_seeds))
 

@@ -38,6 +38,14 @@ class Chain(Defense, name="chain"):
         return any(member.randomises_labels for member in self.of)
 
     @property
+    def keeps_inputs(self) -> bool:
+        return all(member.keeps_inputs for member in self.of)
+
+    @property
+    def keeps_labels(self) -> bool:
+        return all(member.keeps_labels for member in self.of)
+
+    @property
     def hardening(self) -> tuple[Hardening, ...]:
         # An adversarial example is made first, and then meets the input's defenses as it would at inference.
         return tuple(

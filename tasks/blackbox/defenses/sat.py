@@ -38,6 +38,10 @@ class Sat(Defense, name="sat"):
             raise ValueError(f"low ({self.low:g}) is above high ({self.high:g}).")
         return self
 
+    @property
+    def keeps_labels(self) -> bool:
+        return True
+
     def wrap(self, victim: Scorer, context: Context) -> Scorer:
         def defended(x: Array, row_seeds: Array) -> Array:
             logits = victim(x, row_seeds)

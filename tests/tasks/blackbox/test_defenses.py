@@ -164,7 +164,8 @@ def test_only_an_attack_that_meets_every_member_is_adaptive():
     assert not adaptive("transform", "pgd")
 
 
-def test_aaa_slows_a_score_attack_and_leaves_a_label_only_one_unchanged(evaluate):
+def test_aaa_slows_a_score_attack_and_leaves_a_label_only_one_unchanged(evaluate, monkeypatch):
+    monkeypatch.setattr(type(Defense.parse("aaa")), "keeps_labels", False)  # Otherwise the rows would be shared.
     threat = {"eps": 0.08, "budget": 100}
     rows, found = evaluate(attacks=["square", "rays"], defenses=["none", "aaa"], threat=threat, shard=64)
     assert found["square", "aaa", "success_rate"]["value"] < found["square", "none", "success_rate"]["low"]
@@ -173,6 +174,16 @@ def test_aaa_slows_a_score_attack_and_leaves_a_label_only_one_unchanged(evaluate
         for defense in ("none", "aaa")
     )
     assert plain == defended and found["rays", "aaa", "success_rate"]["knowledge"] == "adaptive"
+
+
+@pytest.mark.parametrize(
+    ("attack", "defense", "shared"),
+    [("rays", "sat", True), ("rays", ["aaa", "sat"], True), ("rays", ["rnd", "sat"], False), ("square", "sat", False)],
+)
+def test_a_label_only_attack_runs_once_for_all_defenses_that_keep_labels(client, campaign, attack, defense, shared):
+    file = campaign(attacks=[attack], defenses=["none", defense], threat={"eps": 0.08, "budget": 5})
+    plain, defended = client.cells(client.run(file).id)
+    assert (plain["sample_keys"] == defended["sample_keys"]) == shared
 
 
 @pytest.mark.parametrize("defense", ["adv-train", "rse", ["rse", "sat"], "ensemble"], ids=str)

@@ -1,0 +1,132 @@
+"""Time `quintain search` beside a plain Tune script that runs the whole evaluation in each trial.
+
+    python benchmarks/search.py SEARCH.yaml
+
+Both start from a running cluster and a trained victim, and use TPE with the file's number of trials, two at a time.
+The plain trials run the campaign's own steps, so the ratio shows only what sharing and halving gain. Quintain's time
+ends where the plain script's does, with the last trial. Both winners then meet the test data.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+from quintain.cluster import local
+from quintain.core.metrics import difference
+from quintain.core.work import Assignment, Receipt
+from quintain.db import queue
+from quintain.jobs import Client
+from quintain.jobs.outfit import Outfit
+from quintain.jobs.search import measuring
+from quintain.jobs.search.bench import Bench
+
+
+def plain_trial(config, settings, search, trained):
+    """Load the models, then run every step that the objective needs but training."""
+    worker = Outfit.of(settings)(0)
+    bench = Bench(settings, search, "", worker.plan)
+    plan = measuring.narrowed(bench.plan(config, "validation"), bench.search)
+    outputs, summaries = dict(trained), {}
+    for step in (step for step in plan["steps"] if step["key"] not in trained):
+        job, resolved = step["job"], plan["resolved"][0]
+        reads = {key: outputs[key] for key in job["reads"]}
+        work = Assignment(step["key"], job["spec"], reads, job["models"], job["needs"], resolved["execution"], [])
+        receipt = worker.run(work, lambda _: None, None)
+        assert isinstance(receipt, Receipt), receipt
+        outputs[step["key"]], summaries[step["key"]] = receipt.outputs, receipt.summary
+    cells = [{**cell, **summaries[cell["summary_key"]], "state": "done", "scores": {}} for cell in plan["cells"]]
+    return {"value": measuring.values_of(bench.search, cells)[bench.search.names[0]]}
+
+
+def plain_search(bench, trained):
+    with tempfile.TemporaryDirectory(prefix="quintain-", dir="/tmp") as scratch:
+        local.isolate(Path(scratch, "token"))
+        local.start(scratch, 2)
+        import ray
+        from ray import tune
+        from ray.tune.search.optuna import OptunaSearch
+
+        space = {
+            key: tune.choice(ends) if kind == "choice" else getattr(tune, kind)(*ends)
+            for key, values in bench.search.space.items()
+            for kind, ends in values
+            if ends
+        }
+        trial = tune.with_parameters(plain_trial, settings=bench.settings, search=bench.id, trained=trained)
+        settings = tune.TuneConfig(
+            metric="value",
+            mode=bench.search.objective[0].mode,
+            search_alg=OptunaSearch(seed=0),
+            num_samples=bench.search.budget,
+            max_concurrent_trials=2,
+        )
+        run = tune.RunConfig(storage_path=scratch, verbose=0)
+        start = time.perf_counter()
+        best = tune.Tuner(trial, param_space=space, tune_config=settings, run_config=run).fit().get_best_result()
+        seconds = time.perf_counter() - start
+        ray.shutdown()
+    return seconds, best.config
+
+
+def log_times(client, search):
+    """When the search was submitted, and when each trial ended."""
+    lines = client.logs(search).to_pylist()
+    return lines[0]["time"], [line["time"] for line in lines if line["message"].startswith("trial ")]
+
+
+def train(client, file):
+    """Run only the training steps of the search's campaign. Returns their outputs by key."""
+    job = client._plan_search(file, None)
+    brief = job["resolved"][0]
+    plan = client._executor.ask({"document": brief["campaign"], "files": brief["files"]})["plan"]
+    steps = [step for step in plan["steps"] if step["title"].startswith("train")]
+    client._enqueue({**plan, "steps": steps, "cells": []}, client._executor).wait()
+    return {key: found.outputs for key, found in queue.cached(client.database, [s["key"] for s in steps]).items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--home", type=Path, help="a new workspace to keep; by default a temporary one")
+    given = parser.parse_args()
+    for name in [name for name in os.environ if name.startswith(("QUINTAIN", "MLFLOW_TRACKING"))]:
+        del os.environ[name]
+
+    with tempfile.TemporaryDirectory() as scratch:
+        client = Client(home=given.home or scratch, workers=2)
+        client.cluster.up()
+        try:
+            trained = train(client, given.file)
+            start = time.perf_counter()
+            handle = client.search(given.file)
+            whole = time.perf_counter() - start
+            _, ends = log_times(client, client.search(given.file).id)
+        finally:
+            client.cluster.down()
+        found, (submitted, first_ends) = handle.findings(), log_times(client, handle.id)
+        seconds = (first_ends[-1] - submitted).total_seconds()
+        bench = Bench(client.settings, handle.id, "")
+        plain_seconds, plain_best = plain_search(bench, trained)
+
+        here = Client(home=client.settings.home, executor="inline")
+        rival = here.run(found["campaign"], {**plain_best, "data.part": "test"}).id
+        objective = bench.search.objective[0]
+        ours, theirs = (
+            measuring.read(bench.finish(campaign), objective, objective.mode == "max")
+            for campaign in (found["test"]["winner"], rival)
+        )
+    gap = difference("", list(theirs.by_sample.values()), list(ours.by_sample.values()))
+    print(f"| tool | seconds | winner | test {objective.metric} |\n|---|---|---|---|")
+    print(f"| quintain | {seconds:.0f} | {json.dumps(found['best']['params'])} | {ours.value:.3f} |")
+    print(f"| plain Tune | {plain_seconds:.0f} | {json.dumps(plain_best)} | {theirs.value:.3f} |")
+    print(f"\n{plain_seconds / seconds:.1f}× as fast; {whole:.0f} s with the checks and the test.")
+    print(f"Quintain's winner − Tune's: {gap.value:+.3f} [{gap.low:+.3f}, {gap.high:+.3f}], n={gap.n}.")
+    print(f"The same search again: a trial ends every {(ends[-1] - ends[0]).total_seconds() / (len(ends) - 1):.2f} s.")
+    print(found["verdict"])
+
+
+if __name__ == "__main__":
+    main()
