@@ -12,6 +12,7 @@ from quintain.core.steps import Array
 from quintain.tasks.images.source import IMAGE_COLUMNS, LABEL_COLUMNS, TEXT_COLUMNS, EncodedReader, pick_column
 
 _NUMBER = re.compile(r"[+-]?\d{1,9}([.,]\d+)?([eE][+-]?\d{1,2})?")
+_PATH_HEADING = re.compile(r"(?i)path|file|image|img|photo|picture|name")
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null"}
 
 _Rows = list[tuple[int, list[str]]]
@@ -22,7 +23,7 @@ class ListedReader(EncodedReader):
         self, table: Path, folder: Path | None, image: str | None, label: str | None, text: str | None = None
     ) -> None:
         self.table, self.folder = table, folder
-        header, body, named = _layout(table)
+        header, body = _layout(table)
         paths = [name for name, cell in zip(header, body[0][1], strict=False) if listing.is_image(cell)]
         image = pick_column("image", image, header if image else paths, IMAGE_COLUMNS, table.name)
         self.names = [cells[header.index(image)] for _, cells in body]
@@ -39,7 +40,7 @@ class ListedReader(EncodedReader):
         usual = label or any(name.casefold() in LABEL_COLUMNS for name in others)
         if not usual and len(flags) > 1 and all(_number(body[0][1][place]) in (0, 1) for place in flags):
             self._read_flags(body, flags)
-            self.classes = tuple(header[place] for place in flags) if named else None
+            self.classes = tuple(header[place] for place in flags) if _PATH_HEADING.search(image) else None
         else:
             label = pick_column("label", label, others, LABEL_COLUMNS, table.name)
             if header.count(label) > 1:
@@ -93,8 +94,8 @@ class ListedReader(EncodedReader):
         return ((self._path(self.names[row]), self.names[row]) for row in rows)
 
 
-def _layout(table: Path) -> tuple[list[str], _Rows, bool]:
-    """The columns' names, the rows below them, and whether the names are the file's own."""
+def _layout(table: Path) -> tuple[list[str], _Rows]:
+    """The columns' names, and the rows below them."""
     rows = listing.read(table)
     start = next((i for i, (_, cells) in enumerate(rows) if len(cells) > 1 and any(map(listing.is_image, cells))), None)
     if start is None:
@@ -105,7 +106,7 @@ def _layout(table: Path) -> tuple[list[str], _Rows, bool]:
     named = sum(map(bool, above)) > 1 and not (spaced and sum(map(bool, above)) != sum(map(bool, first)))
     header = above if named else [str(place + 1) if cell else "" for place, cell in enumerate(first)]
     body = [(line, cells + [""] * (len(header) - len(cells))) for line, cells in rows[start:] if cells != header]
-    return header, body, named
+    return header, body
 
 
 def _number(cell: str) -> float | None:

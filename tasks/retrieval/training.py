@@ -61,12 +61,19 @@ class Recipe(Hasher):
     """`adamw` runs under a one-cycle schedule."""
     rate: Number = Field(0.003, gt=0)
     """The learning rate of the layers after the backbone."""
-    backbone_rate: Number = Field(0.1, ge=0)
-    """The backbone's learning rate, as a share of `rate`. 0 freezes it, and its features are computed once."""
+    backbone_rate: Number | None = Field(None, ge=0)
+    """The backbone's rate as a share of `rate`: by default 1, or 0.1 if it came with weights. 0 freezes it."""
     decay: Number = Field(1e-5, ge=0)
     """Weight decay."""
+    augment: bool = False
+    """Shift and mirror the images, unless the backbone is frozen. The papers do not."""
     threads: int = Field(2, ge=1)
     """CPU threads for training. The weights' last bits depend on it."""
+
+    @property
+    def pace(self) -> float:
+        """`backbone_rate`, or its default."""
+        return 1 if self.backbone_rate is None else self.backbone_rate
 
     def lesson(self, course: Course) -> Lesson:
         raise NotImplementedError
@@ -79,7 +86,7 @@ class Recipe(Hasher):
         if rows < 2:
             raise QuintainError("Training needs at least two images.")
         step = TrainHasher(recipe=self, start=start.network, split=split, seed=seed)
-        seconds = rows * start.seconds * (1 + 5 * self.epochs * cost * bool(self.backbone_rate))
+        seconds = rows * start.seconds * (1 + 5 * self.epochs * cost * bool(self.pace))
         ref = planner.add(step, f"train {self.title}", Needs(seconds=seconds, resident=True, threads=self.threads))
         network = start.network.replace(weights=ref)
         text = (
@@ -96,7 +103,7 @@ class Recipe(Hasher):
             {"params": [weight for weight in lesson.parameters() if weight not in slow], "lr": self.rate},
             {
                 "params": [weight for weight in lesson.parameters() if weight in slow],
-                "lr": self.rate * self.backbone_rate,
+                "lr": self.rate * self.pace,
             },
         ]
         if self.optimiser == "adam":
@@ -115,6 +122,11 @@ class Learned(Recipe):
     """The length of a code."""
     backbone: Victim = Field("small-cnn")  # type: ignore[assignment]
     """Any victim of the black-box family, such as `timm/resnet18.a1_in1k`. A new one first learns to classify."""
+
+    @property
+    def pace(self) -> float:
+        new = isinstance(self.backbone, Trainable) and not self.backbone.checkpoint
+        return super().pace if new or self.backbone_rate is not None else 0.1
 
     def head(self, features: int) -> nn.Module:
         """From an image's features, or a text's vector, to the numbers whose signs are the code."""
@@ -144,14 +156,14 @@ class Hashing(Network, name="hashing"):
         if self.side == "text":
             module = nn.Sequential(Weigh(self.words), self.design.head(self.words))
         else:
-            trunk, features = _beheaded(self.backbone.build(context), self.frame)
+            trunk, features = beheaded(self.backbone.build(context), self.frame)
             module = nn.Sequential(trunk, self.design.head(features))
         if self.weights:
             restore(module, context, self.weights, self.side)
         return module.eval()
 
 
-def _beheaded(classifier: nn.Module, frame: Frame) -> tuple[nn.Module, int]:
+def beheaded(classifier: nn.Module, frame: Frame) -> tuple[nn.Module, int]:
     """The classifier without the linear layer that gives its answer, if one does; and how many features are left."""
     probe = torch.full((2, *frame.shape), 0.5)
     ran: list[tuple[str, Tensor]] = []
@@ -205,15 +217,15 @@ class TrainHasher(Step, name="retrieval.train"):
         known = torch.cat(features)
 
         def images(rows: Tensor) -> Tensor:
-            if not self.recipe.backbone_rate:
+            if not self.recipe.pace:
                 return known[rows]
             x = images_of(pixels, rows, device)
-            return augmented(x).contiguous(memory_format=torch.channels_last) if x.shape[1] == 3 else x
+            return augmented(x).contiguous(memory_format=torch.channels_last) if self.recipe.augment else x
 
         text: Any = modules.get("text") or nn.Sequential(Weigh(0), nn.Identity())
         texts = torch.empty(len(pixels), 0, device=device)
         if self.start.words:
             texts = torch.tensor(vectors(self.split.source.open(context).texts(), self.start.words), device=device)
             text[0].study(texts)
-        image = nn.Sequential(trunk if self.recipe.backbone_rate else nn.Identity(), head).requires_grad_()
+        image = nn.Sequential(trunk if self.recipe.pace else nn.Identity(), head).requires_grad_()
         return Course(image, images, labels, known, torch.cat(outputs), text[1], text[0](texts))

@@ -16,7 +16,7 @@ from quintain.core.steps import Array
 from quintain.tasks.images.data import ImageData
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\u0e00-\u0e7f"
-_WORD = re.compile(f"(?=([{_UNSPACED}]{{2}}))|([^\\W{_UNSPACED}]+)|(?<![{_UNSPACED}])([{_UNSPACED}])")
+_WORD = re.compile(f"(?=([{_UNSPACED}]{{2}}))|([^\\W{_UNSPACED}]+)|(?<![{_UNSPACED}])([{_UNSPACED}])(?![{_UNSPACED}])")
 
 
 def vectors(texts: Array | Sequence[str], size: int) -> Array:

@@ -64,14 +64,7 @@ class Meanings(Spec):
         return torch.tensor(labels, device=context.device).float(), torch.tensor(texts, device=context.device).float()
 
 
-class ProsGan(HashAttack, name="pros-gan"):
-    """A generator that is shown a query and the prototype of a target's labels.
-
-    Wang, Zhang, Wu, Shen and Lu, "Prototype-supervised adversarial network for targeted attack of deep hashing",
-    CVPR 2021. It has no radius unless `bounded`. The generator starts as the identity, and the target's features
-    reach the image's size by interpolation, so that any size will do.
-    """
-
+class Generative(HashAttack):
     cross_modal: ClassVar[bool] = False
     steady: ClassVar[float] = 1 / 2
     """The share of training before the rate starts to fall."""
@@ -141,7 +134,16 @@ class ProsGan(HashAttack, name="pros-gan"):
         return batch.ball.project(made) if self.bounded else made
 
 
-class TaDch(ProsGan, name="ta-dch"):
+class ProsGan(Generative, name="pros-gan"):
+    """A generator that is shown a query and the prototype of a target's labels.
+
+    Wang, Zhang, Wu, Shen and Lu, "Prototype-supervised adversarial network for targeted attack of deep hashing",
+    CVPR 2021. It has no radius unless `bounded`. The generator starts as the identity, and the target's features
+    reach the image's size by interpolation, so that any size will do.
+    """
+
+
+class TaDch(Generative, name="ta-dch"):
     """A generator that is shown a query and the fused prototype of a target's labels and text.
 
     Wang, Zhu, Zhang, Zhang and Han, "Targeted adversarial attack against deep cross-modal hashing retrieval", IEEE
@@ -161,7 +163,7 @@ class TaDch(ProsGan, name="ta-dch"):
 
 
 class _Generator(nn.Module):
-    def __init__(self, attack: ProsGan) -> None:
+    def __init__(self, attack: Generative) -> None:
         super().__init__()
         assert attack.meanings
         planes = 1 if attack.cross_modal else 3
@@ -207,7 +209,7 @@ class _Prototyping(Lesson):
 
 
 class TrainGenerator(Step, name="retrieval.generator"):
-    attack: ProsGan
+    attack: Generative
     encoder: Encoder
     radius: tuple[float, str] | None
     seed: int

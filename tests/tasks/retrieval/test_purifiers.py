@@ -1,0 +1,156 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from scipy import ndimage
+
+from quintain.core.errors import QuintainError
+from quintain.core.files import Files
+from quintain.tasks.blackbox.defense import Defense
+from quintain.tasks.diffusion.filters import blur, ssim
+from quintain.tasks.diffusion.guidance import Guidance, slope
+from quintain.tasks.diffusion.prior import load_prior
+from quintain.tasks.diffusion.sampler import respaced, reverse
+from quintain.tasks.diffusion.vgg import Vgg
+from quintain.tasks.images.split import Frame
+from quintain.tasks.retrieval.purifier import Workshop
+from quintain.tasks.retrieval.purifiers.impure import Autoencoder
+from quintain.tasks.victims.noise import RowNoise
+
+HERE = SimpleNamespace(fetch=lambda files: Path(files.manifest))
+
+
+def local(path):
+    return Files(manifest=str(path), origin=str(path))
+
+
+def images(*shape):
+    return 0.25 + torch.rand(*shape, generator=torch.Generator().manual_seed(0)) / 2
+
+
+def noise(count, first=0):
+    return RowNoise(np.arange(first, first + count, dtype=np.uint64)).like
+
+
+def purifier(name="retpur", **keys):
+    return Defense.parse({"name": name, "prior": "a/b", "depth": 20, "steps": 3, **keys})
+
+
+@pytest.fixture
+def workshop(shelf):
+    return Workshop(load_prior(local(shelf / "prior"), HERE), Vgg(local(shelf / "vgg.safetensors"), HERE), None, "cpu")
+
+
+@pytest.mark.parametrize("steps", [None, 4])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"outputs": 6, "variance_type": "learned_range"}, {"prediction_type": "v_prediction", "clip_sample": False}],
+    ids=str,
+)
+def test_the_sampler_is_that_of_diffusers(make_prior, tmp_path, settings, steps):
+    from diffusers import DDPMScheduler
+
+    prior = load_prior(local(make_prior(tmp_path, **settings)), HERE).requires_grad_(False)
+    scheduler, levels = DDPMScheduler.from_pretrained(tmp_path / "scheduler"), respaced(14, steps)
+    scheduler.set_timesteps(timesteps=[level - 1 for level in levels[:-1]])
+    start = expected = 2 * images(2, 3, 8, 8) - 1
+    theirs, ours = (torch.Generator().manual_seed(1) for _ in range(2))
+    for index in scheduler.timesteps:
+        answer = prior.unet(expected, index).sample
+        step = scheduler.step(answer, index, expected, generator=theirs)
+        expected = step.prev_sample if index != levels[-2] - 1 else step.pred_original_sample
+    found = reverse(prior, start, levels, lambda x: torch.randn(x.shape, generator=ours))
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(3, 8, 8), (3, 13, 19), (1, 8, 8)])
+def test_an_oracle_denoiser_recovers_its_image_at_any_size(workshop, shape):
+    def oracle(x, index):
+        signal = workshop.prior.signal[index + 1]
+        return SimpleNamespace(sample=(x - signal**0.5 * 0.4) / (1 - signal) ** 0.5)
+
+    workshop.prior.unet.forward = oracle
+    for fit in ("tile", "resize"):
+        found = purifier("diffpure", fit=fit).purify(workshop, images(2, *shape), noise(2))
+        torch.testing.assert_close(found, torch.full((2, *shape), 0.7))
+
+
+def test_retpur_without_guidance_is_diffpure(workshop):
+    x = images(2, 3, 8, 8)
+    plain = purifier("diffpure").purify(workshop, x, noise(2))
+    assert torch.equal(purifier(scale=0).purify(workshop, x, noise(2)), plain)
+    for guided in (purifier(), purifier("gdmp"), purifier(schedule="variance", scale=50)):
+        assert ssim(guided.purify(workshop, x, noise(2)), x).mean() > ssim(plain, x).mean()
+
+
+def test_each_level_is_guided_as_in_equation_31_and_jumps_keep_the_total(workshop):
+    x, seen = images(1, 3, 8, 8), []
+    plain = reverse(workshop.prior, x, [1, 0], noise(1))
+    torch.testing.assert_close(reverse(workshop.prior, x, [1, 0], noise(1), lambda x, *_: x / 10), plain - x / 10)
+    reverse(workshop.prior, x, respaced(45, 4), noise(1), lambda x, _, over: seen.extend(over) or 0)
+    assert seen == list(range(45, 0, -1))
+
+
+@pytest.mark.parametrize("keys", [{"scale": 2}, {"name": "gdmp", "reference": "noised", "rounds": 2}])
+def test_a_result_does_not_depend_on_its_batch(workshop, keys):
+    workshop.prior.double(), workshop.vgg.double()  # In float32, rounding can move the winner of a max-pool.
+    x, method = images(3, 3, 10, 12).double(), purifier(**keys)
+    together, alone = method.purify(workshop, x, noise(3)), method.purify(workshop, x[2:], noise(1, first=2))
+    torch.testing.assert_close(together[2:], alone, atol=1e-9, rtol=0)
+
+
+def test_the_checkpointed_gradient_through_guidance_matches_finite_differences(workshop):
+    workshop.prior.double(), workshop.vgg.double()
+    x, weights, direction = images(3, 1, 3, 8, 8).double()
+
+    def loss(x):
+        return (weights * purifier(scale=1).purify(workshop, x, noise(1))).sum()
+
+    (gradient,) = torch.autograd.grad(loss(x.requires_grad_()), x)
+    with torch.no_grad():
+        difference = (loss(x + 1e-6 * direction) - loss(x - 1e-6 * direction)) / 2e-6
+    assert float((gradient * direction).sum()) == pytest.approx(float(difference), rel=1e-4)
+
+
+@pytest.mark.parametrize("distance", ["mixed", "vgg", "ssim", "lpips", "cosine", "mse"])
+def test_a_small_step_of_guidance_lowers_the_distance(workshop, monkeypatch, distance):
+    monkeypatch.setattr("quintain.tasks.diffusion.vgg._lpips_weights", lambda: [torch.ones(1, 8, 1, 1)] * 5)
+    query, x = 2 * images(2, 2, 3, 8, 8) - 1
+    measure = Guidance(distance=distance).distance_from(query, workshop.vgg)
+    assert measure(query).abs().max() < 1e-4
+    assert (measure(x - 0.1 * slope(measure, x)) < measure(x)).all()
+
+
+def test_blur_and_ssim_are_scipys():
+    x, y = images(2, 1, 1, 9, 14).double()
+
+    def window(z, sigma=1.5, radius=5):
+        return ndimage.gaussian_filter(z[0, 0].numpy(), sigma, mode="mirror", radius=radius)
+
+    np.testing.assert_allclose(blur(x, 3, 0.5)[0, 0], window(x, 0.5, 1))
+    a, b = window(x), window(y)
+    variances, covariance = window(x * x) - a * a + window(y * y) - b * b, window(x * y) - a * b
+    expected = (2 * a * b + 1e-4) * (2 * covariance + 9e-4) / (a * a + b * b + 1e-4) / (variances + 9e-4)
+    assert float(ssim(x, y)) == pytest.approx(expected.mean())
+
+
+def test_impure_puts_every_patch_back_once_in_its_own_place():
+    network = Autoencoder(Frame(channels=1, height=6, width=6), 2, 32, 1).requires_grad_(False)
+    network.decoder, network.blend = torch.nn.Identity(), torch.nn.Identity()
+    (
+        network.bridge.weight.zero_(),
+        network.bridge.bias.zero_(),
+        network.paint.bias.zero_(),
+        network.paint.weight.fill_(1),
+    )
+    network.decoder_places.copy_(torch.arange(9.0)[:, None] / 32)
+    assert (2 * network(images(2, 1, 6, 6), noise(2)) - 1)[:, 0, ::2, ::2].flatten(1).tolist() == [list(range(9))] * 2
+
+
+def test_a_wrong_prior_or_depth_is_named(workshop, tmp_path):
+    with pytest.raises(QuintainError, match="Cannot load the prior"):
+        load_prior(local(tmp_path), HERE)
+    with pytest.raises(QuintainError, match="has 1000 levels"):
+        purifier(depth=1001).purify(workshop, images(1, 3, 8, 8), noise(1))
