@@ -61,7 +61,7 @@ def test_list_files_as_people_save_them(desk, tmp_path, text):
 
 @pytest.mark.parametrize("row", ["c.png 0 0", "c.png 0 2 0", "c.png 0 0 0 1", "c.png"])
 def test_a_ragged_list_names_its_line(desk, tmp_path, row):
-    with pytest.raises(QuintainError, match="Line 3 of t.txt"):
+    with pytest.raises(QuintainError, match=r"Line 3 of t\.txt"):
         opened(desk, listed(tmp_path, LIST.replace("c.png 0 0 0", row)))
 
 
