@@ -13,11 +13,12 @@ from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Needs, Ref
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.descent import logit_loss, steepest
+from quintain.tasks.blackbox.descent import logit_loss
 from quintain.tasks.blackbox.meter import Meter
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.stealing import Copy, Steal
 from quintain.tasks.blackbox.threat import Access, Threat
+from quintain.tasks.gradients import Ball, pgd
 from quintain.tasks.victims.small_cnn import SmallCnn
 from quintain.tasks.victims.training import Trainable
 from quintain.tasks.victims.victim import count_weights, row_seconds
@@ -128,13 +129,16 @@ class Substitute(Attack, name="substitute"):
     def momentum(self, slope: Slope, images: Array, threat: Threat) -> Array:
         """MI-FGSM. With one step it is FGSM."""
         steps = 1 if self.method == "fgsm" else self.steps or 10
-        x, velocity = images, np.zeros_like(images)
-        for _ in range(steps):
-            gradient = slope(x)
+        velocity = np.zeros_like(images)
+
+        def heading(x: Tensor, step: int) -> Tensor:
+            gradient = slope(x.numpy())
             mass = np.abs(gradient).sum(axis=(1, 2, 3), keepdims=True)
-            velocity = self.decay * velocity + gradient / np.maximum(mass, 1e-37)
-            x = threat.project(x - threat.eps / steps * steepest(velocity, threat.norm), images)
-        return x
+            velocity[:] = self.decay * velocity + gradient / np.maximum(mass, 1e-37)
+            return torch.from_numpy(velocity)
+
+        ball = Ball(torch.tensor(images), threat.eps, threat.norm)
+        return pgd(heading, ball, ball.centre, steps, threat.eps / steps).numpy()
 
     def carlini_wagner(self, slope: Slope, images: Array, threat: Threat) -> Array:
         """Adam on ‖x − image‖² + c·max(margin, −κ), where x = middle + half·tanh(w)."""
