@@ -18,7 +18,7 @@ Distance = Literal["mixed", "vgg", "ssim", "lpips", "cosine", "mse"]
 
 class Guidance(Spec):
     scale: Number | None = Field(None, ge=0)
-    """The guidance scale s. By default the paper's at 256×256, in proportion to the area that is purified."""
+    """The guidance scale s. By default RetPur's 150 at 256×256, in proportion to the area that is purified."""
     distance: Distance = "mixed"
     """`mixed` weighs `vgg`, one minus the cosine of relu3_3 features, with `ssim`. `cosine` and `mse` are of pixels."""
     ssim_weight: Number = Field(0.5, ge=0, le=1)

@@ -48,7 +48,7 @@ class Timm(Loadable, name="timm"):
             state = read_state(planner.fetch(self.checkpoint))
             module, outputs = fitted(lambda n: timm.create_model(self.model, num_classes=n, **arguments), state)
             arguments["num_classes"] = outputs
-        if not outputs:
+        if not outputs and not data.multi_label:  # Retrieval takes a backbone without its head.
             raise QuintainError(f"{self.model} has no classification head. Choose a fine-tuned model.")
         subset = timm.data.infer_imagenet_subset(config) if outputs == config["num_classes"] else None
         network = TimmNetwork(

@@ -1,7 +1,7 @@
 """Purification by guided diffusion."""
 
 import math
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field
 from torch import Tensor
@@ -27,8 +27,8 @@ class RetPur(Guidance, DiffPure, name="retpur"):
     It calls the denoiser at every level, which is `steps: null`; fewer calls keep the guidance of every level.
     """
 
-    published: ClassVar[float] = 150
-
+    scale: Number | None = Field(None, ge=0)
+    """The guidance scale s. By default the paper's 150 for a prior of 256 pixels, and 0.29 for one of 32."""
     depth: int = Field(45, ge=1)
     """The noise level, of the prior's 1,000 or so."""
     schedule: Schedule = "constant"
@@ -42,8 +42,9 @@ class RetPur(Guidance, DiffPure, name="retpur"):
         return self.replace(equipment=Equipment(prior=self.prior, features=self.features if self.perceptual else None))
 
     def guide(self, workshop: Workshop, query: Tensor, noise: Noise) -> Guide | None:
-        prior, scale = workshop.prior, self.strength(query, self.published)
+        prior = workshop.prior
         assert prior
+        scale = self.strength(query, self._at_256(prior))
         if not scale:
             return None
         fixed = self.distance_from(query, workshop.vgg) if self.reference == "fixed" else None
@@ -53,6 +54,10 @@ class RetPur(Guidance, DiffPure, name="retpur"):
             return scale * sum(self._weight(prior, each) for each in over) * slope(distance, x)
 
         return pull
+
+    def _at_256(self, prior: Prior) -> float:
+        """Scaled by area alone, 150 guides a small prior back to the perturbation, so its side counts once more."""
+        return 150 * min(1, prior.size[0] / 256)
 
     def _weight(self, prior: Prior, level: int) -> float:
         if self.schedule == "constant":
@@ -69,8 +74,8 @@ class Gdmp(RetPur, name="gdmp"):
     here each image stands alone, so the default scale is its 1,000 over 60.
     """
 
-    published = 1000 / 60
-
+    scale: Number | None = Field(None, ge=0)
+    """The paper's a. By default 1,000 / 60 at 256×256, in proportion to the area that is purified."""
     depth: int = Field(180, ge=1)
     """The noise level: the paper's 45 of 250."""
     schedule: Schedule = "gdmp"
@@ -79,3 +84,6 @@ class Gdmp(RetPur, name="gdmp"):
     """As for `retpur`. The paper also uses `mse`."""
     sigma: Number = Field(0, ge=0)
     """As for `retpur`. The paper has no filter."""
+
+    def _at_256(self, prior: Prior) -> float:
+        return 1000 / 60

@@ -1,0 +1,27 @@
+# Table 15: code lengths.
+# At full scale, which needs GPUs. docs/retpur-paper.md says how to give it data.
+name: retpur-bits-full
+family: retrieval
+data:
+  train: ../data/coco/train.txt
+  database: ../data/coco/database.txt
+  test: ../data/coco/test.txt
+victims:
+  - name: dpsh
+    backbone: torchvision/vgg11
+    normalise: false
+    optimiser: sgd
+    rate: 0.05
+    backbone_rate: 1
+    batch: 32
+    epochs: 100
+    bits: {grid: [16, 32, 64, 128]}
+    balance: false
+threat: {norm: linf, eps: 8/255, target: any}
+shard: 64
+attacks:
+  - none
+  - pros-gan
+defenses:
+  - none
+  - {name: retpur, prior: ../data/imagenet-prior, steps: null}

@@ -1,0 +1,37 @@
+# Table 19: examples made on one model and shown to another.
+# At full scale, which needs GPUs. docs/retpur-paper.md says how to give it data.
+name: retpur-transfer-full
+family: retrieval
+data:
+  train: ../data/coco/train.txt
+  database: ../data/coco/database.txt
+  test: ../data/coco/test.txt
+victims:
+  - name: dpsh
+    backbone: torchvision/vgg11
+    normalise: false
+    optimiser: sgd
+    rate: 0.05
+    backbone_rate: 1
+    batch: 32
+    epochs: 100
+    balance: false
+    sharpness: 16
+  - name: dph
+    backbone: torchvision/vgg11
+    normalise: false
+    optimiser: sgd
+    rate: 0.05
+    backbone_rate: 1
+    batch: 32
+    epochs: 100
+threat: {norm: linf, eps: 8/255, target: any}
+shard: 64
+attacks:
+  - none
+  - {name: p2p, source: {grid: [dpsh, dph]}}
+  - {name: dhta, source: {grid: [dpsh, dph]}}
+  - {name: pros-gan, source: {grid: [dpsh, dph]}}
+defenses:
+  - none
+  - {name: retpur, prior: ../data/imagenet-prior, steps: null}
