@@ -17,11 +17,11 @@ MOST_IMAGES = 10_000
 
 
 class Lesson(Spec):
-    """What a detector may learn from: `Encode` steps on the training covers."""
+    """What a detector may learn from."""
 
-    covers: Ref
-    stegos: tuple[Ref, ...]
-    """One for each payload."""
+    vectors: tuple[Ref, ...]
+    """Those of the training covers, and then of their stego versions at each payload."""
+    payloads: int
     shares: tuple[float, ...]
     seed: int
 

@@ -58,10 +58,14 @@ class Extract(Step, name="stego.extract"):
         for row in self.extractor.extract(context, planes):
             rows.append(row)
             context.progress(len(rows) / len(planes))
-        return {"features": safetensors.numpy.save({"rows": np.array(rows, np.float32)})}
+        return as_features(np.array(rows, np.float32))
+
+
+def as_features(rows: Array) -> Output:
+    return {"features": safetensors.numpy.save({"rows": rows})}
 
 
 def read_features(context: Context, shards: Sequence[Ref]) -> Array:
-    """(images, features), from `Extract` steps."""
+    """(images, features), from steps that returned `as_features`."""
     parts = [safetensors.numpy.load(context.data(shard, "features"))["rows"] for shard in shards]
     return np.concatenate([part for part in parts if len(part)] or [np.empty((0, 0), np.float32)])

@@ -73,8 +73,8 @@ class TrainDetector(Step, name="stego.train-detector"):
 
     def run(self, context: Context) -> Output:
         spec, lesson, device = self.detector, self.lesson, context.device
-        versions = [read_features(context, [ref]) for ref in (lesson.covers, *lesson.stegos)]
-        vectors = torch.from_numpy(np.stack(versions)).to(device)  # (1 + payloads, covers, features)
+        vectors = torch.from_numpy(read_features(context, lesson.vectors)).to(device)
+        vectors = vectors.unflatten(0, (1 + lesson.payloads, -1))  # (versions, covers, features)
         with seeded(seeds.derive(lesson.seed, "detector")):
             network = spec.build(vectors.shape[2]).to(device)
         parts: dict[str, fitting.Stateful] = {"network": network}

@@ -3,7 +3,6 @@
 import itertools
 from typing import Literal
 
-import safetensors.numpy
 import safetensors.torch
 import torch
 from pydantic import Field
@@ -14,6 +13,7 @@ from quintain.core import seeds
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Context, Output, Ref, Step
 from quintain.tasks import fitting
+from quintain.tasks.stego.extractor import as_features
 from quintain.tasks.stego.scale import Scale
 from quintain.tasks.victims.classifier import seeded
 
@@ -21,6 +21,9 @@ Inputs = Literal["standardised", "whitened", "screened", "probability", "logit"]
 UNSUPERVISED = ("standardised", "whitened")
 
 _BATCH = 128
+_COMPONENTS = 16
+_DISCRIMINANT_SPREAD = 3
+"""Above that of the training noise, which would otherwise drown it."""
 
 
 class Screen(Spec):
@@ -43,6 +46,8 @@ class Screen(Spec):
 
 
 class TrainScreen(Step, name="stego.train-screen"):
+    """Returns `weights`, and as `features` its hidden layer on the covers and then on each payload."""
+
     screen: Screen
     scale: Ref
     covers: tuple[Ref, ...]
@@ -53,6 +58,7 @@ class TrainScreen(Step, name="stego.train-screen"):
     def run(self, context: Context) -> Output:
         screen, device, scale = self.screen, context.device, Scale.load(context, self.scale)
         x = torch.stack([scale.whiten(scale.standardised(context, shards)) for shards in (self.covers, *self.stegos)])
+        x, basis = _condensed(x, scale, self.payloads) if x.shape[1] < x.shape[2] else (x, None)
         x = x.to(device)  # (1 + payloads, covers, features)
         with seeded(seeds.derive(self.seed, "screen")):
             network = screen.build(x.shape[2]).to(device)
@@ -69,9 +75,27 @@ class TrainScreen(Step, name="stego.train-screen"):
 
         parts: dict[str, fitting.Stateful] = {"network": network, "optimiser": optimiser, "schedule": schedule}
         fitting.fit(context, parts, screen.epochs, self.seed, lambda _: fitting.shuffled(x.shape[1], _BATCH), update)
+        hidden = network.requires_grad_(False)[:-1](x).flatten(0, 1).cpu()
+        # Condensing is linear, and whitening symmetric too, so both fold into the first layer.
         first = network.cpu().get_parameter("0.weight")
-        first.data = scale.whiten(first.data)  # The map is symmetric, so it folds into the first layer.
-        return {"weights": fitting.saved_weights(network)}
+        first.data = scale.whiten(first.data if basis is None else first.data @ basis.T)
+        return {"weights": fitting.saved_weights(network), **as_features(hidden.numpy())}
+
+
+def _condensed(x: Tensor, scale: Scale, payloads: tuple[float, ...]) -> tuple[Tensor, Tensor]:
+    """Fisher's discriminant and a few principal components, and the basis that gives them.
+
+    With fewer covers than features, a network would learn each stego image's random changes by heart. The
+    discriminant would too, so each cover's own part in it is left out of its own score.
+    """
+    changes = sum(payload**2 * (version - x[0]) for payload, version in zip(payloads, x[1:], strict=True))
+    basis = torch.cat([torch.as_tensor(changes).sum(0)[:, None], scale.axes[:, :_COMPONENTS]], 1)
+    condensed = x @ basis
+    condensed[..., 0] -= torch.stack([(version * changes).sum(1) for version in x])
+    gain = _DISCRIMINANT_SPREAD / condensed[0, :, 0].std().clamp_min(1e-12)
+    condensed[..., 0] *= gain
+    basis[:, 0] *= gain
+    return condensed, basis
 
 
 class Encoder(Spec):
@@ -97,4 +121,4 @@ class Encode(Step, name="stego.encode"):
             network.load_state_dict(safetensors.torch.load(context.data(encoder.weights, "weights")))
             x = network[:-1](x) if encoder.inputs == "screened" else network(x)
             x = x.sigmoid() if encoder.inputs == "probability" else x
-        return {"features": safetensors.numpy.save({"rows": x.numpy()})}
+        return as_features(x.numpy())

@@ -73,6 +73,9 @@ class School:
             encoder = encoder.replace(screen=self.screen, weights=weights)
         if not detector.learns:
             return Deployed(detector=detector), encoder
-        covers, *versions = (self.encode(encoder, features) for features in (self.covers, *stegos))
-        lesson = Lesson(covers=covers, stegos=tuple(versions), shares=self.training.shares, seed=self.seed)
+        if encoder.weights and detector.inputs == "screened":
+            vectors: tuple[Ref, ...] = (encoder.weights,)
+        else:
+            vectors = tuple(self.encode(encoder, features) for features in (self.covers, *stegos))
+        lesson = Lesson(vectors=vectors, payloads=len(payloads), shares=self.training.shares, seed=self.seed)
         return Deployed(detector=detector, model=detector.train(self.planner, lesson)), encoder
