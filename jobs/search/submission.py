@@ -107,7 +107,8 @@ def _first_accepted(search: Search, planned: Callable[[Json], Json]) -> tuple[Js
     def draw(values: Range) -> Any:
         if values.points:
             return values.points[int(rng.integers(len(values.points)))]
-        return math.exp(rng.uniform(*map(math.log, values.ends))) if values.loguniform else rng.uniform(*values.ends)
+        (low, high), share = values.ends, rng.random()
+        return low * (high / low) ** share if values.loguniform else low + (high - low) * share
 
     for _ in range(_TRIES):
         params = {key: draw(values) for key, values in search.space.items()}
@@ -125,7 +126,8 @@ def _sizes(search: Search, full: Json, planned: Callable[[int], Json]) -> list[i
         return [limit]
 
     def shards(plan: Json) -> set[str]:
-        return {key for cell in measuring.narrowed(plan, search)["cells"] for key in cell["sample_keys"]}
+        plan = measuring.narrowed(plan, search)
+        return {step["key"] for step in plan["steps"]} - {cell["summary_key"] for cell in plan["cells"]}
 
     sizes, larger = [limit], shards(full)
     while True:

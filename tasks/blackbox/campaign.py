@@ -15,6 +15,7 @@ from quintain.tasks.blackbox.checks import Check
 from quintain.tasks.blackbox.cost import Cost
 from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.defenses.none import Undefended
+from quintain.tasks.blackbox.pictures import illustrated
 from quintain.tasks.blackbox.preflight import preflight
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.shard import Shard
@@ -60,6 +61,7 @@ class Blackbox(Campaign, family="blackbox"):
 
     def _set_up(self, planner: Planner, victim: Victim, defense: Defense, rows: list[int]) -> Setting:
         deployed = defense.deploy(victim, planner, self.data, self.seed)
+        defense = defense.prepare(planner, self.data, deployed, self.seed)
         test = self.data.split(planner, "test", deployed.frame, deployed.classes)
         check = Check(
             network=deployed.network,
@@ -104,7 +106,7 @@ class Blackbox(Campaign, family="blackbox"):
                 coordinates={**place, "attack": listed.title},
                 knowledge=_knowledge(attack, defense),
                 params={**params, "attack": attack.dump(), "threat": threat.dump()},
-                summary=planner.add(summary, f"summarise {title}"),
+                summary=illustrated(own, planner.add(summary, f"summarise {title}"), shards),
                 samples=shards,
             )
             cells.append(cell)
