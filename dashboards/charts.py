@@ -57,6 +57,8 @@ def of_picture(picture: Chart | Matrix) -> Figure:
         for index, series in enumerate(picture.series)
     ]
     layout = {"xaxis": axis(picture.x_label), "yaxis": axis(picture.y_label), "showlegend": len(data) > 1}
+    if len(data) > 6 and max(len(series.name) for series in picture.series) < 16:
+        layout["legend"] = {"orientation": "v"}
     return Figure(picture.title, data, layout)
 
 

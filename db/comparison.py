@@ -12,7 +12,7 @@ from quintain.core.work import Json
 from quintain.db import figures, searches
 from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
-from quintain.db.history import Condition
+from quintain.db.history import Condition, several
 from quintain.db.records import WORST_CASE, Record, flatten, records, resolve
 from quintain.db.schema import campaigns
 from quintain.db.verdicts import tested_on
@@ -84,7 +84,7 @@ def compare(
     for letter, side, paired in zip("AB", (first, second), zip(*pairs, strict=True), strict=True):
         if alone := sorted(set(side) - set(paired), key=lambda cell: cell.cell):
             shown = "; ".join(" / ".join(map(figures.text, cell.coordinates.values())) for cell in alone[:3])
-            found.warnings.append(f"Only {letter} has {len(alone)} of its cells: {shown}{'; …' * (len(alone) > 3)}.")
+            found.warnings.append(f"Only in {letter}: {shown}{f' and {len(alone) - 3} more' * (len(alone) > 3)}.")
         if unfinished := sum(cell.state != "done" for cell in paired):
             found.warnings.append(f"{letter} has no result for {unfinished} of the {len(pairs)} shared cells.")
     found.warnings = list(dict.fromkeys(found.warnings))
@@ -95,7 +95,7 @@ def _side(database: Database, name: str, conditions: Sequence[str]) -> list[Reco
     found = records(database, campaigns.c.id == resolve(database, name))
     if not found:
         raise QuintainError(f"{name} is a search, which has no cells. Compare the campaigns that it ran.")
-    for condition in conditions:
+    for condition in several(conditions):
         if not (found := Condition.parse(condition).select(found)):
             raise QuintainError(f"No cell of {name} has {condition}.")
     return found

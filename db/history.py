@@ -97,13 +97,13 @@ class Question:
         return scope
 
     def admits(self, head: Json) -> bool:
-        tagged = all(any(matches(wanted, tag) for tag in head["tags"]) for wanted in _several(self.tag))
+        tagged = all(any(matches(wanted, tag) for tag in head["tags"]) for wanted in several(self.tag))
         return tagged and (not self.name or matches(self.name, head["name"]))
 
     def conditions(self) -> list[Condition]:
         named = {("victim",): self.victim, ATTACKERS: self.attack, ("defense", "detector"): self.defense}
         fixed = [Condition(keys, "=", wanted) for keys, wanted in named.items() if wanted]
-        return [*map(Condition.parse, _several(self.where)), *fixed]
+        return [*map(Condition.parse, several(self.where)), *fixed]
 
 
 def ask(database: Database, question: Question, every_metric: bool = True) -> list[Record]:
@@ -158,7 +158,7 @@ def _check_metric(database: Database, metric: str) -> None:
         raise QuintainError(f"No cell has the metric '{metric}'. {suggest(metric, known)}")
 
 
-def _several(value: str | Sequence[str]) -> Sequence[str]:
+def several(value: str | Sequence[str]) -> Sequence[str]:
     return [value] if isinstance(value, str) else value
 
 

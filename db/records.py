@@ -23,7 +23,7 @@ WORST_CASE = "worst-case"
 NOTHING = "none"
 
 _GROUND = ("task", "data", "threat", "trials", "metric")
-_THREAT = {"norm": "{}", "eps": "{}", "edit_rate": "edits≤{}", "budget": "{}q", "target": "target={}"}
+_THREAT = {"norm": "{}", "eps": "{}", "edit_rate": "edit rate {}", "budget": "· {} queries", "target": "· target {}"}
 
 Where = sa.ColumnElement[bool]
 
@@ -62,6 +62,11 @@ class Record:
     @property
     def conditions(self) -> Json:
         return {key: value for key, value in self.coordinates.items() if key not in ATTACKERS + DEFENDERS}
+
+    @property
+    def other_conditions(self) -> Json:
+        """Those that are no part of the threat."""
+        return {key: value for key, value in self.conditions.items() if key not in (self.params.get("threat") or {})}
 
     @property
     def score(self) -> Json | None:

@@ -27,6 +27,9 @@ def _merge(written: Any, points: list[Any], variants: list[Any]) -> Any:
         return [_merge(item, [p[i] for p in points], [v[i] for v in variants]) for i, item in enumerate(written)]
     if not all(isinstance(point, dict) for point in points):
         return first
+    if isinstance(written, list):  # A list may be short for a method whose one setting is a list.
+        keys = [key for key, value in first.items() if isinstance(value, list)][:1]
+        written, variants = dict.fromkeys(keys, written), [dict.fromkeys(keys, variant) for variant in variants]
     written = written if isinstance(written, dict) else {}
     merged = {}
     for key in ("name", "label", *first):

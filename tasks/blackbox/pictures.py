@@ -64,7 +64,7 @@ class Illustrate(Step, name="blackbox.illustrate"):
         images, _ = self.split.load(context, [row["sample"] for row in broken])
         return [
             Strip(
-                label=f"image {row['sample']}, {row['queries']} queries",
+                label=f"image {row['sample']}, at query {row['queries']}",
                 tiles=(
                     Tile.of(image, f"clean: {_name(self.classes, row['label'])}"),
                     Tile.of(attacked[row["sample"]], f"attacked: {_name(self.classes, row['prediction'])}", "bad"),
