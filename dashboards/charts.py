@@ -32,9 +32,13 @@ def plain(text: Any) -> str:
     return html.escape(figures.text(text), quote=False)
 
 
-def axis(title: str, metric: str = "", **options: Any) -> Json:
+def axis(title: str, metric: str = "", /, **options: Any) -> Json:
     share = {"tickformat": ".0%", "hoverformat": ".1%"} if figures.is_share(metric) else {}
     return {"title": {"text": plain(words(title))}, **share, **options}
+
+
+def scale_for(values: Sequence[float]) -> Json:
+    return {"type": "log", "dtick": 1} if 0 < 100 * min(values) <= max(values) else {}
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
@@ -70,9 +74,8 @@ def curves(cells: Sequence[Record], stored: dict[int, list[Json]]) -> dict[str, 
     found: dict[str, list[Figure]] = {}
     for name, kind in grouped(drawn, lambda pair: pair[1]["name"]).items():
         xs, ys = ([value for _, curve in kind for value in curve[side]] for side in "xy")
-        across = {"type": "log", "dtick": 1} if 0 < 100 * min(xs) <= max(xs) else {}
-        up = {"range": [-0.03, 1.03]} if min(ys) >= 0 and max(ys) <= 1 else {}
-        layout = {"xaxis": axis(kind[0][1]["x_label"], **across), "yaxis": axis(name.partition("_by_")[0], **up)}
+        up: Json = {"range": [-0.03, 1.03]} if min(ys) >= 0 and max(ys) <= 1 else {}
+        layout = {"xaxis": axis(kind[0][1]["x_label"], **scale_for(xs)), "yaxis": axis(name.partition("_by_")[0], **up)}
         found[name] = []
         for title, facet in grouped(kind, lambda pair: _facet(pair[0], varying)).items():
             data = [
@@ -127,7 +130,7 @@ def sweeps(verdicts: Sequence[Verdict]) -> dict[str, list[Figure]]:
         if not all(type(cell.conditions.get(key)) in (int, float) for cell in cells):
             continue
         headline, values = cells[0].head["headline"], sorted({cell.coordinates[key] for cell in cells})
-        ticks = {"tickvals": values, "ticktext": list(map(plain, values))} if len(values) <= 8 else {}
+        ticks: Json = {"tickvals": values, "ticktext": list(map(plain, values))} if len(values) <= 8 else {}
         layout = {"xaxis": axis(key, **ticks), "yaxis": axis(headline, headline, rangemode="tozero")}
         facets = grouped(cells, functools.partial(others, key))
         found[key] = []

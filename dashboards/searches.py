@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from quintain.core.work import Json
-from quintain.dashboards.charts import COLOURS, GREY, Figure, axis, grouped, plain
+from quintain.dashboards.charts import COLOURS, GREY, Figure, axis, grouped, plain, scale_for
 from quintain.dashboards.pages import Site, words
 from quintain.db import searches
 
@@ -41,8 +41,7 @@ def page(site: Site, head: Json) -> Json:
         tried = [trial["params"].get(key) for trial in measured]
         if any(type(each) not in (int, float) for each in tried):
             return against(key, lambda trial: plain(trial["params"].get(key)), type="category")
-        wide = 0 < 100 * min(tried) <= max(tried)
-        return against(key, lambda trial: trial["params"][key], **({"type": "log", "dtick": 1} if wide else {}))
+        return against(key, lambda trial: trial["params"][key], **scale_for(tried))
 
     return {
         **found,
@@ -57,7 +56,7 @@ def page(site: Site, head: Json) -> Json:
 
 def _standing(trial: Json, found: Json) -> str:
     if trial["state"] != "complete":
-        return {"stopped": "stopped early"}.get(trial["state"], trial["state"])  # type: ignore[no-any-return]
+        return "stopped early" if trial["state"] == "stopped" else str(trial["state"])
     if not trial["feasible"]:
         return "infeasible"
     if trial["number"] not in found["front"]:

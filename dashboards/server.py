@@ -1,5 +1,6 @@
 """The dashboard's addresses, and the server behind them."""
 
+import gc
 import socket
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
@@ -37,6 +38,7 @@ def serve(site: Site, host: str, port: int, token: str | None, announce: Callabl
         raise QuintainError(f"Cannot listen on {host}:{port}: {error.strerror}. See --port and --host.") from None
     address = f"http://{f'[{host}]' if six else host}:{listener.getsockname()[1]}/"
     announce(f"The dashboard is at {address}{'?token=…' if token else ''} (Ctrl-C ends it)")
+    gc.set_threshold(100_000)  # A page makes many small objects and few cycles.
     # No access log, which would hold the token.
     uvicorn.Server(uvicorn.Config(application(site, token), log_level="warning", access_log=False)).run([listener])
 
@@ -161,8 +163,8 @@ def _add_history(app: FastAPI, site: Site) -> None:
     @app.get("/compare")
     def compare(request: Request, a: str = "", b: str = "") -> Response:
         def answer(_: history.Question) -> Any:
-            chosen = (_conditions(dict(request.query_params), key) for key in ("in_a", "in_b"))
-            return comparison.compare(site.database, site.artifacts, a, b, *chosen, tolerance=0) if a and b else None
+            in_a, in_b = (_conditions(dict(request.query_params), key) for key in ("in_a", "in_b"))
+            return comparison.compare(site.database, site.artifacts, a, b, in_a, in_b) if a and b else None
 
         recent = sa.select(*campaigns.c["id", "name", "submitted_at"]).where(_LISTED, campaigns.c.family != SEARCH)
         choices = rows(site.database, recent.order_by(campaigns.c.submitted_at.desc()).limit(200))

@@ -72,7 +72,9 @@ class Artifacts:
         from pyarrow import dataset
 
         paths = list(map(self._path, names))
-        return dataset.FileSystemDataset.from_paths(paths, columns, dataset.ParquetFileFormat(), self._fs, constants)
+        return dataset.FileSystemDataset.from_paths(
+            paths, columns, dataset.ParquetFileFormat(pre_buffer=not self._local), self._fs, constants
+        )
 
     def place(self, name: str, target: Path) -> None:
         """Make an artifact readable at a local path."""

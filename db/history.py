@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,9 +49,12 @@ class Condition:
             known = {*found[0].coordinates, *flatten(found[0].params), *flatten(found[0].head["settings"])}
             raise QuintainError(f"No cell has the setting '{self.keys[0]}'. {suggest(self.keys[0], known)}")
         negated = self.relation == "!="
-        return [
-            record for record, own in zip(found, values, strict=True) if own and any(map(self._holds, own)) != negated
-        ]
+        recall = functools.cache(self._holds)
+
+        def holds(value: Any) -> bool:
+            return recall(value) if isinstance(value, str) else self._holds(value)
+
+        return [record for record, own in zip(found, values, strict=True) if own and any(map(holds, own)) != negated]
 
     def _holds(self, value: Any) -> bool:
         number = _number(self.wanted)
@@ -87,7 +90,7 @@ class Question:
     def scope(self) -> list[Where]:
         """What SQL can say of the campaigns."""
         c = campaigns.c
-        scope = [] if self.trials else [c.search_id.is_(None)]
+        scope: list[Where] = [] if self.trials else [c.search_id.is_(None)]
         if self.family:
             scope.append(c.family == self.family.lower())
         if self.since:
@@ -165,8 +168,8 @@ def several(value: str | Sequence[str]) -> Sequence[str]:
 @functools.lru_cache(maxsize=64)
 def _number(written: str) -> float | None:
     try:
-        divide: Callable[[float, float], float] = operator.truediv
-        return functools.reduce(divide, map(float, written.split("/", 1)))
+        above, slash, below = written.partition("/")
+        return float(above) / (float(below) if slash else 1)
     except (ValueError, ZeroDivisionError):
         return None
 

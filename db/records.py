@@ -1,13 +1,13 @@
 """Campaigns and cells as history reads them: many at once, each cell with the settings it ran under."""
 
 import functools
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sa
+from pydantic_core import from_json
 
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
@@ -35,21 +35,21 @@ class Record:
     head: Json
     """Its campaign, as `heads` gives it."""
     cell: int
-    coordinates: Json
     knowledge: str
     state: str
     summary_key: str
+    coordinates: Json
     _params: str
     _warnings: str | None
     metrics: dict[str, Json] = field(default_factory=dict)
 
     @functools.cached_property
     def params(self) -> Json:
-        return json.loads(self._params)  # type: ignore[no-any-return]
+        return from_json(self._params)  # type: ignore[no-any-return]
 
     @property
     def warnings(self) -> list[str]:
-        return json.loads(self._warnings or "[]")  # type: ignore[no-any-return]
+        return from_json(self._warnings or "[]")  # type: ignore[no-any-return]
 
     @property
     def attacker(self) -> str:
@@ -94,7 +94,8 @@ class Record:
         if key == "knowledge":
             return [self.knowledge]
         if key in self.coordinates:
-            return [self.coordinates[key], *_at(self.params, [key, "name"])]
+            method = self.params.get(key)
+            return [self.coordinates[key], *([method["name"]] if isinstance(method, dict) and "name" in method else ())]
         path, settings = key.split("."), self.head["settings"]
         for layer in (self.params, settings, self.params.get("threat"), *self.params.values(), settings.get("data")):
             if found := list(_at(layer, path)):
@@ -117,10 +118,10 @@ def heads(database: Database, *where: Where) -> list[Json]:
     """Campaigns, newest first. `settings` holds every setting, at the first point of any sweep."""
     c = campaigns.c
     columns = c["id", "name", "family", "state", "headline", "search_id", "submitted_at", "finished_at", "mlflow_run"]
-    query = sa.select(*columns, c.resolved[0].label("settings")).where(*where)
+    query = sa.select(*columns, c.resolved[0].as_string().label("settings")).where(*where)
     found = rows(database, query.order_by(c.submitted_at.desc(), c.id))
     for head in found:
-        head["settings"] = head["settings"] or {}
+        head["settings"] = from_json(head["settings"] or "{}")
         head["tags"] = head["settings"].get("tags", [])
     return found
 
@@ -129,17 +130,19 @@ def records(database: Database, *where: Where, metric: Where | None = None) -> l
     """The cells of some campaigns, newest campaign first, with all their metrics or those that `metric` picks."""
     owners = {head["id"]: head for head in heads(database, *where)}
     found: dict[str, dict[int, Record]] = {campaign: {} for campaign in owners}
-    # As text, since most questions never look inside them.
-    unread = (sa.cast(cells.c[name], sa.Text) for name in ("params", "warnings"))
-    table = sa.select(
-        *cells.c["campaign_id", "cell", "coordinates", "knowledge", "state", "summary_key"], *unread
-    ).join(campaigns)
+    # As text, since most questions never look at the settings, and many cells have the same coordinates.
+    texts = (sa.cast(cells.c[name], sa.Text) for name in ("coordinates", "params", "warnings"))
+    parsed = functools.cache(from_json)
+    table = sa.select(*cells.c["campaign_id", "cell", "knowledge", "state", "summary_key"], *texts).join(campaigns)
     figures = sa.select(*metrics.c["campaign_id", "cell", "metric", "value", "low", "high", "n"])
     figures = figures.join(campaigns, campaigns.c.id == metrics.c.campaign_id).order_by(metrics.c.position)
     with database.read() as connection:
-        for campaign, cell, *rest in connection.execute(table.where(*where).order_by(cells.c.cell)).all():
+        for campaign, cell, knowledge, state, key, place, params, warnings in connection.execute(
+            table.where(*where).order_by(cells.c.cell)
+        ).all():
             if campaign in owners:  # One may have been submitted since the first read.
-                found[campaign][cell] = Record(owners[campaign], cell, *rest)
+                head = owners[campaign]
+                found[campaign][cell] = Record(head, cell, knowledge, state, key, parsed(place), params, warnings)
         chosen = figures.where(*where, sa.true() if metric is None else metric)
         for campaign, cell, name, value, low, high, n in connection.execute(chosen).all():
             if campaign in owners and (record := found[campaign].get(cell)):

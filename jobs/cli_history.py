@@ -1,6 +1,7 @@
 """The commands that look at past campaigns. Heavy modules are imported inside those that need them."""
 
 import functools
+import gc
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -84,7 +85,12 @@ def _writes_a_table(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        command(Output(**{name: given.pop(name) for name in shared}), **given)
+        gc.disable()  # Looking for cycles among the rows, now and at exit, would take a fifth of the time.
+        try:
+            command(Output(**{name: given.pop(name) for name in shared}), **given)
+        finally:
+            gc.freeze()
+            gc.enable()
 
     parameters = [*own, *shared.values()]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """Writing a table for other programs. Users' text stays text in each format."""
 
+import functools
 import json
 import re
 import sys
@@ -54,7 +55,8 @@ def write_csv(table: pa.Table, path: Path | None) -> None:
     columns = []
     for column in table.columns:
         if pa.types.is_nested(column.type) or isinstance(column.type, pa.BaseExtensionType):
-            column = pa.array([None if value is None else _json(value) for value in column.to_pylist()], pa.string())
+            encode = _encoder().encode
+            column = pa.array([None if value is None else encode(value) for value in column.to_pylist()], pa.string())
         kind = getattr(column.type, "value_type", column.type)
         if kind in (pa.string(), pa.large_string(), pa.string_view(), pa.binary()):
             column = pc.replace_substring_regex(column.cast(pa.string()), _FORMULA, r"'\1")
@@ -74,9 +76,9 @@ def write_parquet(table: pa.Table, path: Path | None) -> None:
 def as_json(rows: Sequence[Json]) -> str:
     """A number that is not finite becomes null."""
     try:
-        return _json(rows, allow_nan=False) + "\n"
+        return _encoder(allow_nan=False).encode(rows) + "\n"
     except ValueError:
-        return _json(json.loads(_json(rows), parse_constant=lambda _: None)) + "\n"
+        return as_json(json.loads(_encoder().encode(rows), parse_constant=lambda _: None))
 
 
 def as_markdown(rows: Sequence[Json]) -> str:
@@ -116,8 +118,9 @@ def _lines(rows: Sequence[Json]) -> list[list[str]]:
     return [list(map(cell, columns)), *([cell(row.get(key)) for key in columns] for row in rows)]
 
 
-def _json(value: Any, **options: Any) -> str:
+def _encoder(allow_nan: bool = True) -> json.JSONEncoder:
+    @functools.lru_cache(maxsize=1)  # Neighbouring rows often have one time.
     def plain(other: Any) -> str:
         return other.replace(tzinfo=None).isoformat() + "Z" if hasattr(other, "timestamp") else str(other)
 
-    return json.dumps(value, ensure_ascii=False, default=plain, **options)
+    return json.JSONEncoder(ensure_ascii=False, allow_nan=allow_nan, check_circular=False, default=plain)

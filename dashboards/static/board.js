@@ -15,6 +15,8 @@ function loadPlotly() {
 
 async function draw(element) {
   await loadPlotly();
+  await new Promise((resolve) => setTimeout(resolve));  // Lets the page scroll between charts.
+  if (!element.isConnected) return;
   const { data, layout } = JSON.parse(element.dataset.figure);
   const style = getComputedStyle(document.body);
   const line = style.getPropertyValue("--line");

@@ -160,5 +160,5 @@ def test_users_text_stays_text_on_every_page_and_in_the_report(past, serve, page
     page.get_by_label("Cell").select_option("1")
     expect(page.locator("#panel h3")).to_contain_text("· b ·")
     assert_pictures(page)
-    assert [url for url in requests if not url.startswith("data:")] == [page.url]
+    assert [url for url in requests if not url.startswith("data:")] == [(tmp_path / "report.html").as_uri()]
     expect(page.locator("a:not([href^='#'])")).to_have_count(0)

@@ -67,7 +67,7 @@ def test_a_real_campaign_keeps_its_inputs_and_leaves_nothing_behind(tmp_path, ca
     assert client.collect(grace=0)["removed"]
     assert client.run(client.export(second.id), {"seed": 0}).status()["state"] == "done"
 
-    search = client.search(bowl_search(trials=2, halving=None))
+    search = client.search(bowl_search(trials=2, halving=False))
     trial = search.findings()["trials"][0]["campaign"]
     assert trial not in client.history()["campaign"].to_pylist()
     assert trial in client.history(trials=True)["campaign"].to_pylist()
