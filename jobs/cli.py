@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from quintain.core.errors import QuintainError, redact, require
-from quintain.jobs import cli_history, display
+from quintain.jobs import cli_history, cli_rank, display
 
 if TYPE_CHECKING:
     from quintain.jobs.client import Client
@@ -27,6 +27,7 @@ db = typer.Typer(help="Look after the database.", no_args_is_help=True)
 mlflow = typer.Typer(help="The MLflow mirror.", no_args_is_help=True)
 for _name, _group in (("cluster", cluster), ("db", db), ("mlflow", mlflow)):
     app.add_typer(_group, name=_name)
+app.command()(cli_rank.rank)
 app.add_typer(cli_history.app)
 
 File = Annotated[Path, typer.Argument(help="A campaign file.")]
@@ -74,6 +75,26 @@ def _show_results(client: "Client", campaign: str, as_json: bool, winner: Path |
     for error in dict.fromkeys(cell["error"] for cell in client.cells(campaign) if cell["error"]):
         display.say(f"Failed: {error}", "red")
     return display.as_json(metric_rows(client.database, campaign))
+
+
+@app.command()
+def init(
+    file: Annotated[Path | None, typer.Argument(help="By default campaign.yaml, or search.yaml.")] = None,
+    family: Annotated[str, typer.Option(help="blackbox, retrieval, stego, text, or search.")] = "blackbox",
+) -> None:
+    """Write a starter campaign, and a JSON Schema beside it for your editor."""
+    from quintain.jobs.starter import write
+
+    path = write(family, file)
+    display.say(f"Wrote {path}. Next: quintain {'search' if family == 'search' else 'run'} {path}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of campaign and search files."""
+    from quintain.jobs.schema import schema
+
+    display.as_json(schema())
 
 
 @app.command()
@@ -237,14 +258,18 @@ def results(
 
 @app.command()
 def methods(
-    name: Annotated[str | None, typer.Argument(help="A name or a kind.")] = None, as_json: AsJson = False
+    name: Annotated[str | None, typer.Argument(help="A name or a kind.")] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Write a reference page.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """List everything registered, or show one method's settings and citation."""
-    from quintain.jobs.catalogue import catalogue
+    from quintain.jobs.catalogue import catalogue, reference
 
     entries = catalogue(name)
     if as_json:
         display.as_json(entries)
+    elif markdown:
+        print(reference(entries), end="")
     elif name and entries[0]["kind"] != name:
         for entry in entries:
             display.method(entry)
