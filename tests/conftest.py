@@ -143,3 +143,25 @@ def database(db_url):
     opened = Database.open(db_url)
     yield opened
     opened.engine.dispose()
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """A client whose local cluster of two slots is up."""
+    client = Client(home=tmp_path_factory.mktemp("cluster"), workers=2)
+    client.cluster.up()
+    yield client
+    client.cluster.down()
+
+
+@pytest.fixture(scope="session")
+def both_ways(client, cluster):
+    """A campaign's per-sample rows from the inline executor, and from Ray tasks that query hosts."""
+
+    def run(campaign, timings=()):
+        handles = client.run(campaign), cluster.run({**campaign, "execution": {"placement": "remote"}})
+        for handle in handles:
+            assert handle.status()["state"] == "done", handle.logs()["message"].to_pylist()
+        return [handle.results(samples=True).drop_columns(["campaign", *timings]).to_pylist() for handle in handles]
+
+    return run

@@ -6,16 +6,6 @@ import psutil
 import pytest
 from engine_kit import bowl_search, probe, until
 
-from quintain.jobs import Client
-
-
-@pytest.fixture(scope="module")
-def up(tmp_path_factory):
-    client = Client(home=tmp_path_factory.mktemp("up"), workers=2)
-    client.cluster.up()
-    yield client
-    client.cluster.down()
-
 
 def finished(handle):
     return [trial for trial in handle.findings()["trials"] if trial["state"] != "running"]
@@ -36,11 +26,11 @@ def kill_the_cluster(client):
 
 
 @pytest.mark.parametrize("fault", [kill_the_tuner, kill_the_cluster])
-def test_a_killed_search_goes_on_without_redoing_a_finished_trial(up, tmp_path, fault):
-    handle = up.submit(bowl_search(tmp_path, seconds=0.15))
+def test_a_killed_search_goes_on_without_redoing_a_finished_trial(cluster, tmp_path, fault):
+    handle = cluster.submit(bowl_search(tmp_path, seconds=0.15))
     before = until(lambda: len(found := finished(handle)) >= 4 and found, 60)
     assert handle.status()["state"] == "running"
-    fault(up)
+    fault(cluster)
     assert handle.wait(240)["state"] == "done"
 
     after = finished(handle)
@@ -50,10 +40,10 @@ def test_a_killed_search_goes_on_without_redoing_a_finished_trial(up, tmp_path, 
     assert {count for shard, count in runs.items() if shard.startswith(early)} == {1}
 
 
-def test_two_searches_and_a_campaign_share_two_slots_and_one_is_cancelled_and_resumed(up, tmp_path):
-    first = up.submit(bowl_search(tmp_path, seconds=0.2, trials=4, seed=1))
-    second = up.submit(bowl_search(trials=3, seed=2))
-    campaign = up.submit(probe({"number": 1, "model": 2}))
+def test_two_searches_and_a_campaign_share_two_slots_and_one_is_cancelled_and_resumed(cluster, tmp_path):
+    first = cluster.submit(bowl_search(tmp_path, seconds=0.2, trials=4, seed=1))
+    second = cluster.submit(bowl_search(trials=3, seed=2))
+    campaign = cluster.submit(probe({"number": 1, "model": 2}))
     until(lambda: finished(first))
     assert first.cancel()["state"] == "cancelled"
     assert [each.wait(240)["state"] for each in (second, campaign)] == ["done", "done"]

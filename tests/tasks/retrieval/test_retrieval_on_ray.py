@@ -1,0 +1,21 @@
+def test_ray_gives_the_inline_rows(both_ways, retrieval, retpur):
+    campaign = retrieval(attacks=["none", {"name": "dhta", "steps": 10}], defenses=["none", retpur])
+    inline, on_ray = both_ways(campaign, timings=["purify_ms"])
+    assert len(inline) == 64 and on_ray == inline
+
+
+def test_a_search_crafts_its_attack_once_and_keeps_a_promoted_trials_shards(client, retrieval, retpur, shelf):
+    campaign = retrieval(attacks=[{"name": "dhta", "steps": 11}], defenses=[retpur])
+    campaign["data"] |= {"validation": str(shelf / "train.parquet"), "limit": 32}
+    search = {
+        "campaign": campaign,
+        "space": {"defenses.retpur.depth": {"randint": [20, 180]}},
+        "objective": {"metric": "map", "mode": "max"},
+        "constraints": {"metric": "purify_ms", "max": 60_000},
+        "trials": 2,
+    }
+    first, second = client.search(search).findings()["trials"]
+    assert first["size"] == 32 and first["feasible"]
+    # Each stage adds two shards and a score. Only the first trial has to craft the shards as well.
+    assert "running 5 steps" in " ".join(client.logs(first["campaign"])["message"].to_pylist())
+    assert "running 3 steps" in " ".join(client.logs(second["campaign"])["message"].to_pylist())
