@@ -52,7 +52,7 @@ class Workshop(Sandbox):
 
 
 def import_textattack(cache: Path) -> Any:
-    """Without its downloads at first import, and without the English-language packages that this attack does not use."""
+    """Without its downloads at first import, or the English-language packages that this attack does not use."""
     (cache / "corpora/stopwords").mkdir(parents=True)
     (cache / "corpora/stopwords/english").touch()
     (cache / "post_install_check_3").touch()

@@ -150,7 +150,9 @@ def _read(corpus: Corpus, whole: Path | None, *paths: Path | None) -> Contents:
         labelled = [entry for part in parts for entry in part]
     classes = _classes({gold for *_, gold in labelled}, source) if corpus.task == "sentiment" else ()
     answers: dict[Any, Any] = {name: frozenset({(index,)}) for index, name in enumerate(classes)}
-    documents = [{row: Document(row, text, answers.get(gold, gold)) for row, text, gold in part} for part in parts]
+    documents = [
+        {row: Document(row, text, answers[gold] if classes else gold) for row, text, gold in part} for part in parts
+    ]
     return Contents(dict(zip(PARTS, documents, strict=True)), classes, skipped)
 
 

@@ -12,7 +12,7 @@ victims:
   - {name: bert, tuned_layers: 2, epochs: 1, rate: 2e-4}
 threat: {edit_rate: 0.15, budget: 60}
 attacks:
-  - {name: diffuadv, pairs_from: char-cnn, draws: 2}
-  - {name: diffuadv, pairs_from: char-cnn, draws: 2, guidance: 0, label: diffuadv-unguided}
+  - {name: diffuadv, pairs_from: char-cnn}
+  - {name: diffuadv, pairs_from: char-cnn, guidance: 0, label: diffuadv-unguided}
   - greedy-gradient
   - whd

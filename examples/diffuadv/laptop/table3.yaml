@@ -10,8 +10,9 @@ data:
 victims: [char-cnn, bilstm]
 threat: {edit_rate: 0.15, budget: 500}
 attacks:
-  - diffuadv
-  - diffuseq
+  # Only texts that the victim gets right can become pairs, and here those are few.
+  - {name: diffuadv, pairs: 3400}
+  - {name: diffuseq, pairs: 3400}
   - cwc
   - ga
   - pgas

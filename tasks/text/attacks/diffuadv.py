@@ -73,7 +73,7 @@ class DiffuAdv(DiffusionAttack, name="diffuadv"):
     基于攻击引导扩散的中文对抗样本生成方法, equations 3 to 7. The paper states
     no architecture, η, λ or rounding. Here the text keeps its length; each position chooses among 16 look-alikes,
     homophones and learnt substitutes; the denoiser predicts the clean embedding, and its gradient input is taken at
-    the original. A draw ends early once its rounded text fools the victim.
+    the original. The rounded text is tried at each step where the latest gradient expects it to succeed.
     """
 
     conditioned = True
@@ -104,8 +104,8 @@ class DiffuSeq(DiffusionAttack, name="diffuseq"):
 
     conditioned = False
 
-    snap: bool = True
-    """Move each prediction to its likeliest candidate's embedding, the paper's clamping trick."""
+    snap: bool = False
+    """Move each prediction to its likeliest candidate's embedding, the paper's clamping trick. It lowers success."""
 
     def craft(self, meter: Meter, context: Context) -> dict[int, Edits]:
         return self.sampler(context, 0, self.snap).attack(meter)

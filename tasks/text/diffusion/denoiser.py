@@ -46,13 +46,13 @@ class Canvas(NamedTuple):
 
     def mixed(self, weights: Tensor) -> Tensor:
         """Σ w·E at each position."""
-        return torch.matmul(weights[..., None, :], self.candidates)[..., 0, :]
+        return torch.matmul(weights[..., None, :], self.candidates).squeeze(-2)
 
 
 def windows(rows: Tensor) -> Tensor:
     """(L, …) as (windows, WINDOW, …), padded with zeros."""
     padding = rows.new_zeros(-len(rows) % WINDOW, *rows.shape[1:])
-    return torch.cat([rows, padding]).unflatten(0, (-1, WINDOW))
+    return torch.cat([rows, padding]).reshape(-1, WINDOW, *rows.shape[1:])
 
 
 def embedder(vectors: Callable[[Array], Tensor], device: str) -> Callable[[Array], Tensor]:

@@ -12,7 +12,7 @@ from quintain.core.steps import Array
 from quintain.tasks.text.diffusion.denoiser import WINDOW, Canvas, windows
 from quintain.tasks.text.diffusion.process import posterior, time_at
 from quintain.tasks.text.diffusion.training import LoadedGenerator
-from quintain.tasks.text.edits import Edits
+from quintain.tasks.text.edits import Edits, apply, codes_of
 from quintain.tasks.text.embeddings import WIDTH
 from quintain.tasks.text.meter import Meter
 from quintain.tasks.text.palette import SLOTS, blend_of, first_valid
@@ -30,6 +30,8 @@ class _Chain:
     sample: Sample
     codes: Array
     gains: Tensor | None = None
+    tangent: tuple[float, Array] | None = None
+    """The margin to first order, from the latest gradient: a constant, less the gain of each chosen candidate."""
     asked: set[Edits] = field(default_factory=lambda: {()})
 
     @property
@@ -41,6 +43,17 @@ class _Chain:
 
     def unfolded(self, cut: Tensor) -> Tensor:
         return cut.flatten(0, 1)[: len(self.codes)]
+
+    def learn(self, blend: Blend, gains: Tensor, margin: float) -> None:
+        self.tangent = margin + float((blend.weights.to(gains.device) * gains).sum()), gains.cpu().numpy()
+
+    def promising(self, edits: Edits) -> bool:
+        """Whether the tangent expects these edits to fool the victim."""
+        if not self.tangent:
+            return False
+        constant, gains = self.tangent
+        chosen = codes_of(apply(self.sample.text, edits))[:, None] == self.codes
+        return bool(constant < np.take_along_axis(gains, chosen.argmax(axis=1)[:, None], axis=1).sum())
 
     def rounded(self, logits: Tensor) -> Edits:
         """The surest substitutions, up to the cap."""
@@ -61,9 +74,9 @@ class Sampler:
     def attack(self, meter: Meter) -> dict[int, Edits]:
         chains = [_Chain(owner, sample, self.generator.palette(sample)) for owner, sample in enumerate(meter.samples)]
         if self.guidance and meter.budget > 1:
-            gains, _ = meter.gradient(range(len(chains)), [blend_of(chain.codes) for chain in chains])
-            for chain, gain in zip(chains, gains, strict=True):
-                chain.gains = gain
+            originals = _differentiate(meter, chains, [blend_of(chain.codes) for chain in chains])
+            for chain, gains in zip(chains, originals, strict=True):
+                chain.gains = gains
         for _ in range(self.draws):
             batch: list[_Chain] = []
             for chain in (chain for chain in chains if meter.going(chain.owner)):
@@ -96,28 +109,36 @@ class Sampler:
                     return
         with torch.no_grad():
             logits = self.generator.denoiser(z, times[-1], canvas)
-        _ask(meter, list(zip(chains, logits.split([chain.windows for chain in chains]), strict=True)))
+        _ask(meter, chains, logits, promising_only=False)
 
     @staticmethod
     def _push(meter: Meter, chains: list[_Chain], z: Tensor, logits: Tensor, weights: Tensor) -> Tensor:
         """The gradient of the victim's loss at the prediction with respect to z_t, at unit RMS for each text."""
+        _ask(meter, chains, logits, promising_only=True)
         sizes = [chain.windows for chain in chains]
-        own = dict(zip(chains, zip(logits.split(sizes), weights.detach().split(sizes), strict=True), strict=True))
-        guided = [chain for chain in chains if meter.left(chain.owner) > 1]  # The last call is kept for the verdict.
-        blends = [Blend(chain.codes, chain.unfolded(own[chain][1])) for chain in guided]
-        gains, margins = meter.gradient([chain.owner for chain in guided], blends)
-        _ask(meter, [(chain, own[chain][0]) for chain, margin in zip(guided, margins, strict=True) if margin < 0])
+        own = dict(zip(chains, weights.detach().split(sizes), strict=True))
+        # The last call is kept for the verdict.
+        guided = [chain for chain in chains if meter.going(chain.owner) and meter.left(chain.owner) > 1]
+        gains = _differentiate(meter, guided, [Blend(chain.codes, chain.unfolded(own[chain])) for chain in guided])
         found = dict(zip(guided, map(windows, gains), strict=True))
-        upstream = torch.cat([found.get(chain, torch.zeros_like(own[chain][1])) for chain in chains])
+        upstream = torch.cat([found.get(chain, torch.zeros_like(own[chain])) for chain in chains])
         (gradient,) = torch.autograd.grad(weights, z, upstream)
         parts = zip(chains, gradient.split(sizes), strict=True)
         return torch.cat([part * (len(c.codes) * WIDTH) ** 0.5 / part.norm().clamp(min=1e-20) for c, part in parts])
 
 
-def _ask(meter: Meter, predictions: list[tuple[_Chain, Tensor]]) -> None:
+def _differentiate(meter: Meter, chains: list[_Chain], blends: list[Blend]) -> list[Tensor]:
+    gains, margins = meter.gradient([chain.owner for chain in chains], blends)
+    for chain, *found in zip(chains, blends, gains, margins.tolist(), strict=True):
+        chain.learn(*found)
+    return gains
+
+
+def _ask(meter: Meter, chains: list[_Chain], logits: Tensor, promising_only: bool) -> None:
     """Round each prediction and have the victim read the string, unless it has read that one before."""
-    texts = [(chain, chain.rounded(logits)) for chain, logits in predictions if meter.going(chain.owner)]
-    texts = [(chain, edits) for chain, edits in texts if edits not in chain.asked]
+    predictions = zip(chains, logits.split([chain.windows for chain in chains]), strict=True)
+    texts = [(chain, chain.rounded(own)) for chain, own in predictions if meter.going(chain.owner)]
+    texts = [(c, edits) for c, edits in texts if edits not in c.asked and (not promising_only or c.promising(edits))]
     for chain, edits in texts:
         chain.asked.add(edits)
     meter.ask([chain.owner for chain, _ in texts], [edits for _, edits in texts])
