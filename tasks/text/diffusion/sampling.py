@@ -129,8 +129,8 @@ class Sampler:
 
 def _differentiate(meter: Meter, chains: list[_Chain], blends: list[Blend]) -> list[Tensor]:
     gains, margins = meter.gradient([chain.owner for chain in chains], blends)
-    for chain, *found in zip(chains, blends, gains, margins.tolist(), strict=True):
-        chain.learn(*found)
+    for chain, blend, gain, margin in zip(chains, blends, gains, margins.tolist(), strict=True):
+        chain.learn(blend, gain, margin)
     return gains
 
 
