@@ -53,19 +53,20 @@ def main() -> None:
         "data": {"train": f"{folder}/train-*.parquet", "test": f"{folder}/test.parquet", "limit": given.queries},
         "victims": ["dpsh"],
         "attacks": [{"name": "dhta", "steps": 200}],
-        "defenses": [{"name": "diffpure", **respaced}, {"name": "retpur", **respaced}, "plain-loop"],
+        "defenses": [{"name": "diffpure", **respaced}, "plain-loop"],
     }
     rows = Client(executor="inline").run(campaign).results(samples=True).to_pylist()
 
     def column(defense: str, name: str) -> list[float]:
         return [row[name] for row in rows if row["defense"] == defense]
 
-    for defense in ("plain-loop", "diffpure", "retpur"):
+    for defense in ("plain-loop", "diffpure"):
         scores, spent = column(defense, "map"), sum(column(defense, "purify_ms"))
         change = difference("map", column("plain-loop", "map"), scores)
+        ratio = sum(column("plain-loop", "purify_ms")) / spent
         print(
-            f"{defense:10} {spent / len(scores):5.0f} ms an image, {sum(column('plain-loop', 'purify_ms')) / spent:4.1f}×, "
-            f"MAP {sum(scores) / len(scores):.3f}, paired change {change.value:+.3f} [{change.low:+.3f}, {change.high:+.3f}]"
+            f"{defense:10} {spent / len(scores):5.0f} ms an image, {ratio:4.1f}×, MAP {sum(scores) / len(scores):.3f}, "
+            f"paired change {change.value:+.3f} [{change.low:+.3f}, {change.high:+.3f}]"
         )
 
 

@@ -1,5 +1,7 @@
 """Gaussian blur and SSIM, differentiable twice and separate for each image."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -8,17 +10,18 @@ def blur(x: Tensor, kernel: int, sigma: float) -> Tensor:
     """With reflected edges. Two matrix products are quicker than a convolution for each channel."""
     if not sigma or kernel == 1:
         return x
-    down, across = (_band(side, kernel, sigma).to(x) for side in x.shape[2:])
+    down, across = (_band(side, kernel, sigma, x.device, x.dtype) for side in x.shape[2:])
     return down @ x @ across.T
 
 
-def _band(side: int, kernel: int, sigma: float) -> Tensor:
+@functools.lru_cache(maxsize=16)
+def _band(side: int, kernel: int, sigma: float, device: torch.device, dtype: torch.dtype) -> Tensor:
     offsets = torch.arange(kernel) - kernel // 2
     weights = torch.softmax(-offsets.double().square() / (2 * sigma**2), 0)
     period = max(1, 2 * side - 2)
     places = (torch.arange(side)[:, None] + offsets) % period
     band = torch.zeros(side, side, dtype=torch.float64)
-    return band.scatter_add(1, places.minimum(period - places), weights.expand(side, -1))
+    return band.scatter_add(1, places.minimum(period - places), weights.expand(side, -1)).to(device, dtype)
 
 
 def ssim(x: Tensor, y: Tensor) -> Tensor:

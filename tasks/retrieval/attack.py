@@ -1,7 +1,8 @@
 """The contract of an attack on retrieval."""
 
+import functools
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -35,10 +36,6 @@ class Quarry(Spec):
     purifier: Purifier | None = None
     """Only an adaptive attack is told of it."""
 
-    def output(self, context: Context, x: Tensor) -> Tensor:
-        """The hash model's numbers before their tanh, differentiably."""
-        return context.load(self.encoder.network).differentiable(x, "raw").float()  # type: ignore[no-any-return]
-
 
 @dataclass(frozen=True)
 class Batch:
@@ -48,6 +45,14 @@ class Batch:
     quarry: Quarry
     rows: tuple[int, ...]
     ball: Ball
+
+    @functools.cached_property
+    def _victim(self) -> Any:
+        return self.context.load(self.quarry.encoder.network)
+
+    def output(self, x: Tensor) -> Tensor:
+        """The hash model's numbers before their tanh, differentiably."""
+        return self._victim.differentiable(x, "raw").float()  # type: ignore[no-any-return]
 
     def anchors(self, items: int) -> Tensor:
         """For each query, the code nearest in sum to some items of its target: their majority in each bit."""

@@ -17,7 +17,7 @@ from quintain.tasks.retrieval.database import Collection, encode
 from quintain.tasks.retrieval.hasher import Hasher
 from quintain.tasks.retrieval.purifier import Purifier
 from quintain.tasks.retrieval.ranking import Convention
-from quintain.tasks.retrieval.score import Passage, Score
+from quintain.tasks.retrieval.score import Route, Score
 from quintain.tasks.retrieval.shards import Craft, Purify, Queries
 from quintain.tasks.retrieval.summary import WorstCase
 from quintain.tasks.retrieval.threat import Threat
@@ -141,7 +141,7 @@ class _Expansion:
         params = {
             "victim": victim,
             "attack": attack,
-            "defense": defense,
+            "defense": purifier.replace(equipment=None) if purifier else defense,
             "threat": campaign.threat,
             "metric": campaign.metric,
         }
@@ -174,13 +174,13 @@ class _Expansion:
             crafted.append(shard.replace(step=self.planner.add(step, f"{title}, from query {shard.rows[0]}", needs)))
         return crafted
 
-    def _purify(self, purifier: Purifier | None, shards: list[Queries], title: str) -> tuple[Passage, ...]:
-        passages = []
+    def _purify(self, purifier: Purifier | None, shards: list[Queries], title: str) -> tuple[Route, ...]:
+        routes = []
         for shard in shards:
             seen = shard
             if purifier:
                 step = Purify(purifier=purifier, queries=shard, seed=self.campaign.seed)
                 needs = Needs(seconds=len(shard.rows) * purifier.seconds(shard.split.frame), large=True)
                 seen = shard.replace(step=self.planner.add(step, f"purify {title}, from query {shard.rows[0]}", needs))
-            passages.append(Passage(sent=shard, seen=seen))
-        return tuple(passages)
+            routes.append(Route(sent=shard, seen=seen))
+        return tuple(routes)

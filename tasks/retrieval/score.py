@@ -13,7 +13,7 @@ from quintain.core.steps import Array, Context, Output, Step
 from quintain.core.summary import Curve
 from quintain.tasks.diffusion.filters import ssim
 from quintain.tasks.retrieval.database import Codes, Collection
-from quintain.tasks.retrieval.gallery import Shown, gallery
+from quintain.tasks.retrieval.gallery import Shown, pictures_of
 from quintain.tasks.retrieval.hasher import Encoder
 from quintain.tasks.retrieval.ranking import Convention, Ties, distances, packed, sharing
 from quintain.tasks.retrieval.shards import Queries
@@ -24,7 +24,7 @@ _SHOWN = 3
 _CURVE_POINTS = 30
 
 
-class Passage(Spec):
+class Route(Spec):
     """A shard's way to the hash model."""
 
     sent: Queries
@@ -39,15 +39,15 @@ class Score(Step, name="retrieval.score"):
     collection: Collection
     metric: Convention
     threat: Threat
-    attacked: tuple[Passage, ...]
+    attacked: tuple[Route, ...]
     """Empty where no query is attacked."""
-    spared: tuple[Passage, ...]
+    spared: tuple[Route, ...]
     """Empty where every query is."""
     bound: bool = True
     gradients: int = 0
 
     def run(self, context: Context) -> Output:
-        rows = [row for passage in self.attacked or self.spared for row in passage.sent.rows]
+        rows = [row for route in self.attacked or self.spared for row in route.sent.rows]
         index = _Index(context, self)
         own = self.collection.queries.label_sets(context, self.collection.classes)[rows]
         targets = np.concatenate(self.collection.targets(context, rows))
@@ -68,7 +68,7 @@ class Score(Step, name="retrieval.score"):
                     shown.append(Shown(rows[place], stages, self._found(context, index, stages), relevant))
             samples.append(sample)
         table = pa.Table.from_pylist(samples, SAMPLES)
-        pictures = gallery(context, self.collection.database, shown)
+        pictures = pictures_of(context, self.collection.database, shown)
         return {**summarise(table, index.curves(), self._warnings(table, index, own), pictures), "samples": table}
 
     def _queries(
@@ -77,19 +77,19 @@ class Score(Step, name="retrieval.score"):
         """Each query's row so far, its image at each stage that it has, and the model's output for two of them."""
         chosen = self.threat.attacked(count, self.collection.seed) & bool(self.attacked)
         forward, start = context.forward(self.encoder.network), 0
-        for shard, passage in enumerate(self.attacked or self.spared):
-            clean = passage.sent.replace(step=None).images(context)
+        for shard, route in enumerate(self.attacked or self.spared):
+            clean = route.sent.replace(step=None).images(context)
             mask, start = chosen[start : start + len(clean)], start + len(clean)
             sent, seen, seconds = clean.copy(), clean.copy(), np.full(len(clean), np.nan)
-            for passages, where in ((self.attacked, mask), (self.spared, ~mask)):
+            for routes, where in ((self.attacked, mask), (self.spared, ~mask)):
                 if where.any():
-                    taken = passages[shard]
+                    taken = routes[shard]
                     sent[where], seen[where] = taken.sent.images(context)[where], taken.seen.images(context)[where]
                     if taken.seen != taken.sent and taken.seen.step:
                         seconds[where] = context.table(taken.seen.step, "examples", ["seconds"])[0].to_numpy()[where]
             outputs = {"clean": forward(clean, output="raw"), "seen": forward(np.nan_to_num(seen), output="raw")}
             distance, likeness = self.threat.distance(sent, clean), ssim(torch.tensor(seen), torch.tensor(clean))
-            for i, row in enumerate(passage.sent.rows):
+            for i, row in enumerate(route.sent.rows):
                 sample = {"sample": row, "outcome": "skipped", "attacked": bool(mask[i])}
                 sample["queries"] = self.gradients * int(mask[i])
                 if error := self._objection(sent[i], seen[i], float(distance[i]), outputs["seen"][i]):
@@ -116,9 +116,9 @@ class Score(Step, name="retrieval.score"):
             return "the purified image is not finite"
         return None if np.isfinite(output).all() else "the hash model's output is not finite"
 
-    def _found(self, context: Context, index: "_Index", stages: dict[str, Array]) -> dict[str, Array]:
+    def _found(self, context: Context, index: "_Index", stages: dict[str, Array]) -> dict[str, dict[str, Array]]:
         outputs = context.forward(self.encoder.network)(np.stack(list(stages.values())), output="raw")
-        return {stage: index.distances(output)[""] for stage, output in zip(stages, outputs, strict=True)}
+        return {stage: index.distances(output) for stage, output in zip(stages, outputs, strict=True)}
 
     def _warnings(self, table: pa.Table, index: "_Index", own: Array) -> Iterator[str]:
         distance = table["distance"].drop_null().to_numpy()

@@ -35,7 +35,7 @@ class Dhta(HashAttack, name="dhta"):
         def slope(x: Tensor, step: int) -> Tensor:
             context.progress(step / self.steps)
             alpha = _STEEPNESS[step * len(_STEEPNESS) // self.steps]
-            return gradient_of(lambda x: -(anchors * (alpha * batch.quarry.output(context, x)).tanh()).mean(1), x)
+            return gradient_of(lambda x: -(anchors * (alpha * batch.output(x)).tanh()).mean(1), x)
 
         size = self.step * ball.eps * (math.sqrt(ball.centre[0].numel()) if ball.norm == "linf" else 1)
         return pgd(slope, ball, ball.centre, self.steps, size, "l2")

@@ -55,7 +55,7 @@ class PgdEot(HashAttack, name="pgd-eot"):
         def part(x: Tensor, start: int) -> Tensor:
             def loss(x: Tensor) -> Tensor:
                 seen = self.through(purifier, workshop, x, noises[start]) if purifier and workshop else x
-                return -(anchors[start : start + size] * quarry.output(context, seen).tanh()).mean(1)
+                return -(anchors[start : start + size] * batch.output(seen).tanh()).mean(1)
 
             return gradient_of(loss, x[start : start + size])
 

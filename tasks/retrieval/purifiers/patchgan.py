@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.core.steps import Context
+from quintain.tasks.blackbox.attack import Attack
+from quintain.tasks.blackbox.defense import at_least
 from quintain.tasks.diffusion.sampler import Noise
 from quintain.tasks.images.split import Frame
 from quintain.tasks.retrieval.lessons import Lesson, held
@@ -29,6 +31,12 @@ class PatchGan(Restoring, name="patchgan"):
     @property
     def randomises_labels(self) -> bool:
         return False
+
+    def adapt(self, attack: Attack) -> Attack:
+        return at_least(attack, bpda=True)
+
+    def countered_by(self, attack: Attack) -> bool:
+        return getattr(attack, "bpda", False)
 
     def architecture(self, frame: Frame) -> nn.Module:
         return Translator(frame, 0, self.width, halvings=7, blocks=0, skips=True)

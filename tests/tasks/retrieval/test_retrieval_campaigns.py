@@ -4,14 +4,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from ruamel.yaml import YAML
 
 from quintain.core.errors import QuintainError
 from quintain.core.files import Shipment
 from quintain.core.keys import key_of
 from quintain.core.pictures import PICTURES
 from quintain.db import results
-from quintain.jobs import planner, sweeps
+from quintain.jobs import Client, planner, sweeps
 from quintain.jobs.shipping import Depot, ship
+from quintain.jobs.worker import Worker
+from quintain.tasks.retrieval.campaign import Retrieval
+from quintain.tasks.retrieval.hasher import Hasher
 
 DHTA = {"name": "dhta", "steps": 20, "step": 0.3}
 GENERATOR = {"width": 4, "blocks": 1, "epochs": 6, "rate": 0.005, "prototype_updates": 30, "fidelity": 2, "threads": 1}
@@ -25,6 +29,13 @@ def build():
     linear.weight.data = torch.tensor([[1.0, 1, 1], [1, -1, -1], [-1, 1, -1], [-1, -1, 1]]) * 10
     linear.bias.data = -0.5 * linear.weight.data.sum(1)
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), linear)
+
+class Shift(nn.Module):
+    def forward(self, vectors):
+        return vectors.roll(-1, 1)
+
+def shifted():
+    return Shift()
 
 def squashed():
     return nn.Sequential(build(), nn.Sigmoid())
@@ -76,6 +87,17 @@ def test_an_attack_moves_the_results_and_the_cell_says_how(client, measure, retp
     assert [strip.label for strip in strips] == ["clean", "attacked", "purified"]
     assert [strip.tiles[2].mark for strip in strips[:2]] == ["good", "bad"]
     assert client.artifacts.table(outputs["scores"])["map"].to_numpy().mean() == found["dpsh", "dhta", "retpur", "map"]
+
+
+def test_steps_that_only_query_a_host_give_the_same_rows(measure, retrieval, retpur, monkeypatch, tmp_path):
+    keys = {"limit": 4, "attacks": [{**DHTA, "steps": 2}], "defenses": [retpur]}
+    beside = measure(**keys)[0].results(samples=True)
+    run = Worker.run
+    monkeypatch.setattr(
+        Worker, "run", lambda self, step, report, _: run(self, step, report, None if step.needs["resident"] else self)
+    )
+    remote = Client(home=tmp_path, executor="inline").run(retrieval(**keys)).results(samples=True)
+    assert remote.select(["map", "t_map", "psnr"]) == beside.select(["map", "t_map", "psnr"])
 
 
 def test_a_share_of_the_queries_is_attacked(measure):
@@ -190,6 +212,17 @@ def test_a_users_encoder_on_multi_label_data(client, measure, retrieval, shelf, 
     assert found["dpsh", "none", "none", "map"] > 0.9
 
 
+def test_a_users_encoders_of_images_and_of_text_vectors(measure, shelf, tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    table = pq.read_table(shelf / "train.parquet")
+    vectors = (2 * np.eye(4) - 1)[(table["label"].to_numpy() + 1) % 4]
+    pq.write_table(table.set_column(2, "text", pa.array(vectors.tolist())), tmp_path / "items.parquet")
+    data = {"database": str(tmp_path / "items.parquet"), "test": str(shelf / "test.parquet")}
+    own = {"name": "factory", "call": f"{tmp_path}/own.py:build", "text": f"{tmp_path}/own.py:shifted"}
+    _, found = measure(data=data, victims=[own])
+    assert found["factory", "none", "none", "i2t_map"] == pytest.approx(1)
+
+
 def test_a_purifier_defends_a_classifier_too(evaluate, retpur, campaign):
     keys = {"data": {**campaign()["data"], "limit": 4}, "threat": {"eps": 0.3, "budget": 40, "draws": 3}}
     pgd = {"name": "pgd", "steps": 3, "step": 0.5, "adaptive": True}
@@ -216,18 +249,16 @@ def test_mistakes_are_named_at_planning(client, retrieval, keys, message):
 
 
 def test_bits_beside_a_base_belong_to_it():
-    from quintain.tasks.retrieval.hasher import Hasher
-
     short, long = {"name": "saat", "bits": 64}, {"name": "saat", "base": {"name": "dpsh", "bits": 64}}
     assert key_of(Hasher.parse(short)) == key_of(Hasher.parse(long))
 
 
-@pytest.mark.parametrize("path", sorted(Path(__file__).parents[3].glob("examples/retpur/*/*.yaml")), ids=str)
+@pytest.mark.parametrize(
+    "path",
+    sorted(Path(__file__).parents[3].glob("examples/retpur/*/*.yaml")),
+    ids=lambda path: f"{path.parent.name}/{path.stem}",
+)
 def test_the_examples_are_valid(path):
-    from ruamel.yaml import YAML
-
-    from quintain.tasks.retrieval.campaign import Retrieval
-
     for variant, _ in sweeps.expand(YAML(typ="safe").load(path), ["victims", "attacks", "defenses"])[0]:
         campaign = Retrieval.model_validate(variant, context=Shipment({}))
         for entries in (campaign.victims, campaign.attacks, campaign.defenses):
