@@ -98,7 +98,7 @@ def _precisions(ahead: Array | int, found: Array | int, items: Array | int, hits
     """The expected sum of precisions at a tie's hits, when `ahead` items with `found` hits precede it.
 
     McSherry and Najork, "Computing information retrieval performance measures efficiently in the presence of tied
-    scores", ECIR 2008, §2.5, with the sum over places written as harmonic numbers.
+    scores", ECIR 2008, with the sum over places written as harmonic numbers.
     """
     slope = (hits - 1) / np.maximum(items - 1, 1)
     harmonic = special.digamma(ahead + items + 1) - special.digamma(ahead + 1)

@@ -222,7 +222,7 @@ class TrainHasher(Step, name="retrieval.train"):
             x = images_of(pixels, rows, device)
             return augmented(x).contiguous(memory_format=torch.channels_last) if self.recipe.augment else x
 
-        text: Any = modules.get("text") or nn.Sequential(Weigh(0), nn.Identity())
+        text: Any = modules.get("text") or nn.Sequential(nn.Identity(), nn.Identity())
         texts = torch.empty(len(pixels), 0, device=device)
         if self.start.words:
             texts = torch.tensor(vectors(self.split.source.open(context).texts(), self.start.words), device=device)

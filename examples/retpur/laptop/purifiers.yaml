@@ -17,5 +17,13 @@ defenses:
   - {name: retpur, prior: google/ddpm-cifar10-32, depth: 100}
   - {name: diffpure, prior: google/ddpm-cifar10-32}
   - {name: gdmp, prior: google/ddpm-cifar10-32, depth: 100}
-  - {name: impure, guided: {grid: [false, true]}, width: 96, layers: 2, epochs: 4, images: 2000, steps: 2, rate: 0.002, perceptual_weight: 0}
+  - name: impure
+    guided: {grid: [false, true]}
+    width: 96
+    layers: 2
+    epochs: 4
+    images: 2000
+    steps: 2
+    rate: 0.002
+    perceptual_weight: 0
   - {name: patchgan, guided: {grid: [false, true]}, width: 8, epochs: 3, images: 2000, steps: 2, rate: 0.002}

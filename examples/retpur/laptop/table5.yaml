@@ -11,7 +11,7 @@ victims:
   - {name: dadh, hidden: [1024, 512], epochs: 15, rate: 0.001}
   - {name: dgcpn, hidden: 512, epochs: 8, text_weight: 0.3}
   - {name: cpah, epochs: 15, rate: 0.001}
-  - {name: djsrh, hidden: 512, epochs: 10, backbone_rate: 0}
+  - {name: djsrh, hidden: 512, words: 1024, epochs: 10, optimiser: adam, rate: 0.001, backbone_rate: 0, text_weight: 0.1}
 threat: {norm: linf, eps: 8/255}
 attacks:
   - none

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from quintain.core import seeds
 from quintain.core.campaign import Planner
-from quintain.core.errors import SettingError
+from quintain.core.errors import QuintainError
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Context, Needs, Output, Ref, Step
 from quintain.tasks.fitting import batch_count, saved_weights
@@ -100,8 +100,8 @@ class Generative(HashAttack):
         encoder, seed = quarry.encoder, quarry.collection.seed
         split = data.part_for(planner, "train", encoder.frame)
         if self.cross_modal and not encoder.text:
-            raise SettingError(
-                "attacks", f"{self.title} attacks cross-modal models. Against images alone, use pros-gan."
+            raise QuintainError(
+                f"{self.title} attacks cross-modal models. Against images alone, use pros-gan."
             )
         meanings = Meanings(
             split=split,

@@ -74,9 +74,8 @@ class Dpsh(Pairwise, name="dpsh"):
 class Dph(Pairwise, name="dph"):
     """The squared error between each pair's code similarity and ±1.
 
-    This is the DPH of the attacks' papers (Bai et al., ECCV 2020), whose set-up RetPur follows. The work that RetPur
-    cites under that name is `priority`: Cao, Sun, Long, Wang and Yu, "Deep priority hashing", ACM MM 2018, with the
-    constants of its code.
+    This is the DPH of ProS-GAN's code, whose set-up RetPur follows. The work that RetPur cites under that name is
+    `priority`: Cao, Sun, Long, Wang and Yu, "Deep priority hashing", ACM MM 2018, with the constants of its code.
     """
 
     variant: Literal["pairwise", "priority"] = "pairwise"
