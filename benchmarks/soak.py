@@ -18,9 +18,11 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
+import sqlalchemy as sa
 import trivial_family
 
-from quintain.db import mirror
+from quintain.db import mirror, schema
+from quintain.db.campaigns import rows as rows_of
 from quintain.jobs import Client
 
 FAULTS = {"task": 12, "host": 12, "supervisor": 8, "cancel": 14, "raylet": 2, "everything": 2}
@@ -98,8 +100,13 @@ def soak(client: Client, seed: int, submitters: int, faults: int) -> None:
     client.cluster.up()
     for campaign in cancelled:
         client.resume(campaign)
+    exhausted = 0
     for campaign, document in zip(campaigns, documents, strict=True):
-        client.wait(campaign)
+        if client.wait(campaign)["state"] == "failed":  # Retries are bounded, and the kills may all hit one step.
+            tried = sa.select(schema.steps.c.attempts).filter_by(campaign_id=campaign, state="failed")
+            assert {row["attempts"] for row in rows_of(client.database, tried)} - {0} == {client.settings.attempts}
+            exhausted += 1
+            client.resume(campaign).wait()
         check(client, campaign, document)
 
     while mirror.backlog(client.database)[0]:
@@ -111,7 +118,7 @@ def soak(client: Client, seed: int, submitters: int, faults: int) -> None:
     rows = sum(document["count"] for document in documents)
     print(
         f"{len(campaigns)} campaigns, {rows} rows and {len(runs)} MLflow runs intact "
-        f"after {landed.total()} faults: {dict(landed)}"
+        f"after {landed.total()} faults: {dict(landed)}. {exhausted} used up a step's attempts and were resumed."
     )
 
 
