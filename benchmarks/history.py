@@ -12,7 +12,6 @@ import hashlib
 import os
 import re
 import resource
-import runpy
 import shutil
 import statistics
 import subprocess
@@ -54,12 +53,10 @@ PAGES = [
 
 
 def run_model(client: Client) -> str:
-    data = client.settings.home / "digits"
-    runpy.run_path(str(Path(__file__).parents[1] / "examples/demo/digits.py"))["write"](data)
     campaign = {
         "name": "model",
         "family": "blackbox",
-        "data": {"train": str(data / "train.parquet"), "test": str(data / "test.parquet"), "limit": 32},
+        "data": {"train": {"name": "digits"}, "test": {"name": "digits"}, "limit": 32},
         "victims": [{"name": "small-cnn", "width": 8, "epochs": 3, "threads": 1}],
         "threat": {"norm": "linf", "eps": 0.2, "budget": 100},
         "attacks": ["square", {"name": "square", "adaptive": True, "label": "square-adaptive"}, "nes", "rays", "pgd"],
@@ -165,7 +162,7 @@ def time_pages(environment: dict[str, str]) -> None:
                 start = time.perf_counter()
                 page.goto(address + path, wait_until="domcontentloaded")
                 loaded = time.perf_counter() - start
-                page.wait_for_function("() => !document.querySelector('.chart:not(:has(svg))')")
+                page.wait_for_function("() => !document.querySelector('.chart:not([hidden] *, :has(svg))')")
                 drawn = f"{time.perf_counter() - start:.2f}" if page.locator(".chart").count() else ""
                 later = statistics.median(walls[1:])
                 print(f"| {path} | {walls[0]:.2f} | {later:.2f} | {cpu:.2f} | {loaded:.2f} | {drawn} |", flush=True)

@@ -1,5 +1,6 @@
 """What the page of one campaign shows."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from quintain.dashboards import charts, searches
 from quintain.dashboards.pages import Site, place
 from quintain.db import activity, records, results
 from quintain.db.campaigns import rows, statuses
-from quintain.db.records import NOTHING, Record
+from quintain.db.records import ATTACKERS, DEFENDERS, NOTHING, Record
 from quintain.db.schema import SEARCH, campaigns, cells
 from quintain.db.verdicts import Verdict, value_of, verdicts
 
@@ -38,14 +39,19 @@ def page(site: Site, name: str) -> tuple[str, Json]:
     pictured = [cell for cell in shown if "pictures" in outputs.get(cell.cell, ())]
     failed = [cell for cell in shown if cell.state == "failed"]
     scores = [value_of(cell) for cell in shown if cell.score]
+    warned = [cell.warnings for cell in shown if cell.state == "done"]
+    keys = dict.fromkeys(key for cell in shown for key in cell.coordinates)
     return "campaign", {
         **common,
         "cells": shown,
         "total": len(everything),
         "varying": varying,
+        "only": functools.partial(charts.apart, varying=varying),
         "metrics": list(dict.fromkeys(name for cell in shown for name in cell.metrics)),
         "scale": (min([0, *scores]), max([1, *scores])) if scores else None,
         "defenders": list(charts.grouped(judged, lambda verdict: place(verdict.cells[0].defender)).values()),
+        "general": [text for text in (warned[0] if warned else ()) if all(text in own for own in warned)],
+        "sides": [[key for key in side if key in keys][-1:] for side in (ATTACKERS, DEFENDERS)],
         "heat": _heat(shown, varying),
         "curves": charts.curves(shown, {cell: detail["curves"] for cell, detail in details.items()}),
         "sweeps": charts.sweeps(judged),
@@ -109,7 +115,7 @@ def _heat(shown: list[Record], varying: list[str]) -> Json:
     """A row per attack under each set of conditions, and a column per defender."""
 
     def row_of(cell: Record) -> tuple[str, str]:
-        return place({key: value for key, value in cell.conditions.items() if key in varying}), cell.attacker
+        return charts.apart(cell.conditions, varying), cell.attacker
 
     drawn = [cell for cell in shown if cell.score or cell.state != "done"]
     columns = {place(cell.defender): cell.defender for cell in drawn}

@@ -3,7 +3,7 @@
 import functools
 import html
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,11 +12,28 @@ from quintain.core.work import Json
 from quintain.dashboards.pages import place, words
 from quintain.db import figures
 from quintain.db.records import WORST_CASE, Record
-from quintain.db.verdicts import Verdict
+from quintain.db.verdicts import Verdict, value_of
 
 T = TypeVar("T")
 
-COLOURS = ("#3b6fd4", "#e0782c", "#2a9d78", "#c8456b", "#8462c9", "#a8861c", "#2aa7c7", "#8a6a52", "#d16cc0", "#6f9a2c")
+COLOURS = (
+    "#3b6fd4",
+    "#e0782c",
+    "#2a9d78",
+    "#c8456b",
+    "#8462c9",
+    "#a8861c",
+    "#2aa7c7",
+    "#8a6a52",
+    "#d16cc0",
+    "#6f9a2c",
+    "#1d3f86",
+    "#8f2d1a",
+    "#0f5c5c",
+    "#e3b505",
+    "#5b2a86",
+    "#f29ba8",
+)
 GREY = "#8691a3"
 _DASHES = ("solid", "dash", "dot")
 
@@ -41,6 +58,11 @@ def scale_for(values: Sequence[float]) -> Json:
     return {"type": "log", "dtick": 1} if 0 < 100 * min(values) <= max(values) else {}
 
 
+def span_for(values: Sequence[float]) -> Json:
+    """Fractions are shown on their whole scale, so that figures side by side can be compared."""
+    return {"range": [-0.03, 1.03]} if min(values) >= 0 and max(values) <= 1 else {}
+
+
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
     groups = defaultdict(list)
     for item in items:
@@ -61,36 +83,29 @@ def of_picture(picture: Chart | Matrix) -> Figure:
         for index, series in enumerate(picture.series)
     ]
     layout = {"xaxis": axis(picture.x_label), "yaxis": axis(picture.y_label), "showlegend": len(data) > 1}
-    if len(data) > 6 and max(len(series.name) for series in picture.series) < 16:
-        layout["legend"] = {"orientation": "v"}
     return Figure(picture.title, data, layout)
 
 
 def curves(cells: Sequence[Record], stored: dict[int, list[Json]]) -> dict[str, list[Figure]]:
-    """For each kind of curve, a figure per defender, on one scale and with one colour for each attack."""
-    attacks = list(dict.fromkeys(cell.attacker for cell in cells if cell.attacker != WORST_CASE))
+    """For each set of conditions, a figure per kind of curve and defender. An attack has one colour in all."""
     drawn = [(cell, curve) for cell in cells for curve in stored.get(cell.cell) or () if curve["x"]]
-    varying = varying_keys(cells)
-    found: dict[str, list[Figure]] = {}
-    for name, kind in grouped(drawn, lambda pair: pair[1]["name"]).items():
+    attacks = list(dict.fromkeys(cell.attacker for cell, _ in drawn if cell.attacker != WORST_CASE))
+    varying, kinds = varying_keys(cells), grouped(drawn, lambda pair: pair[1]["name"])
+
+    def trace(cell: Record, curve: Json) -> Json:
+        worst = {"color": GREY, "dash": "dot", "width": 3}
+        line = worst if cell.attacker == WORST_CASE else {"color": _colour(attacks.index(cell.attacker))}
+        return {"mode": "lines", "name": plain(cell.attacker), "x": curve["x"], "y": curve["y"], "line": line}
+
+    found = defaultdict(list)
+    for name, kind in kinds.items():
         xs, ys = ([value for _, curve in kind for value in curve[side]] for side in "xy")
-        up: Json = {"range": [-0.03, 1.03]} if min(ys) >= 0 and max(ys) <= 1 else {}
-        layout = {"xaxis": axis(kind[0][1]["x_label"], **scale_for(xs)), "yaxis": axis(name.partition("_by_")[0], **up)}
-        found[name] = []
-        for title, facet in grouped(kind, lambda pair: _facet(pair[0], varying)).items():
-            data = [
-                {
-                    "mode": "lines",
-                    "name": plain(cell.attacker or name),
-                    "x": curve["x"],
-                    "y": curve["y"],
-                    "line": {"color": GREY, "dash": "dot", "width": 3}
-                    if cell.attacker == WORST_CASE
-                    else {"color": _colour(attacks.index(cell.attacker))},
-                }
-                for cell, curve in facet
-            ]
-            found[name].append(Figure(title, data, layout))
+        up = axis(name.partition("_by_")[0], **span_for(ys))
+        layout = {"xaxis": axis(kind[0][1]["x_label"], **scale_for(xs)), "yaxis": up}
+        facets = grouped(kind, lambda pair: (apart(pair[0].conditions, varying), place(pair[0].defender)))
+        for (conditions, defender), facet in facets.items():
+            title = f"{words(name).capitalize()}: {defender}".removesuffix(": ")
+            found[conditions].append(Figure(title, [trace(*pair) for pair in facet], layout))
     return found
 
 
@@ -104,18 +119,18 @@ def sweeps(verdicts: Sequence[Verdict]) -> dict[str, list[Figure]]:
     varying = varying_keys(cells)
 
     def others(key: str, cell: Record) -> str:
-        return place({other: value for other, value in cell.conditions.items() if other in varying and other != key})
+        return apart(cell.conditions, set(varying) - {key})
 
     def trace(line: list[Record], key: str) -> Json:
         line = sorted(line, key=lambda cell: cell.coordinates[key])
         first, scores = line[0], [cell.score for cell in line if cell.score]
-        name = {k: v for k, v in first.defender.items() if k in varying} or first.defender
+        name = apart(first.defender, varying) or place(first.defender)
         plus, minus = (
             [abs(s[end] - s["value"]) if s[end] is not None else 0 for s in scores] for end in ("high", "low")
         )
         return {
             "mode": "lines+markers",
-            "name": plain(place(name) + f" · {first.attacker}" * (len(attacks) > 1)),
+            "name": plain(name + f" · {first.attacker}" * (len(attacks) > 1)),
             "x": [cell.coordinates[key] for cell in line],
             "y": [score["value"] for score in scores],
             "error_y": {"array": plus, "arrayminus": minus, "thickness": 1, "width": 2},
@@ -131,7 +146,8 @@ def sweeps(verdicts: Sequence[Verdict]) -> dict[str, list[Figure]]:
             continue
         headline, values = cells[0].head["headline"], sorted({cell.coordinates[key] for cell in cells})
         ticks: Json = {"tickvals": values, "ticktext": list(map(plain, values))} if len(values) <= 8 else {}
-        layout = {"xaxis": axis(key, **ticks), "yaxis": axis(headline, headline, rangemode="tozero")}
+        up = axis(headline, headline, **span_for(list(map(value_of, cells))))
+        layout = {"xaxis": axis(key, **ticks), "yaxis": up}
         facets = grouped(cells, functools.partial(others, key))
         found[key] = []
         for title, facet in facets.items():
@@ -145,9 +161,9 @@ def varying_keys(cells: Sequence[Record]) -> list[str]:
     return [key for key in keys if len({cell.coordinates.get(key) for cell in cells}) > 1]
 
 
-def _facet(cell: Record, varying: list[str]) -> str:
-    shown = {key: value for key, value in (cell.defender | cell.conditions).items() if key in varying}
-    return place(shown or cell.defender)
+def apart(coordinates: Json, varying: Collection[str]) -> str:
+    """The coordinates that set a cell apart from its campaign's others."""
+    return place({key: value for key, value in coordinates.items() if key in varying})
 
 
 def _colour(index: int) -> str:

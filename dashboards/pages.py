@@ -15,7 +15,7 @@ from quintain.core.work import Json
 from quintain.db import figures
 from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
-from quintain.db.records import flatten
+from quintain.db.records import ATTACKERS, DEFENDERS, NOTHING, flatten
 
 STATIC = Path(__file__).with_name("static")
 
@@ -72,10 +72,13 @@ def plotly_script() -> Path:
 
 def place(coordinates: Json) -> str:
     """Names as they are, and anything else behind its key."""
-    named = ("victim", "attack", "defense", "detector", "embedder")
-    return " · ".join(
-        figures.text(value) if key in named else f"{key} {figures.text(value)}" for key, value in coordinates.items()
-    )
+
+    def part(key: str, value: Any) -> str:
+        if key not in ATTACKERS + DEFENDERS:
+            return f"{key} {figures.text(value)}"
+        return f"no {key}" if value == NOTHING else figures.text(value)
+
+    return " · ".join(part(*item) for item in coordinates.items())
 
 
 def words(name: str) -> str:

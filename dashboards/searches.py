@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from quintain.core.work import Json
-from quintain.dashboards.charts import COLOURS, GREY, Figure, axis, grouped, plain, scale_for
+from quintain.dashboards.charts import COLOURS, GREY, Figure, axis, grouped, plain, scale_for, span_for
 from quintain.dashboards.pages import Site, words
 from quintain.db import searches
 
@@ -14,6 +14,7 @@ _MARKERS = {
     "infeasible": {"color": COLOURS[3], "symbol": "x", "size": 8},
     "complete": {"color": COLOURS[0], "size": 9},
     "Pareto front": {"color": COLOURS[1], "size": 11},
+    "tied": {"color": COLOURS[1], "size": 9},
     "winner": {"color": COLOURS[1], "symbol": "star", "size": 16},
 }
 
@@ -24,7 +25,7 @@ def page(site: Site, head: Json) -> Json:
     found = {"front": [], "test": None, "verdict": None, **searches.report(site.database, head["id"])}
     objectives, trials = head["settings"]["objectives"], found["trials"]
     for trial in trials:
-        trial["standing"] = _standing(trial, found)
+        trial["standing"] = _standing(trial, found, len(objectives))
     measured = [trial for trial in trials if trial["values"] and trial["state"] != "failed"]
     settings = list(dict.fromkeys(key for trial in trials for key in trial["params"]))
     values = list(dict.fromkeys(key for trial in measured for key in trial["values"]))
@@ -32,7 +33,9 @@ def page(site: Site, head: Json) -> Json:
 
     def against(title: str, read: _Reading, joined: bool = False, **options: Any) -> Figure:
         traces = _traces(measured, read, lambda trial: trial["values"].get(first), joined)
-        return Figure(words(title), traces, {"xaxis": axis(title, title, **options), "yaxis": axis(first, first)})
+        heights = list({trial["values"][first] for trial in measured})
+        up = axis(first, first, **({} if heights[1:] else span_for(heights)))
+        return Figure(words(title), traces, {"xaxis": axis(title, title, **options), "yaxis": up})
 
     def value(name: str) -> _Reading:
         return lambda trial: trial["values"].get(name)
@@ -54,14 +57,14 @@ def page(site: Site, head: Json) -> Json:
     }
 
 
-def _standing(trial: Json, found: Json) -> str:
+def _standing(trial: Json, found: Json, objectives: int) -> str:
     if trial["state"] != "complete":
         return "stopped early" if trial["state"] == "stopped" else str(trial["state"])
     if not trial["feasible"]:
         return "infeasible"
     if trial["number"] not in found["front"]:
         return "complete"
-    return "winner" if trial["number"] == found["best"]["number"] else "Pareto front"
+    return "winner" if trial["number"] == found["best"]["number"] else "Pareto front" if objectives > 1 else "tied"
 
 
 def _traces(trials: list[Json], x: _Reading, y: _Reading, joined: bool) -> list[Json]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quintain.core.errors import QuintainError
-from quintain.core.metrics import difference
+from quintain.core.metrics import difference, mean, rate
 from quintain.core.work import Json
 from quintain.db import figures, searches
 from quintain.db.artifacts import Artifacts
@@ -16,6 +16,9 @@ from quintain.db.history import Condition, several
 from quintain.db.records import WORST_CASE, Record, flatten, records, resolve
 from quintain.db.schema import campaigns
 from quintain.db.verdicts import tested_on
+
+_DEPENDENT = 1.15
+"""Below this, a wider interval is only another method's, such as a bootstrap's."""
 
 _Scores = dict[str, dict[int, float]]
 """By metric and sample."""
@@ -127,7 +130,7 @@ def _pairs(first: list[Record], second: list[Record]) -> list[tuple[Record, Reco
 
 
 def _add(found: Comparison, a: Record, b: Record, scores: list[_Scores], tolerance: float) -> None:
-    grounds = a.ground(), b.ground()
+    grounds = a.ground, b.ground
     differing = _differences(*grounds)
     warnings = []
     for subject, is_threat in (("The data differ", False), ("The threat differs", True)):
@@ -144,7 +147,7 @@ def _add(found: Comparison, a: Record, b: Record, scores: list[_Scores], toleran
         earlier = a.metrics.get(name)
         if earlier is None or earlier["value"] is None or later["value"] is None:
             continue
-        paired = _paired(name, *(side.get(name, {}) for side in scores)) if same_samples else None
+        paired = _paired(earlier, later, *(side.get(name, {}) for side in scores)) if same_samples else None
         row = paired or _unpaired(earlier, later)
         headline = name == b.head["headline"]
         if headline and paired and row["n"] < max(earlier["n"], later["n"]):
@@ -154,14 +157,30 @@ def _add(found: Comparison, a: Record, b: Record, scores: list[_Scores], toleran
     found.warnings += warnings
 
 
-def _paired(name: str, a: dict[int, float], b: dict[int, float]) -> Json | None:
+def _paired(earlier: Json, later: Json, a: dict[int, float], b: dict[int, float]) -> Json | None:
     """None where so few samples are shared that the two whole sets say more."""
     shared = [sample for sample in a if sample in b]
     if not shared or 2 * len(shared) < min(len(a), len(b)):
         return None
     first, second = [a[sample] for sample in shared], [b[sample] for sample in shared]
-    change = difference(name, first, second).model_dump(exclude={"metric"})
+    change = difference("", first, second).model_dump(exclude={"metric"})
+    if change["low"] is not None and (widening := _dependence((earlier, a), (later, b))) > _DEPENDENT:
+        change |= {end: change["value"] + widening * (change[end] - change["value"]) for end in ("low", "high")}
     return {"a": statistics.fmean(first), "b": statistics.fmean(second), **change}
+
+
+def _dependence(*sides: tuple[Json, dict[int, float]]) -> float:
+    """How much wider the family's own intervals are than independent samples would make them.
+
+    Trials that share their covers are not independent, and a difference is taken to suffer from that as much.
+    """
+    reported = independent = 0.0
+    for row, scores in sides:
+        values = list(scores.values())
+        plain = rate("", int(sum(values)), len(values)) if set(values) <= {0, 1} else mean("", values)
+        if None not in (row["low"], row["high"]) and plain.low is not None and plain.high is not None:
+            reported, independent = reported + row["high"] - row["low"], independent + plain.high - plain.low
+    return reported / independent if independent else 1
 
 
 def _unpaired(a: Json, b: Json) -> Json:

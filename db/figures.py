@@ -8,7 +8,7 @@ from quintain.core.work import Json
 
 
 def is_share(metric: str) -> bool:
-    return metric.endswith(("_rate", "_accuracy"))
+    return not {"rate", "accuracy"}.isdisjoint(metric.partition("[")[0].split("_"))
 
 
 def number(metric: str, value: float | None, signed: bool = False, unit: bool = True) -> str:
@@ -22,7 +22,7 @@ def number(metric: str, value: float | None, signed: bool = False, unit: bool = 
 
 
 def interval(row: Json, signed: bool = False) -> str:
-    if row["low"] is None or row["high"] is None:
+    if row["low"] is None or row["high"] is None or (row["n"] == 1 and row["low"] == row["high"]):
         return ""
     return "[{}, {}]".format(*(number(row["metric"], row[end], signed, unit=False) for end in ("low", "high")))
 

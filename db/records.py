@@ -22,7 +22,7 @@ DEFENDERS = ("victim", "defense", "detector")
 WORST_CASE = "worst-case"
 NOTHING = "none"
 
-_GROUND = ("task", "data", "threat", "trials", "metric")
+GROUND = ("task", "data", "threat", "trials", "metric")
 _THREAT = {"norm": "{}", "eps": "{}", "edit_rate": "edit rate {}", "budget": "· {} queries", "target": "· target {}"}
 
 Where = sa.ColumnElement[bool]
@@ -102,13 +102,14 @@ class Record:
                 return found
         return []
 
+    @functools.cached_property
     def ground(self) -> Json:
         """The settings that make its figures mean what they do: the data and the threat, by dotted key."""
         if "ground" not in self.head:
-            self.head["ground"] = flatten({key: self.head["settings"].get(key) for key in _GROUND})
+            self.head["ground"] = flatten({key: self.head["settings"].get(key) for key in GROUND})
         found = dict(self.head["ground"])
-        own = {key: value for key, value in self.coordinates.items() if key.partition(".")[0] in _GROUND}
-        own |= {key: self.params[key] for key in _GROUND if key in self.params}
+        own = {key: value for key, value in self.coordinates.items() if key.partition(".")[0] in GROUND}
+        own |= {key: self.params[key] for key in GROUND if key in self.params}
         for key in own:
             found = {other: value for other, value in found.items() if not f"{other}.".startswith(f"{key}.")}
         return found | flatten(own)

@@ -1,14 +1,14 @@
 """How each defense fared at its worst: in one campaign, and across all of them."""
 
-import json
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from quintain.core.work import Json
-from quintain.db.records import DEFENDERS, NOTHING, WORST_CASE, Record, Stored, flatten
+from quintain.db.records import ATTACKERS, GROUND, NOTHING, WORST_CASE, Record, Stored, flatten
 
 _NOT_THE_TEST = ("data.train", "data.validation", "data.limit", "trials.count")
+_NOT_THE_DEFENDER = (*ATTACKERS, *GROUND, "attacks", "source", "seed")
 
 
 @dataclass
@@ -109,7 +109,7 @@ def leaderboard(found: Iterable[Record]) -> list[Board]:
             for key, value in lead.conditions.items()
             if key not in threat and key.partition(".")[0] not in head["settings"]
         }
-        ground = tested_on(lead.ground()) | conditions
+        ground = tested_on(lead.ground) | conditions
         key = (head["family"], head["headline"], frozenset(ground.items()))
         if key not in boards:
             boards[key] = Board(head["family"], head["headline"], ground, conditions, []), {}
@@ -125,10 +125,6 @@ def leaderboard(found: Iterable[Record]) -> list[Board]:
 
 def _identity(record: Record) -> Hashable:
     """Two models may share a label, so a defender is known by its settings and by what it was trained on."""
-    own = {key: record.params.get(key, record.coordinates.get(key)) for key in DEFENDERS}
-    settings = record.head["settings"]
-    shared = {"data": (settings.get("data") or {}).get("train"), **{k: settings.get(k) for k in ("train", "features")}}
-    swept = {key: value for key, value in record.conditions.items() if key != "seed"}
-    return frozenset(flatten({**shared, **own}).items()), json.dumps(
-        {key: value for key, value in swept.items() if key.partition(".")[0] in shared}
-    )
+    own = {key: value for key, value in record.params.items() if key not in _NOT_THE_DEFENDER}
+    trained_on = {key: value for key, value in record.ground.items() if key.startswith("data.train")}
+    return frozenset((flatten(record.defender | own) | trained_on).items())

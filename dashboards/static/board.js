@@ -29,7 +29,7 @@ async function draw(element) {
     plot_bgcolor: "rgba(0,0,0,0)",
     margin: { l: 10, r: 10, t: 10, b: 10 },
     showlegend: true,
-    legend: { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
+    legend: data.length > 6 ? {} : { orientation: "h", x: 0, y: 1.02, yanchor: "bottom" },
     hoverlabel: { namelength: -1 },
     ...layout,
     xaxis: axis(layout.xaxis),
@@ -45,7 +45,7 @@ function enliven(root) {
     element.textContent =
       `${t.getFullYear()}-${two(t.getMonth() + 1)}-${two(t.getDate())} ${two(t.getHours())}:${two(t.getMinutes())}`;
   }
-  root.querySelectorAll(".chart").forEach(draw);
+  root.querySelectorAll(".chart:not([hidden] *, .js-plotly-plot)").forEach(draw);
 }
 
 // The server's HTML, or null if it gave none.
@@ -96,6 +96,14 @@ one("#picker")?.addEventListener("change", ({ target }) => {
   history.replaceState(null, "", `#cell-${target.value}`);
   showCell(target.value);
 });
+for (const select of document.querySelectorAll(".switch")) {
+  select.addEventListener("change", () => {
+    select.parentElement.parentElement.querySelectorAll(".pane").forEach((pane, index) => {
+      pane.hidden = index !== select.selectedIndex;
+      if (!pane.hidden) enliven(pane);
+    });
+  });
+}
 addEventListener("hashchange", goToCell);
 enliven(document);
 document.querySelectorAll("[data-live]").forEach(follow);

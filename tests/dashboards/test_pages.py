@@ -35,8 +35,8 @@ def past(tmp_path):
 
 def drawn(page):
     """The traces of each chart, once Plotly has drawn them all."""
-    expect(page.locator(".chart:not(:has(svg))")).to_have_count(0)
-    return page.locator(".chart").evaluate_all("charts => charts.map(chart => chart.data)")
+    expect(page.locator(".chart:visible:not(:has(svg))")).to_have_count(0)
+    return page.locator(".chart:visible").evaluate_all("charts => charts.map(chart => chart.data)")
 
 
 def test_empty_pages_say_what_to_do(past, serve, page):
@@ -79,6 +79,9 @@ def test_a_sweep_is_plotted_and_one_click_compares_with_the_run_before(past, ser
     page.goto(serve(past) + "/campaigns/study")
     [line] = drawn(page)[0]
     assert (line["x"], line["y"]) == ([0.1, 0.2], [0.9, 0.4])
+    for conditions, success in (("eps 0.1", 0.1), ("eps 0.2", 0.6)):
+        page.get_by_label("Conditions").select_option(conditions)
+        assert [trace["y"][-1] for trace in drawn(page)[1]] == pytest.approx([success])
     page.get_by_text("Compare with the run before").click()
     expect(page.locator("#sentence")).to_contain_text("clearly worse in 1 of 2")
     expect(page.locator("details[open] .figure b")).to_have_text(["+0.0 pt", "-20.0 pt"])

@@ -4,6 +4,7 @@ import pytest
 from history_kit import cli, held, store
 
 from quintain.core.errors import QuintainError
+from quintain.db import schema
 from quintain.jobs import Client
 
 NES = ("nes", "sat")
@@ -73,6 +74,15 @@ def test_a_sweep_is_matched_at_the_other_campaigns_setting(past):
     with pytest.warns(UserWarning, match="Only in A"):
         [row] = headline(past.compare(swept, store(past, {NES: held(50)})))
     assert (row["eps"], row["a"]) == (8 / 255, 0.08)
+
+
+def test_samples_that_are_not_independent_widen_the_interval(past):
+    a, b = (store(past, {NES: held(count)}) for count in (60, 50))
+    m = schema.metrics.c
+    with past.database.write() as connection:
+        connection.execute(schema.metrics.update().values(low=2 * m.low - m.value, high=2 * m.high - m.value))
+    [row] = headline(past.compare(a, b))
+    assert (row["low"], row["high"], row["verdict"]) == pytest.approx((-0.22366, 0.0315, "unclear"), abs=1e-4)
 
 
 def test_cells_of_one_campaign(past):
