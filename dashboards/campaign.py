@@ -32,7 +32,7 @@ def page(site: Site, name: str) -> tuple[str, Json]:
 
     everything = records.records(site.database, campaigns.c.id == campaign)
     judged = list(_within(verdicts(everything)))
-    shown = sorted((cell for verdict in judged for cell in verdict.cells), key=lambda cell: cell.cell)
+    shown = sorted((cell for verdict in judged for cell in verdict.cells), key=lambda cell: cell.cell)[:MOST_CELLS]
     details = _details(site, campaign, cells.c.cell.in_([cell.cell for cell in shown]))
     varying = charts.varying_keys(everything)
     outputs = results.summary_outputs(site.database, campaign)

@@ -138,10 +138,13 @@ class Artifacts:
         if not file.is_file:
             return False
         if self._local:
-            with contextlib.suppress(PermissionError):
+            try:
                 os.utime(file.path)
                 return True
-            Path(self._mark(name)).parent.mkdir(exist_ok=True)
+            except FileNotFoundError:
+                return False
+            except PermissionError:
+                Path(self._mark(name)).parent.mkdir(exist_ok=True)
         # An object's time cannot be set, nor that of another user's file.
         self._fs.open_output_stream(self._mark(name)).close()
         return True

@@ -8,7 +8,7 @@ from quintain.jobs import sweeps
 
 
 def resolved_file(document: Json, resolved: list[Json]) -> Json:
-    """`resolved` has each point of a sweep but neither labels nor grids, so those come from the file as written."""
+    """`resolved` has each point of a sweep but not the grids, nor keys such as `label` and `adaptive`."""
     lists = [key for key, value in resolved[0].items() if isinstance(value, list)]
     variants, _ = sweeps.expand(document, lists)
     written = {key: variants[0][0][key] if key in lists else value for key, value in document.items()}
@@ -32,11 +32,11 @@ def _merge(written: Any, points: list[Any], variants: list[Any]) -> Any:
         written, variants = dict.fromkeys(keys, written), [dict.fromkeys(keys, variant) for variant in variants]
     written = written if isinstance(written, dict) else {}
     merged = {}
-    for key in ("name", "label", *first):
+    for key in dict.fromkeys(("name", *first, *written)):
         values = [point[key] for point in points if key in point]
         if key in written and len(values) == len(points):
             merged[key] = _merge(written[key], values, [variant[key] for variant in variants])
-        elif key == "label" and key in written:
+        elif key in written and not values:  # It is no part of any cache key, as a label is not.
             merged[key] = written[key]
         elif values == [first.get(key)] * len(points):  # A default that follows a swept key is left to follow it.
             merged[key] = values[0]

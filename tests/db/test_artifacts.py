@@ -3,6 +3,7 @@ import os
 
 import pyarrow as pa
 import pytest
+from engine_kit import until
 from moto.server import ThreadedMotoServer
 
 from quintain.core.errors import QuintainError
@@ -42,6 +43,15 @@ def test_round_trips(artifacts, tmp_path):
     assert artifacts.checkpoint("key") is None
 
 
+def test_storing_a_file_again_makes_it_new_and_removing_it_leaves_nothing(artifacts):
+    name = artifacts.put(b"again")
+    [file] = [file for file in artifacts.files("objects") if file.base_name == name]
+    first = artifacts.last_wanted(file)
+    until(lambda: artifacts.put(b"again") and artifacts.last_wanted(file) > first, 10)
+    artifacts.remove(file)
+    assert not artifacts.has(name) and name not in [mark.base_name for mark in artifacts.files("renewals")]
+
+
 def test_a_missing_artifact_points_at_the_setting_without_its_password(artifacts):
     with pytest.raises(QuintainError, match="QUINTAIN_ARTIFACTS") as caught:
         artifacts.data("0" * 64)
@@ -62,3 +72,7 @@ def test_a_campaign_on_s3_gives_the_rows_of_a_local_one(s3, tmp_path, campaign, 
     handle = Client(home=tmp_path, artifacts=s3, executor="inline").run(campaign())
     assert handle.results(samples=True).drop_columns("campaign").to_pylist() == evaluate()[0]
     assert not (tmp_path / "artifacts").exists()
+    handle.client.collect(grace=0)
+    assert handle.client.query("SELECT count(*) AS n FROM samples").to_pylist() == [{"n": 64}]
+    handle.client.delete(handle.id)
+    assert handle.client.collect(grace=0)["removed"] and not handle.client.artifacts.files("objects")

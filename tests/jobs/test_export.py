@@ -70,6 +70,7 @@ def test_the_resolved_file_reruns_from_the_cache_after_the_inputs_are_gone(clien
         tags="v1",
         data={"test": str(tmp_path / "test.parquet"), "limit": {"grid": [4, 6]}},
         victims={"name": "factory", "call": f"{tmp_path}/model.py:build", "label": HOSTILE},
+        attacks=["square", {"name": "square", "adaptive": True, "label": "b", "threat": {"budget": 3}}],
         threat={"eps": {"grid": ["8/255", 0.04]}, "budget": 5},
         defenses=[{"name": "sat", "high": {"grid": [1, 2]}}, [{"name": "sat", "label": "inner"}, "aaa"]],
     )
