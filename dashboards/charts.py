@@ -87,24 +87,31 @@ def of_picture(picture: Chart | Matrix) -> Figure:
 
 
 def curves(cells: Sequence[Record], stored: dict[int, list[Json]]) -> dict[str, list[Figure]]:
-    """For each set of conditions, a figure per kind of curve and defender. An attack has one colour in all."""
+    """For each set of conditions, a figure per kind of curve and defender. Under one attack, defenders share one."""
     drawn = [(cell, curve) for cell in cells for curve in stored.get(cell.cell) or () if curve["x"]]
-    attacks = list(dict.fromkeys(cell.attacker for cell, _ in drawn if cell.attacker != WORST_CASE))
     varying, kinds = varying_keys(cells), grouped(drawn, lambda pair: pair[1]["name"])
+    one_attack = len({cell.attacker for cell, _ in drawn}) == 1
+
+    def names(cell: Record) -> tuple[str, str]:
+        """Of its figure and of its line."""
+        defender = apart(cell.defender, varying) or place(cell.defender)
+        return (cell.attacker, defender) if one_attack else (defender, cell.attacker)
+
+    lines = list(dict.fromkeys(names(cell)[1] for cell, _ in drawn if cell.attacker != WORST_CASE))
 
     def trace(cell: Record, curve: Json) -> Json:
-        worst = {"color": GREY, "dash": "dot", "width": 3}
-        line = worst if cell.attacker == WORST_CASE else {"color": _colour(attacks.index(cell.attacker))}
-        return {"mode": "lines", "name": plain(cell.attacker), "x": curve["x"], "y": curve["y"], "line": line}
+        name = names(cell)[1]
+        line = {"color": _colour(lines.index(name))} if name in lines else {"color": GREY, "dash": "dot", "width": 3}
+        return {"mode": "lines", "name": plain(name), "x": curve["x"], "y": curve["y"], "line": line}
 
     found = defaultdict(list)
     for name, kind in kinds.items():
         xs, ys = ([value for _, curve in kind for value in curve[side]] for side in "xy")
         up = axis(name.partition("_by_")[0], **span_for(ys))
         layout = {"xaxis": axis(kind[0][1]["x_label"], **scale_for(xs)), "yaxis": up}
-        facets = grouped(kind, lambda pair: (apart(pair[0].conditions, varying), place(pair[0].defender)))
-        for (conditions, defender), facet in facets.items():
-            title = f"{words(name).capitalize()}: {defender}".removesuffix(": ")
+        facets = grouped(kind, lambda pair: (apart(pair[0].conditions, varying), names(pair[0])[0]))
+        for (conditions, subject), facet in facets.items():
+            title = f"{words(name).capitalize()}: {subject}".removesuffix(": ")
             found[conditions].append(Figure(title, [trace(*pair) for pair in facet], layout))
     return found
 
