@@ -10,10 +10,11 @@ from quintain.core.errors import QuintainError
 from quintain.core.pictures import PICTURES, Chart, Matrix, Passage
 from quintain.core.work import Json
 from quintain.dashboards import charts, searches
-from quintain.dashboards.pages import Site, place
+from quintain.dashboards.pages import Site
 from quintain.db import activity, records, results
 from quintain.db.campaigns import rows, statuses
-from quintain.db.records import ATTACKERS, DEFENDERS, NOTHING, Record
+from quintain.db.figures import ATTACKERS, DEFENDERS, NOTHING, place
+from quintain.db.records import Record
 from quintain.db.schema import SEARCH, campaigns, cells
 from quintain.db.verdicts import Verdict, value_of, verdicts
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from quintain.core.pictures import Chart, Matrix
 from quintain.core.work import Json
-from quintain.dashboards.pages import place, words
 from quintain.db import figures
-from quintain.db.records import WORST_CASE, Record
+from quintain.db.figures import WORST_CASE, place, words
+from quintain.db.records import Record
 from quintain.db.verdicts import Verdict, value_of
 
 T = TypeVar("T")
@@ -108,10 +108,10 @@ def curves(cells: Sequence[Record], stored: dict[int, list[Json]]) -> dict[str, 
     for name, kind in kinds.items():
         xs, ys = ([value for _, curve in kind for value in curve[side]] for side in "xy")
         up = axis(name.partition("_by_")[0], **span_for(ys))
-        layout = {"xaxis": axis(kind[0][1]["x_label"], **scale_for(xs)), "yaxis": up}
+        layout = {"xaxis": axis(kind[0][1]["x_label"], **span_for(xs) or scale_for(xs)), "yaxis": up}
         facets = grouped(kind, lambda pair: (apart(pair[0].conditions, varying), names(pair[0])[0]))
         for (conditions, subject), facet in facets.items():
-            title = f"{words(name).capitalize()}: {subject}".removesuffix(": ")
+            title = f"{figures.heading(name)}: {subject}".removesuffix(": ")
             found[conditions].append(Figure(title, [trace(*pair) for pair in facet], layout))
     return found
 

@@ -15,7 +15,7 @@ from quintain.core.work import Json
 from quintain.db import figures
 from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
-from quintain.db.records import ATTACKERS, DEFENDERS, NOTHING, flatten
+from quintain.db.records import flatten
 
 STATIC = Path(__file__).with_name("static")
 
@@ -70,21 +70,6 @@ def plotly_script() -> Path:
     return Path(package.origin).parent / "package_data" / "plotly.min.js"
 
 
-def place(coordinates: Json) -> str:
-    """Names as they are, and anything else behind its key."""
-
-    def part(key: str, value: Any) -> str:
-        if key not in ATTACKERS + DEFENDERS:
-            return f"{key} {figures.text(value)}"
-        return f"no {key}" if value == NOTHING else figures.text(value)
-
-    return " · ".join(part(*item) for item in coordinates.items())
-
-
-def words(name: str) -> str:
-    return name.replace("_", " ")
-
-
 def _duration(span: float | datetime.timedelta | None) -> str:
     if span is None:
         return ""
@@ -108,8 +93,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(
-        text=figures.text, interval=figures.interval, place=place, words=words, duration=_duration, flatten=flatten
-    )
+    filters = figures.text, figures.interval, figures.place, figures.words, figures.heading, flatten
+    environment.filters.update({each.__name__: each for each in filters}, duration=_duration)
     environment.globals.update(number=figures.number, link=_link, KNOWLEDGE=KNOWLEDGE, place_of=figures.place_of)
     return environment

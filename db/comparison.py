@@ -12,8 +12,9 @@ from quintain.core.work import Json
 from quintain.db import figures, searches
 from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
+from quintain.db.figures import WORST_CASE
 from quintain.db.history import Condition, several
-from quintain.db.records import WORST_CASE, Record, flatten, records, resolve
+from quintain.db.records import Record, flatten, records, resolve
 from quintain.db.schema import campaigns
 from quintain.db.verdicts import tested_on
 
@@ -52,7 +53,7 @@ class Comparison:
     @property
     def sentence(self) -> str:
         verdicts = [row["verdict"] for row in self.rows if row["metric"] == self.b["headline"]]
-        metric = self.b["headline"].replace("_", " ")
+        metric = figures.words(self.b["headline"])
         if not verdicts:
             return f"No pair of cells has a figure for {metric}."
         said = [f"{word} in {verdicts.count(word)}" for word in ("worse", "better") if word in verdicts]
@@ -86,7 +87,7 @@ def compare(
             _add(found, *pair, scores, tolerance)
     for letter, side, paired in zip("AB", (first, second), zip(*pairs, strict=True), strict=True):
         if alone := sorted(set(side) - set(paired), key=lambda cell: cell.cell):
-            shown = "; ".join(" / ".join(map(figures.text, cell.coordinates.values())) for cell in alone[:3])
+            shown = "; ".join(figures.place(cell.coordinates) for cell in alone[:3])
             found.warnings.append(f"Only in {letter}: {shown}{f' and {len(alone) - 3} more' * (len(alone) > 3)}.")
         if unfinished := sum(cell.state != "done" for cell in paired):
             found.warnings.append(f"{letter} has no result for {unfinished} of the {len(pairs)} shared cells.")

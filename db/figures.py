@@ -1,10 +1,39 @@
-"""How a figure reads, alike in tables and on pages."""
+"""How figures and coordinates read, alike in tables and on pages."""
 
 import itertools
 import json
+import re
 from typing import Any
 
 from quintain.core.work import Json
+
+ATTACKERS = ("attack", "embedder")
+DEFENDERS = ("victim", "defense", "detector")
+"""The coordinates that name each side. Any other, such as a payload or a swept key, is a condition."""
+WORST_CASE = "worst-case"
+NOTHING = "none"
+
+_SPELLING = {"t map": "T-MAP", "top1": "top-1", **{name: name.upper() for name in ("map", "psnr", "ssim", "f1")}}
+
+
+def words(name: str) -> str:
+    return re.sub(rf"\b({'|'.join(_SPELLING)})\b", lambda found: _SPELLING[found[0]], name.replace("_", " "))
+
+
+def heading(name: str) -> str:
+    written = words(name)
+    return written[:1].upper() + written[1:]
+
+
+def place(coordinates: Json) -> str:
+    """Names as they are, and anything else behind its key."""
+
+    def part(key: str, value: Any) -> str:
+        if key not in ATTACKERS + DEFENDERS:
+            return f"{key} {text(value)}"
+        return f"no {key}" if value == NOTHING else text(value)
+
+    return " · ".join(part(*item) for item in coordinates.items())
 
 
 def is_share(metric: str) -> bool:

@@ -16,7 +16,8 @@ from quintain.core.work import Json
 from quintain.db import figures
 from quintain.db.campaigns import rows
 from quintain.db.database import Database, now
-from quintain.db.records import ATTACKERS, NOTHING, WORST_CASE, Record, Where, flatten, records
+from quintain.db.figures import ATTACKERS, NOTHING, WORST_CASE
+from quintain.db.records import Record, Where, flatten, records
 from quintain.db.schema import campaigns, metrics
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}

@@ -14,13 +14,8 @@ from quintain.core.work import Json
 from quintain.db import figures
 from quintain.db.campaigns import find, rows
 from quintain.db.database import Database
+from quintain.db.figures import ATTACKERS, DEFENDERS
 from quintain.db.schema import campaigns, cells, metrics
-
-ATTACKERS = ("attack", "embedder")
-DEFENDERS = ("victim", "defense", "detector")
-"""The coordinates that name each side. Any other, such as a payload or a swept key, is a condition."""
-WORST_CASE = "worst-case"
-NOTHING = "none"
 
 GROUND = ("task", "data", "threat", "trials", "metric")
 _THREAT = {"norm": "{}", "eps": "{}", "edit_rate": "edit rate {}", "budget": "· {} queries", "target": "· target {}"}

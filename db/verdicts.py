@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from quintain.core.work import Json
-from quintain.db.records import ATTACKERS, GROUND, NOTHING, WORST_CASE, Record, Stored, flatten
+from quintain.db.figures import ATTACKERS, NOTHING, WORST_CASE
+from quintain.db.records import GROUND, Record, Stored, flatten
 
 _NOT_THE_TEST = ("data.train", "data.validation", "data.limit", "trials.count")
 _NOT_THE_DEFENDER = (*ATTACKERS, *GROUND, "attacks", "source", "seed")

@@ -109,13 +109,15 @@ def _samples(database: Database, artifacts: Artifacts) -> Any:
     done = sa.select(steps.campaign_id, steps.key, steps.outputs["samples"].as_string()).where(steps.state == "done")
     with database.read() as connection:
         stored = {(campaign, key): name for campaign, key, name in connection.execute(done).all() if name}
-        table = connection.execute(sa.select(cells.campaign_id, cells.cell, sa.cast(cells.sample_keys, sa.Text))).all()
+        texts = (sa.cast(column, sa.Text) for column in cells["coordinates", "sample_keys"])
+        table = connection.execute(sa.select(cells.campaign_id, cells.cell, *texts)).all()
     names, places, examples = [], [], {}
-    for campaign, cell, keys in table:
+    for campaign, cell, coordinates, keys in table:
         if own := [stored[campaign, key] for key in json.loads(keys) if (campaign, key) in stored]:
             names += own
             places += [(dataset.field("campaign") == campaign) & (dataset.field("cell") == cell)] * len(own)
-            examples[campaign] = own[0]
+            # Opening every file would take seconds. Columns differ only with the method or the campaign's settings.
+            examples[campaign] = examples[coordinates] = own[0]
 
     kinds = {"campaign": pa.string(), "cell": pa.int64(), **_SAMPLES}
     for column in (column for name in set(examples.values()) for column in artifacts.columns(name)):
@@ -135,7 +137,7 @@ def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType:
 
 
 def _plain(table: pa.Table) -> pa.Table:
-    """With ordinary numbers for DuckDB's decimals, and a name of its own for each column."""
+    """With ordinary numbers for DuckDB's decimals, seconds for its intervals, and a name of its own for each column."""
     columns: dict[str, Any] = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         while name in columns:
@@ -143,5 +145,10 @@ def _plain(table: pa.Table) -> pa.Table:
         if pa.types.is_decimal(column.type):
             whole = not column.type.scale and all(abs(value or 0) < 2**63 for value in column.to_pylist())
             column = column.cast(pa.int64()) if whole else column.cast(pa.string()).cast(pa.float64())
+        elif pa.types.is_interval(column.type):
+            spans = column.to_pylist()
+            column = pa.array(
+                [s and (30 * s.months + s.days) * 86400 + s.nanoseconds / 1e9 for s in spans], pa.float64()
+            )
         columns[name] = column
     return pa.table(columns)

@@ -59,6 +59,16 @@ class Output:
         if self.path and not self.format:
             raise QuintainError(f"The format of {self.path} is unclear. End it in one of {', '.join(_FORMATS)}.")
 
+    def present(self, rows: list[Json]) -> None:
+        """A table for people."""
+        from quintain.jobs.tables import split_off_shared
+
+        if not self.format:
+            line, rows = split_off_shared(rows)
+            if line:
+                display.console().print(line, soft_wrap=True)
+        self.write(rows)
+
     def write(self, rows: Any, columns: Sequence[str] = (), most: int | None = None) -> None:
         """Rows or an Arrow table. On the screen, only the first `most`."""
         from quintain.jobs import export
@@ -102,7 +112,7 @@ def _writes_a_table(command: Callable[..., None]) -> Callable[..., None]:
 @_writes_a_table
 def history(
     out: Output,
-    family: str | None = None,
+    family: Annotated[str | None, typer.Option(help="Such as blackbox.")] = None,
     name: Annotated[str | None, typer.Option(help="A campaign's name; * stands for anything.")] = None,
     victim: Pattern = None,
     attack: Pattern = None,
@@ -110,7 +120,7 @@ def history(
     where: Annotated[
         list[str] | None, typer.Option(metavar="CONDITION", help="Any setting, as in 'threat.eps<=8/255'.")
     ] = None,
-    tag: list[str] | None = None,
+    tag: Annotated[list[str] | None, typer.Option("--tag", metavar="TAG", help="One of the file's `tags`.")] = None,
     since: Date = None,
     until: Date = None,
     metric: Annotated[str | None, typer.Option(help="By default tables show the headline, and files all.")] = None,
@@ -129,7 +139,10 @@ def history(
     )
     found = history.ask(_client().database, question, every_metric=out.for_programs)
     shown = found[: limit or (None if out.format else _SCREEN)]
-    out.write(history.metric_rows(shown, metric) if out.for_programs else tables.history(shown, metric), COLUMNS)
+    if out.for_programs:
+        out.write(history.metric_rows(shown, metric), COLUMNS)
+    else:
+        out.present(tables.history(shown, metric))
     if not found:
         display.say("No finished cell matches.")
     elif not limit and len(shown) < len(found):
@@ -164,7 +177,10 @@ def compare(
     rows = [row for row in found.rows if wanted in (None, row["metric"])]
     for letter, head in (("A", found.a), ("B", found.b)):
         display.say(f"{letter}: {head['id']} {head['name']}")
-    out.write(rows if out.for_programs else tables.comparison(rows))
+    if out.for_programs:
+        out.write(rows)
+    else:
+        out.present(tables.comparison(rows))
     for warning in found.warnings:
         display.say(f"Warning: {warning}", "yellow")
     display.say(found.sentence, "red" if found.regressions else "")

@@ -60,8 +60,6 @@ def write_csv(table: pa.Table, path: Path | None) -> None:
         kind = getattr(column.type, "value_type", column.type)
         if kind in (pa.string(), pa.large_string(), pa.string_view(), pa.binary()):
             column = pc.replace_substring_regex(column.cast(pa.string()), _FORMULA, r"'\1")
-        elif pa.types.is_interval(kind):
-            column = pa.array([value and str(value) for value in column.to_pylist()], pa.string())
         columns.append(column)
     names = [re.sub(_FORMULA, r"'\1", name) for name in table.column_names]
     pyarrow.csv.write_csv(pa.table(columns, names), path or sys.stdout.buffer)

@@ -1,6 +1,7 @@
 """Tables for people, with each figure beside its interval. The screen, Markdown and LaTeX share them."""
 
 import datetime
+import itertools
 
 from quintain.core.work import Json
 from quintain.db import figures
@@ -17,8 +18,9 @@ def history(found: list[Record], metric: str | None) -> list[Json]:
                 "campaign": head["id"],
                 "name": head["name"],
                 "date": f"{submitted:%Y-%m-%d}",
-                **_written(record.coordinates),
-                "threat": record.threat,
+                "defender": figures.place(record.defender),
+                "attack": record.attacker,
+                "under": " · ".join(filter(None, (record.threat, figures.place(record.other_conditions)))),
                 "attacker": record.knowledge,
                 "metric": shown["metric"],
                 "value [95%]": figures.figure(shown),
@@ -33,7 +35,7 @@ def results(found: list[Record]) -> list[Json]:
         {
             **_written(record.coordinates),
             "attacker": record.knowledge,
-            **{name.replace("_", " "): figures.figure(row) for name, row in record.metrics.items()},
+            **{figures.words(name): figures.figure(row) for name, row in record.metrics.items()},
         }
         for record in found
     ]
@@ -51,6 +53,14 @@ def comparison(rows: list[Json]) -> list[Json]:
         }
         for row in rows
     ]
+
+
+def split_off_shared(rows: list[Json]) -> tuple[str, list[Json]]:
+    """What several rows all say of their place, as one line, and the rows without it. A screen is narrow."""
+    places = itertools.takewhile(lambda key: key not in ("A", "value [95%]"), rows[0] if rows[1:] else ())
+    shared = {key: rows[0][key] for key in places if all(row.get(key) == rows[0][key] for row in rows)}
+    line = ", ".join(f"{key}: {value}" for key, value in shared.items() if value)
+    return line, [{key: value for key, value in row.items() if key not in shared} for row in rows]
 
 
 def _written(coordinates: Json) -> Json:

@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from history_kit import HOSTILE, cli, held, store
 
@@ -35,6 +36,17 @@ def test_text_is_data_and_settings_are_reachable(past):
         FROM campaigns c JOIN cells USING (campaign) WHERE attack = $text AND $text IN tags"""
     found = past.query(sql, {"text": HOSTILE}).to_pylist()
     assert found == [{"name": HOSTILE, "name_": HOSTILE, "warnings": [HOSTILE], "eps": 8 / 255}]
+
+
+def test_families_may_give_one_column_two_types(tmp_path):
+    client = Client(home=tmp_path)
+    for name, extra in (("a", {"prediction": [7], "psnr": [1]}), ("b", {"prediction": ["好"], "psnr": [0.5]})):
+        campaign = store(client, {("nes", "sat"): held(1)}, name)
+        outputs = {"samples": client.artifacts.put(pa.table({"sample": [0], **extra}))}
+        with client.database.write() as connection:
+            connection.execute(schema.steps.update().filter_by(campaign_id=campaign).values(outputs=outputs))
+    found = client.query("SELECT prediction, psnr, INTERVAL 2 MINUTES AS span FROM samples ORDER BY name")
+    assert found.to_pydict() == {"prediction": ["7", "好"], "psnr": [1, 0.5], "span": [120, 120]}
 
 
 def test_nothing_can_be_written_or_read_beyond_the_views(past, tmp_path):
