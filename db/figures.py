@@ -37,7 +37,7 @@ def place(coordinates: Json) -> str:
 
 
 def is_share(metric: str) -> bool:
-    return not {"rate", "accuracy"}.isdisjoint(metric.partition("[")[0].split("_"))
+    return not {"rate", "accuracy"}.isdisjoint(metric.partition(" ")[0].split("_"))
 
 
 def number(metric: str, value: float | None, signed: bool = False, unit: bool = True) -> str:

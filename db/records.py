@@ -148,6 +148,8 @@ def records(database: Database, *where: Where, metric: Where | None = None) -> l
 
 def resolve(database: Database, name: str) -> str:
     """A campaign's id. Beyond what `find` takes, `X~N` is the Nth finished campaign of X's name before X."""
+    if not name:  # It would be the start of every id.
+        raise QuintainError("A campaign's id or name cannot be empty.")
     earlier = re.fullmatch(r"(.+)~(\d{1,9})", name, re.DOTALL)
     if not earlier or heads(database, campaigns.c.name == name):
         return find(database, name)

@@ -31,6 +31,8 @@ def age(client):
 def test_collecting_takes_only_what_the_deleted_campaign_alone_used(past):
     kept = store(past, {NES: held(10)})
     wanted = names(past)
+    with pytest.raises(QuintainError, match="cannot be empty"):
+        past.delete("")
     gone = store(past, {NES: held(10), ("pgd", "sat"): held(20)})
     assert past.collect()["removed"] == 0
     assert past.delete(gone) == 1 and past.list()["id"].to_pylist() == [kept]
