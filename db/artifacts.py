@@ -72,7 +72,9 @@ class Artifacts:
         from pyarrow import dataset
 
         paths = list(map(self._path, names))
-        return dataset.FileSystemDataset.from_paths(paths, columns, dataset.ParquetFileFormat(), self._fs, constants)
+        return dataset.FileSystemDataset.from_paths(
+            paths, columns, dataset.ParquetFileFormat(pre_buffer=not self._local), self._fs, constants
+        )
 
     def place(self, name: str, target: Path) -> None:
         """Make an artifact readable at a local path."""
@@ -136,10 +138,13 @@ class Artifacts:
         if not file.is_file:
             return False
         if self._local:
-            with contextlib.suppress(PermissionError):
+            try:
                 os.utime(file.path)
                 return True
-            Path(self._mark(name)).parent.mkdir(exist_ok=True)
+            except FileNotFoundError:
+                return False
+            except PermissionError:
+                Path(self._mark(name)).parent.mkdir(exist_ok=True)
         # An object's time cannot be set, nor that of another user's file.
         self._fs.open_output_stream(self._mark(name)).close()
         return True

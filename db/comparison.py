@@ -7,15 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quintain.core.errors import QuintainError
-from quintain.core.metrics import difference
+from quintain.core.metrics import difference, mean, rate
 from quintain.core.work import Json
 from quintain.db import figures, searches
 from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
-from quintain.db.history import Condition
-from quintain.db.records import WORST_CASE, Record, flatten, records, resolve
+from quintain.db.figures import WORST_CASE
+from quintain.db.history import Condition, several
+from quintain.db.records import Record, flatten, records, resolve
 from quintain.db.schema import campaigns
 from quintain.db.verdicts import tested_on
+
+_DEPENDENT = 1.15
+"""Below this, a wider interval is only another method's, such as a bootstrap's."""
 
 _Scores = dict[str, dict[int, float]]
 """By metric and sample."""
@@ -49,7 +53,7 @@ class Comparison:
     @property
     def sentence(self) -> str:
         verdicts = [row["verdict"] for row in self.rows if row["metric"] == self.b["headline"]]
-        metric = self.b["headline"].replace("_", " ")
+        metric = figures.words(self.b["headline"])
         if not verdicts:
             return f"No pair of cells has a figure for {metric}."
         said = [f"{word} in {verdicts.count(word)}" for word in ("worse", "better") if word in verdicts]
@@ -83,8 +87,8 @@ def compare(
             _add(found, *pair, scores, tolerance)
     for letter, side, paired in zip("AB", (first, second), zip(*pairs, strict=True), strict=True):
         if alone := sorted(set(side) - set(paired), key=lambda cell: cell.cell):
-            shown = "; ".join(" / ".join(map(figures.text, cell.coordinates.values())) for cell in alone[:3])
-            found.warnings.append(f"Only {letter} has {len(alone)} of its cells: {shown}{'; …' * (len(alone) > 3)}.")
+            shown = "; ".join(figures.place(cell.coordinates) for cell in alone[:3])
+            found.warnings.append(f"Only in {letter}: {shown}{f' and {len(alone) - 3} more' * (len(alone) > 3)}.")
         if unfinished := sum(cell.state != "done" for cell in paired):
             found.warnings.append(f"{letter} has no result for {unfinished} of the {len(pairs)} shared cells.")
     found.warnings = list(dict.fromkeys(found.warnings))
@@ -95,7 +99,7 @@ def _side(database: Database, name: str, conditions: Sequence[str]) -> list[Reco
     found = records(database, campaigns.c.id == resolve(database, name))
     if not found:
         raise QuintainError(f"{name} is a search, which has no cells. Compare the campaigns that it ran.")
-    for condition in conditions:
+    for condition in several(conditions):
         if not (found := Condition.parse(condition).select(found)):
             raise QuintainError(f"No cell of {name} has {condition}.")
     return found
@@ -127,7 +131,7 @@ def _pairs(first: list[Record], second: list[Record]) -> list[tuple[Record, Reco
 
 
 def _add(found: Comparison, a: Record, b: Record, scores: list[_Scores], tolerance: float) -> None:
-    grounds = a.ground(), b.ground()
+    grounds = a.ground, b.ground
     differing = _differences(*grounds)
     warnings = []
     for subject, is_threat in (("The data differ", False), ("The threat differs", True)):
@@ -144,7 +148,7 @@ def _add(found: Comparison, a: Record, b: Record, scores: list[_Scores], toleran
         earlier = a.metrics.get(name)
         if earlier is None or earlier["value"] is None or later["value"] is None:
             continue
-        paired = _paired(name, *(side.get(name, {}) for side in scores)) if same_samples else None
+        paired = _paired(earlier, later, *(side.get(name, {}) for side in scores)) if same_samples else None
         row = paired or _unpaired(earlier, later)
         headline = name == b.head["headline"]
         if headline and paired and row["n"] < max(earlier["n"], later["n"]):
@@ -154,14 +158,30 @@ def _add(found: Comparison, a: Record, b: Record, scores: list[_Scores], toleran
     found.warnings += warnings
 
 
-def _paired(name: str, a: dict[int, float], b: dict[int, float]) -> Json | None:
+def _paired(earlier: Json, later: Json, a: dict[int, float], b: dict[int, float]) -> Json | None:
     """None where so few samples are shared that the two whole sets say more."""
     shared = [sample for sample in a if sample in b]
     if not shared or 2 * len(shared) < min(len(a), len(b)):
         return None
     first, second = [a[sample] for sample in shared], [b[sample] for sample in shared]
-    change = difference(name, first, second).model_dump(exclude={"metric"})
+    change = difference("", first, second).model_dump(exclude={"metric"})
+    if change["low"] is not None and (widening := _dependence((earlier, a), (later, b))) > _DEPENDENT:
+        change |= {end: change["value"] + widening * (change[end] - change["value"]) for end in ("low", "high")}
     return {"a": statistics.fmean(first), "b": statistics.fmean(second), **change}
+
+
+def _dependence(*sides: tuple[Json, dict[int, float]]) -> float:
+    """How much wider the family's own intervals are than independent samples would make them.
+
+    Trials that share their covers are not independent, and a difference is taken to suffer from that as much.
+    """
+    reported = independent = 0.0
+    for row, scores in sides:
+        values = list(scores.values())
+        plain = rate("", int(sum(values)), len(values)) if set(values) <= {0, 1} else mean("", values)
+        if None not in (row["low"], row["high"]) and plain.low is not None and plain.high is not None:
+            reported, independent = reported + row["high"] - row["low"], independent + plain.high - plain.low
+    return reported / independent if independent else 1
 
 
 def _unpaired(a: Json, b: Json) -> Json:
