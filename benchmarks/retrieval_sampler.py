@@ -2,7 +2,7 @@
 
     python benchmarks/retrieval_sampler.py DATA/cifar10    # train-*.parquet and test.parquet
 
-Each purifies the same DHTA queries from depth 45, in batches of 8 on one thread, as defenses of one campaign. Times
+Both purify the same DHTA queries from depth 45, in batches of 8 on one thread, as defenses of one campaign. Times
 are CPU times. The campaign runs in your workspace, so that its hash model is trained once.
 """
 
@@ -26,7 +26,8 @@ def pipeline():
     return UNet2DModel.from_pretrained(PRIOR).eval(), DDPMScheduler.from_pretrained(PRIOR)
 
 
-class PlainLoop(Purifier, name="plain-loop"):
+# The campaign imports this file again as its plug-in, and only that copy may take the name.
+class PlainLoop(Purifier, name="" if __name__ == "__main__" else "plain-loop"):
     def prepare(self, planner, data, victim, seed):
         pipeline()  # Loaded now, so that loading is not timed.
         return self.replace(equipment=Equipment())
