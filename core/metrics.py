@@ -1,6 +1,7 @@
 """Metrics, each with its n and a 95% interval."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -8,6 +9,8 @@ from scipy import special
 from quintain.core.summary import Metric
 
 _Z = 1.959963984540054
+_DEPENDENT = 1.15
+"""Below this, a wider interval is only another method's, such as a bootstrap's."""
 
 
 def rate(name: str, hits: int, n: int) -> Metric:
@@ -45,16 +48,32 @@ def mean(name: str, values: Sequence[float]) -> Metric:
     return Metric(metric=name, value=centre, low=centre - half, high=centre + half, n=n)
 
 
-def difference(name: str, first: Sequence[float], second: Sequence[float]) -> Metric:
-    """The mean of `second` − `first`, paired by position.
+def difference(name: str, first: Sequence[float], second: Sequence[float], widening: float = 1) -> Metric:
+    """The mean of `second` − `first`, paired by position, with its interval stretched by `widening`.
 
     Scores of 0 and 1 get the interval of Bonett and Price (2012), which stays open when no pair differs.
     """
     change = np.subtract(second, first, dtype=float)
-    if not len(change) or not np.isin([first, second], (0, 1)).all():
-        return mean(name, change.tolist())
-    n = len(change) + 2
-    up, down = ((change > 0).sum() + 1) / n, ((change < 0).sum() + 1) / n
-    half = _Z * ((up + down - (up - down) ** 2) / n) ** 0.5
-    low, high = max(-1.0, up - down - half), min(1.0, up - down + half)
-    return Metric(metric=name, value=float(change.mean()), low=low, high=high, n=len(change))
+    found = mean(name, change.tolist())
+    if len(change) and np.isin([first, second], (0, 1)).all():
+        n = len(change) + 2
+        up, down = ((change > 0).sum() + 1) / n, ((change < 0).sum() + 1) / n
+        half = _Z * ((up + down - (up - down) ** 2) / n) ** 0.5
+        found = found.replace(low=max(-1.0, up - down - half), high=min(1.0, up - down + half))
+    if found.value is None or found.low is None or found.high is None:
+        return found
+    centre = found.value
+    return found.replace(low=centre + widening * (found.low - centre), high=centre + widening * (found.high - centre))
+
+
+def dependence(cells: Iterable[tuple[Mapping[str, Any], Sequence[float]]]) -> float:
+    """How much wider some metrics' own intervals are than their scores would make them, were those independent.
+
+    Trials that share their covers are not independent, and a difference is taken to suffer from that as much.
+    """
+    reported = independent = 0.0
+    for row, scores in cells:
+        plain = rate("", int(sum(scores)), len(scores)) if set(scores) <= {0, 1} else mean("", scores)
+        if None not in (row["low"], row["high"]) and plain.low is not None and plain.high is not None:
+            reported, independent = reported + row["high"] - row["low"], independent + plain.high - plain.low
+    return reported / independent if reported > _DEPENDENT * independent > 0 else 1

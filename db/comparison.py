@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from quintain.core.errors import QuintainError
-from quintain.core.metrics import difference, mean, rate
+from quintain.core.metrics import dependence, difference
 from quintain.core.work import Json
-from quintain.db import figures, searches
+from quintain.db import figures, results
 from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
 from quintain.db.figures import WORST_CASE
@@ -17,9 +17,6 @@ from quintain.db.history import Condition, several
 from quintain.db.records import Record, flatten, records, resolve
 from quintain.db.schema import campaigns
 from quintain.db.verdicts import tested_on
-
-_DEPENDENT = 1.15
-"""Below this, a wider interval is only another method's, such as a bootstrap's."""
 
 _Scores = dict[str, dict[int, float]]
 """By metric and sample."""
@@ -78,7 +75,7 @@ def compare(
     if heads[0]["family"] != heads[1]["family"]:
         raise QuintainError(f"A {heads[0]['family']} campaign cannot be compared with a {heads[1]['family']} one.")
     pairs = _pairs(first, second)
-    stored = [searches.scores(database, artifacts, head["id"]) for head in heads]
+    stored = [results.scores(database, artifacts, head["id"]) for head in heads]
 
     found = Comparison(*heads, [], [], {}, sum(x.state == "done" and y.state != "done" for x, y in pairs))
     for pair in pairs:
@@ -164,24 +161,9 @@ def _paired(earlier: Json, later: Json, a: dict[int, float], b: dict[int, float]
     if not shared or 2 * len(shared) < min(len(a), len(b)):
         return None
     first, second = [a[sample] for sample in shared], [b[sample] for sample in shared]
-    change = difference("", first, second).model_dump(exclude={"metric"})
-    if change["low"] is not None and (widening := _dependence((earlier, a), (later, b))) > _DEPENDENT:
-        change |= {end: change["value"] + widening * (change[end] - change["value"]) for end in ("low", "high")}
+    widening = dependence([(earlier, list(a.values())), (later, list(b.values()))])
+    change = difference("", first, second, widening).model_dump(exclude={"metric"})
     return {"a": statistics.fmean(first), "b": statistics.fmean(second), **change}
-
-
-def _dependence(*sides: tuple[Json, dict[int, float]]) -> float:
-    """How much wider the family's own intervals are than independent samples would make them.
-
-    Trials that share their covers are not independent, and a difference is taken to suffer from that as much.
-    """
-    reported = independent = 0.0
-    for row, scores in sides:
-        values = list(scores.values())
-        plain = rate("", int(sum(values)), len(values)) if set(values) <= {0, 1} else mean("", values)
-        if None not in (row["low"], row["high"]) and plain.low is not None and plain.high is not None:
-            reported, independent = reported + row["high"] - row["low"], independent + plain.high - plain.low
-    return reported / independent if independent else 1
 
 
 def _unpaired(a: Json, b: Json) -> Json:

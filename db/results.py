@@ -51,3 +51,19 @@ def shard_tables(database: Database, artifacts: Artifacts, campaign: str, output
                 for index, (name, value) in enumerate({"campaign": campaign, **cell["coordinates"]}.items()):
                     table = table.add_column(index, name, pa.repeat(value, len(table)))
                 yield table
+
+
+def scores(database: Database, artifacts: Artifacts, campaign: str) -> dict[str, dict[str, dict[int, float]]]:
+    """By summary step and metric, the score of each sample that counts."""
+    summaries = sa.select(cells.c.summary_key).where(cells.c.campaign_id == campaign)
+    query = sa.select(steps.c.key, steps.c.outputs).where(steps.c.campaign_id == campaign, steps.c.key.in_(summaries))
+    found = {}
+    for step in rows(database, query):
+        if "scores" in (step["outputs"] or ()):
+            columns = artifacts.table(step["outputs"]["scores"]).to_pydict()
+            samples = columns.pop("sample")
+            found[step["key"]] = {
+                metric: {sample: value for sample, value in zip(samples, values, strict=True) if value is not None}
+                for metric, values in columns.items()
+            }
+    return found

@@ -7,10 +7,9 @@ import pyarrow as pa
 import sqlalchemy as sa
 
 from quintain.core.work import Json
-from quintain.db.artifacts import Artifacts
 from quintain.db.campaigns import log, rows
 from quintain.db.database import Database, now, storable
-from quintain.db.schema import ACTIVE, SEARCH, campaigns, cells, outbox, steps, trials
+from quintain.db.schema import ACTIVE, SEARCH, campaigns, outbox, trials
 
 _LIVE = campaigns.c.state.in_(ACTIVE)
 _TRIAL = trials.c["number", "params", "state", "stages", "error"]
@@ -65,22 +64,6 @@ def table(database: Database, search: str) -> pa.Table:
     for name in ("size", "state", "feasible", "campaign", "error"):
         columns[name] = [trial[name] for trial in found]
     return pa.table(columns)
-
-
-def scores(database: Database, artifacts: Artifacts, campaign: str) -> dict[str, dict[str, dict[int, float]]]:
-    """By summary step and metric, the score of each sample that counts."""
-    summaries = sa.select(cells.c.summary_key).where(cells.c.campaign_id == campaign)
-    query = sa.select(steps.c.key, steps.c.outputs).where(steps.c.campaign_id == campaign, steps.c.key.in_(summaries))
-    found = {}
-    for step in rows(database, query):
-        if "scores" in (step["outputs"] or ()):
-            columns = artifacts.table(step["outputs"]["scores"]).to_pydict()
-            samples = columns.pop("sample")
-            found[step["key"]] = {
-                metric: {sample: value for sample, value in zip(samples, values, strict=True) if value is not None}
-                for metric, values in columns.items()
-            }
-    return found
 
 
 def begin(database: Database, search: str, message: str) -> None:

@@ -14,6 +14,7 @@ from quintain.db import campaigns, leases, queue, results, searches
 from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
 from quintain.db.schema import ACTIVE, SEARCH
+from quintain.jobs import export
 from quintain.jobs.deployment import Deployment
 from quintain.jobs.document import Document, Source, write_yaml
 from quintain.jobs.executors import Executor, InlineExecutor, RayExecutor
@@ -152,7 +153,7 @@ class Client(History):
         if samples:
             tables = [*results.shard_tables(self.database, self.artifacts, self._id(campaign), "samples")]
             return pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})
-        return pa.Table.from_pylist(results.metric_rows(self.database, self._id(campaign)))
+        return export.table_of(results.metric_rows(self.database, self._id(campaign)))
 
     def examples(self, campaign: str) -> Iterator[pa.Table]:
         """The adversarial examples that the judge saw, a shard at a time, since they may not fit in memory."""

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from quintain.core.work import Json
+from quintain.db import figures
 
 _WIDE = 150
 """The columns from which a figure and its interval fit on one line."""
@@ -99,19 +100,8 @@ def cells(found: list[Json]) -> None:
 def _figure(metric: Json, wide: bool) -> str:
     if metric["value"] is None:
         return "-"
-    share = metric["metric"].endswith(("_rate", "_accuracy"))
-    value, low, high = (
-        ""
-        if number is None
-        else f"{100 * number:.1f}"
-        if share
-        else f"{number:.0f}"
-        if number >= 1000
-        else f"{number:.4g}"
-        for number in (metric["value"], metric["low"], metric["high"])
-    )
-    value, n, interval = value + "%" * share, f"n={metric['n']}", f"[{low},{' ' * wide}{high}]" if low else ""
-    return f"{value} {n}\n{interval}".strip() if not wide else " ".join(filter(None, (value, interval, n)))
+    value, interval, n = figures.number(metric["metric"], metric["value"]), figures.interval(metric), f"n={metric['n']}"
+    return " ".join(filter(None, (value, interval, n))) if wide else f"{value} {n}\n{interval.replace(' ', '')}".strip()
 
 
 def method(entry: Json) -> None:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
@@ -62,7 +62,7 @@ def overridden(content: Mapping[str, Any], overrides: Mapping[str, Any], origin:
     return plain
 
 
-def write_yaml(content: Json, path: Path) -> None:
+def write_yaml(content: Json, path: Path | TextIO) -> None:
     yaml = YAML(typ="safe", pure=True)
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.dump(content, path)

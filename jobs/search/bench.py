@@ -89,7 +89,7 @@ class Bench:
                 campaigns.resume(self.database, campaign, self.queue)
             self.turn(status)
         cells = results.cells_of(self.database, campaign)
-        scores = searches.scores(self.database, Artifacts(self.settings.artifacts), campaign)
+        scores = results.scores(self.database, Artifacts(self.settings.artifacts), campaign)
         return [{**cell, "scores": scores.get(cell["summary_key"], {})} for cell in cells]
 
     def stage(self, trial: Json, index: int) -> Json:

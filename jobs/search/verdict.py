@@ -55,7 +55,15 @@ def conclude(bench: Bench, trials: Sequence[Json]) -> Json:
 def _difference(name: str, objective: Objective, cells: dict[str, list[Json]]) -> Json:
     winner, default = (measuring.read(cells[role], objective, objective.mode == "max") for role in cells)
     shared = sorted(winner.by_sample.keys() & default.by_sample.keys())
-    paired = metrics.difference(name, *([side.by_sample[sample] for sample in shared] for side in (default, winner)))
+    widening = metrics.dependence(
+        (row, list(cell["scores"].get(objective.metric, {}).values()))
+        for side in cells.values()
+        for cell in measuring.in_scope(side, objective)
+        for row in cell["metrics"]
+        if row["metric"] == objective.metric
+    )
+    before, after = ([side.by_sample[sample] for sample in shared] for side in (default, winner))
+    paired = metrics.difference(name, before, after, widening)
     change = paired.value if shared else winner.value - default.value
     return {**paired.dump(), "value": change, "winner": winner.value, "default": default.value}
 

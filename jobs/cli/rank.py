@@ -8,30 +8,33 @@ import typer
 
 from quintain.core.errors import QuintainError
 from quintain.jobs import display
+from quintain.jobs.cli.options import AsJson, Inline, Sets, connect, overrides_of
+
+app = typer.Typer()
 
 _ENGINE_COLUMNS = ["campaign", "sample", "outcome", "queries", "distance"]
 
 
+@app.command()
 def rank(
     file: Annotated[Path, typer.Argument(help="A stego campaign file. It says how the detector is trained.")],
     folder: Annotated[Path, typer.Argument(help="It holds a folder of images for each user.")],
     detector: Annotated[str | None, typer.Option(help="One of the file's detectors; by default the first.")] = None,
-    sets: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key.")] = None,
-    inline: Annotated[bool, typer.Option("--inline", help="Run in this process, without Ray.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Write JSON alone to stdout.")] = False,
+    sets: Sets = None,
+    inline: Inline = False,
+    as_json: AsJson = False,
 ) -> None:
     """Rank real users by how much their images look like steganography. A rank is no proof."""
-    from quintain.jobs.cli import _client, _overrides
     from quintain.jobs.document import Document
 
     if not folder.is_dir():
         raise QuintainError(f"{folder} is not a folder. Give one that holds a folder of images for each user.")
-    overrides = _overrides(sets, {"suspects.folder": str(folder.absolute()), "suspects.detector": detector})
+    overrides = overrides_of(sets, {"suspects.folder": str(folder.absolute()), "suspects.detector": detector})
     content = Document.load(file, overrides).content
     if content.get("family") != "stego":
         raise QuintainError(f"{file} is not a campaign of the family `stego`.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    client = _client(inline)
+    client = connect(inline)
     with display.watching() as watch:
         handle = client.run(file, {**overrides, "name": f"{content['name'][:195]}-rank"}, watch)
     cells = client.cells(handle.id)

@@ -1,22 +1,16 @@
-"""The commands that look at past campaigns. Heavy modules are imported inside those that need them."""
+"""The commands that look at past campaigns."""
 
-import functools
-import gc
-import inspect
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.work import Json
 from quintain.jobs import display
-
-if TYPE_CHECKING:
-    from quintain.jobs.client import Client
+from quintain.jobs.cli.options import AsJson, connect
+from quintain.jobs.cli.output import FORMATS, Output, writes_a_table
 
 app = typer.Typer()
 
@@ -25,91 +19,11 @@ Pattern = Annotated[str | None, typer.Option(help="A label or a name; * stands f
 Date = Annotated[str | None, typer.Option(metavar="DATE", help="Such as 2027-01-31, or an age: 12h, 7d, 2w.")]
 Conditions = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only cells with this setting.")]
 
-_FORMATS = {".json": "json", ".csv": "csv", ".parquet": "parquet", ".md": "markdown", ".tex": "latex"}
 _SCREEN = 50
 
 
-def _client() -> "Client":
-    from quintain.jobs.client import Client
-
-    return Client()
-
-
-@dataclass
-class Output:
-    """Where a table goes. Each field is a parameter of the commands that write one."""
-
-    file: Annotated[Path | None, typer.Argument(help="Where to write; its ending gives the format.")] = None
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The same as FILE.")] = None
-    json: Annotated[bool, typer.Option("--json", help="Write JSON.")] = False
-    csv: Annotated[bool, typer.Option("--csv", help="Write CSV.")] = False
-    parquet: Annotated[bool, typer.Option("--parquet", help="Write Parquet.")] = False
-    markdown: Annotated[bool, typer.Option("--markdown", help="Write the table as Markdown.")] = False
-    latex: Annotated[bool, typer.Option("--latex", help="Write the table as LaTeX.")] = False
-
-    def __post_init__(self) -> None:
-        self.path = self.file or self.output
-        chosen = [name for name in _FORMATS.values() if getattr(self, name)]
-        if len(chosen) > 1 or (self.file and self.output) or (self.parquet and not self.path and sys.stdout.isatty()):
-            raise QuintainError("Give one format and at most one file. Parquet needs a file.")
-        self.format = chosen[0] if chosen else _FORMATS.get(self.path.suffix.lower()) if self.path else None
-        self.for_programs = self.format in ("json", "csv", "parquet")
-
-    def check(self) -> None:
-        if self.path and not self.format:
-            raise QuintainError(f"The format of {self.path} is unclear. End it in one of {', '.join(_FORMATS)}.")
-
-    def present(self, rows: list[Json]) -> None:
-        """A table for people."""
-        from quintain.jobs.tables import split_off_shared
-
-        if not self.format:
-            line, rows = split_off_shared(rows)
-            if line:
-                display.console().print(line, soft_wrap=True)
-        self.write(rows)
-
-    def write(self, rows: Any, columns: Sequence[str] = (), most: int | None = None) -> None:
-        """Rows or an Arrow table. On the screen, only the first `most`."""
-        from quintain.jobs import export
-
-        if self.format in ("csv", "parquet"):
-            table = export.table_of(rows, columns) if isinstance(rows, list) else rows
-            return getattr(export, f"write_{self.format}")(table, self.path)  # type: ignore[no-any-return]
-        shown = rows if self.format else rows[:most]
-        shown = shown if isinstance(shown, list) else shown.to_pylist()
-        if self.format:
-            text = getattr(export, f"as_{self.format}")(shown)
-            (self.path.write_bytes if self.path else sys.stdout.buffer.write)(text.encode())
-            return None
-        if shown:
-            display.table(shown, export.columns_of(shown))
-        if len(shown) < len(rows):
-            display.say(f"The first {len(shown)} of {len(rows):,} rows. Write them all with --csv or --json.", "dim")
-        return None
-
-
-def _writes_a_table(command: Callable[..., None]) -> Callable[..., None]:
-    """Puts the fields of `Output` in place of a command's first parameter."""
-    own, shared = list(inspect.signature(command).parameters.values())[1:], inspect.signature(Output).parameters
-
-    @functools.wraps(command)
-    def run(**given: Any) -> None:
-        gc.disable()  # Looking for cycles among the rows, now and at exit, would take a fifth of the time.
-        try:
-            command(Output(**{name: given.pop(name) for name in shared}), **given)
-        finally:
-            gc.freeze()
-            gc.enable()
-
-    parameters = [*own, *shared.values()]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
-
-
 @app.command()
-@_writes_a_table
+@writes_a_table
 def history(
     out: Output,
     family: Annotated[str | None, typer.Option(help="Such as blackbox.")] = None,
@@ -137,7 +51,7 @@ def history(
     question = history.Question(
         family, name, victim, attack, defense, where or (), tag or (), since, until, metric, strongest, trials
     )
-    found = history.ask(_client().database, question, every_metric=out.for_programs)
+    found = history.ask(connect().database, question, every_metric=out.for_programs)
     shown = found[: limit or (None if out.format else _SCREEN)]
     if out.for_programs:
         out.write(history.metric_rows(shown, metric), COLUMNS)
@@ -150,7 +64,7 @@ def history(
 
 
 @app.command()
-@_writes_a_table
+@writes_a_table
 def compare(
     out: Output,
     a: Id,
@@ -168,7 +82,7 @@ def compare(
     from quintain.jobs import tables
 
     out.check()
-    client = _client()
+    client = connect()
     found = comparison.compare(client.database, client.artifacts, a, b, in_a or (), in_b or (), tolerance)
     known, headline = found.by_metric, found.b["headline"]
     if metric and metric not in known:
@@ -191,46 +105,42 @@ def compare(
 
 
 @app.command()
-@_writes_a_table
+@writes_a_table
 def query(
     out: Output,
     sql: Annotated[str, typer.Argument(help="A SELECT over campaigns, cells, metrics, samples, trials or steps.")],
 ) -> None:
     """Ask in SQL, read-only. 'DESCRIBE metrics' lists a view's columns."""
     out.check()
-    found = _client().query(sql)
+    found = connect().query(sql)
     out.write(found, most=4 * _SCREEN)
     if not len(found):
         display.say("No rows.")
 
 
 @app.command()
-@_writes_a_table
+@writes_a_table
 def export(
     out: Output,
     campaign: Id,
     as_written: Annotated[bool, typer.Option("--as-written", help="The file as it was submitted.")] = False,
 ) -> None:
     """Write a campaign's resolved file, to run it again; or, in a table's format, its results."""
-    from quintain.db import records, schema
-    from quintain.jobs import tables
+    from quintain.db import records
     from quintain.jobs.document import write_yaml
 
-    client = _client()
+    client = connect()
     if not out.format:
         if out.path and out.path.suffix.lower() not in (".yaml", ".yml"):
-            raise QuintainError(f"The format of {out.path} is unclear. End it in .yaml, {', '.join(_FORMATS)}.")
-        return write_yaml(client.export(campaign, as_written), out.path or sys.stdout)  # type: ignore[arg-type]
-    campaign = records.resolve(client.database, campaign)
-    if out.for_programs or client.status(campaign)["family"] == schema.SEARCH:
-        return out.write(client.results(campaign))
-    return out.write(tables.results(records.records(client.database, schema.campaigns.c.id == campaign)))
+            raise QuintainError(f"The format of {out.path} is unclear. End it in .yaml, {', '.join(FORMATS)}.")
+        return write_yaml(client.export(campaign, as_written), out.path or sys.stdout)
+    return out.results(client, records.resolve(client.database, campaign))
 
 
 @app.command()
 def delete(campaigns: Annotated[list[str], typer.Argument(help="Ids or names.")]) -> None:
     """Delete campaigns that have ended. With a search go its trials."""
-    count = _client().delete(*campaigns)
+    count = connect().delete(*campaigns)
     display.say(f"Deleted {count} campaign{'s' * (count > 1)}. `quintain collect` frees the files that only they used.")
 
 
@@ -239,12 +149,12 @@ def collect(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     grace: Annotated[float, typer.Option(min=0, help="Spare unrecorded files newer than this many seconds.")] = 3600,
     alone: Annotated[bool, typer.Option("--alone", help="No other database still uses this artifact store.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Write JSON alone to stdout.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Remove the artifacts and cached steps that no campaign refers to."""
     from rich.filesize import decimal
 
-    haul: Json = _client().collect(dry_run, grace, alone)
+    haul: Json = connect().collect(dry_run, grace, alone)
     if as_json:
         return display.as_json(haul)
     print(f"{'Would remove' if dry_run else 'Removed'} {haul['removed']:,} files ({decimal(haul['bytes'])}).")
@@ -259,7 +169,7 @@ def collect(
 @app.command()
 def report(campaign: Id, output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file.")]) -> None:
     """Write a campaign's page as one self-contained HTML file."""
-    _client().report(campaign, output)
+    connect().report(campaign, output)
     display.say(f"Wrote {output}.")
 
 
@@ -277,6 +187,6 @@ def dashboard(
     from quintain.dashboards.pages import Site, mlflow_ui
     from quintain.dashboards.server import serve
 
-    client = _client()
+    client = connect()
     site = Site(client.database, client.artifacts, mlflow_ui(mlflow_url or client.settings.mlflow_uri), allow_cancel)
     serve(site, host, port, token, display.say)

@@ -1,0 +1,27 @@
+"""The `quintain` command. Heavy modules are imported inside the commands that need them."""
+
+import sys
+
+import typer
+
+from quintain.core.errors import QuintainError, redact
+from quintain.jobs import display
+from quintain.jobs.cli import campaigns, history, rank, reference, services
+
+app = typer.Typer(
+    help="Attack and defense evaluation, on a laptop or a cluster.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _commands in (campaigns, history, rank, reference, services):
+    app.add_typer(_commands.app)
+
+
+def main() -> None:
+    try:
+        app()
+    except (QuintainError, OSError) as error:
+        display.say(redact(f"Error: {error}"), "red")
+        sys.exit(2)

@@ -1,0 +1,193 @@
+"""The commands that run, follow and steer campaigns and searches."""
+
+import signal
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from quintain.jobs import display
+from quintain.jobs.cli.options import AsJson, File, Id, Inline, Sets, connect, overrides_of
+from quintain.jobs.cli.output import Output, writes_a_table
+
+if TYPE_CHECKING:
+    from quintain.jobs.client import Client
+
+app = typer.Typer()
+
+
+def _finish(client: "Client", campaign: str, as_json: bool, winner: Path | None = None) -> None:
+    """Show an ended campaign's results, and exit non-zero unless every cell is done."""
+    status = client.status(campaign)
+    _show_results(client, status["id"], as_json, winner)
+    display.say(f"{status['id']} {status['state']}", "green" if status["state"] == "done" else "red")
+    raise typer.Exit(status["state"] != "done")
+
+
+def _show_results(client: "Client", campaign: str, as_json: bool, winner: Path | None = None) -> None:
+    from quintain.db.results import metric_rows
+    from quintain.db.schema import SEARCH
+    from quintain.jobs.search.display import show
+
+    if client.status(campaign)["family"] == SEARCH:
+        return show(client, campaign, as_json, winner)
+    if not as_json:
+        return display.cells(client.cells(campaign))
+    for error in dict.fromkeys(cell["error"] for cell in client.cells(campaign) if cell["error"]):
+        display.say(f"Failed: {error}", "red")
+    return display.as_json(metric_rows(client.database, campaign))
+
+
+@app.command()
+def run(
+    file: File,
+    sets: Sets = None,
+    inline: Inline = False,
+    workers: Annotated[int | None, typer.Option(min=1, help="Run at most this many steps at once.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a campaign to its end and print the results."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    client = connect(inline)
+    with display.watching() as watch:
+        handle = client.run(file, overrides_of(sets, {"execution.workers": workers}), watch)
+    _finish(client, handle.id, as_json)
+
+
+@app.command()
+def search(
+    file: Annotated[Path, typer.Argument(help="A search file.")],
+    sets: Sets = None,
+    inline: Inline = False,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Where to write the winner.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Search a campaign's settings on validation data, then test the winner against the defaults."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    client = connect(inline)
+    with display.watching() as watch:
+        handle = client.search(file, overrides_of(sets), watch)
+    _finish(client, handle.id, as_json, output)
+
+
+@app.command()
+def plan(file: File, sets: Sets = None, as_json: AsJson = False) -> None:
+    """Check a campaign; show its cells, cached steps and estimated cost."""
+    found = connect().plan(file, overrides_of(sets))
+    if as_json:
+        return display.as_json(found)
+    display.table(found["cells"])
+    cost = display.duration(found["estimated_seconds"])
+    counts = f"{len(found['cells'])} cells, {found['steps']} steps, {found['cached_steps']} of them cached"
+    return print(*found["notes"], f"{counts}. The rest take roughly {cost} on one CPU core.", sep="\n")
+
+
+@app.command()
+def submit(
+    file: File,
+    sets: Sets = None,
+    priority: Annotated[int | None, typer.Option(help="Higher runs first.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Queue a campaign or a search, and print its id."""
+    handle = connect().submit(file, overrides_of(sets, {"priority": priority}))
+    return display.as_json({"id": handle.id}) if as_json else print(handle.id)
+
+
+@app.command()
+def status(campaign: Annotated[str | None, typer.Argument()] = None, as_json: AsJson = False) -> None:
+    """Show one campaign, or all that are queued or running."""
+    from quintain.db.campaigns import statuses
+
+    client = connect()
+    rows = [client.status(campaign)] if campaign else statuses(client.database, active=True)
+    if as_json:
+        return display.as_json(rows[0] if campaign else rows)
+    return display.statuses(rows) if rows else display.say("Nothing is queued or running.")
+
+
+@app.command("list")
+def list_(limit: Annotated[int | None, typer.Option(min=1)] = None, as_json: AsJson = False) -> None:
+    """List campaigns, newest first."""
+    from quintain.db.campaigns import statuses
+
+    rows = statuses(connect().database, limit=limit)
+    if as_json:
+        return display.as_json(rows)
+    return display.statuses(rows) if rows else display.say("No campaigns yet. Start one with `quintain run FILE`.")
+
+
+@app.command()
+def wait(
+    campaign: Id,
+    timeout: Annotated[float | None, typer.Option(help="Seconds.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Wait for a campaign's end and print the results. Ctrl-C leaves it running."""
+    client = connect()
+    with display.watching() as watch:
+        ended = client.wait(campaign, timeout, watch)
+    _finish(client, ended["id"], as_json)
+
+
+@app.command()
+def cancel(campaign: Id) -> None:
+    """Stop a campaign. What has finished is kept."""
+    found = connect().cancel(campaign)
+    display.say(f"{found['id']} {found['state']}")
+
+
+@app.command()
+def resume(campaign: Id, inline: Inline = False) -> None:
+    """Continue a cancelled, failed or stranded campaign from its finished steps."""
+    client = connect(inline)
+    with display.watching() as watch:
+        found = client.resume(campaign, watch).status()
+    if client.settings.executor == "inline":
+        _finish(client, found["id"], as_json=False)
+    display.say(f"{found['id']} {found['state']}")
+
+
+@app.command()
+def logs(
+    campaign: Id,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until it ends.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what happened in a campaign, with tracebacks."""
+    from quintain.db.campaigns import messages
+
+    client, after = connect(), 0
+    while True:
+        found = client.status(campaign)
+        lines = messages(client.database, found["id"], after)
+        if as_json:
+            return display.as_json(lines)
+        for line in lines:
+            print(f"{line['time']:%Y-%m-%d %H:%M:%S}Z {line['level']:7} {line['message']}", flush=True)
+            after = line["id"]
+        if not follow or found["finished_at"]:
+            return None
+        time.sleep(0.5)
+
+
+@app.command()
+@writes_a_table
+def results(
+    out: Output,
+    campaign: Id,
+    samples: Annotated[bool, typer.Option("--samples", help="Per-sample rows instead of metrics.")] = False,
+) -> None:
+    """Show a campaign's results, or those so far."""
+    out.check()
+    client = connect()
+    found = client.status(campaign)
+    if found["state"] != "done":
+        display.say(f"{found['id']} is {found['state']}, so these results are partial.", "yellow")
+    if samples:
+        out.write(client.results(found["id"], samples))
+    elif out.format in (None, "json") and not out.path:
+        _show_results(client, found["id"], out.json)
+    else:
+        out.results(client, found["id"])
