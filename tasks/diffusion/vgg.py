@@ -32,7 +32,7 @@ class Vgg(nn.Module):
                 layer.load_state_dict({"weight": weight, "bias": state[f"features.{place}.bias"]})
                 stage.extend([layer, nn.ReLU()])
             self.stages.append(stage)
-        self.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.requires_grad_(False).to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor, stages: int = 3) -> list[Tensor]:
         """relu1_2, relu2_2, relu3_3 and so on, of images in [0, 1]."""

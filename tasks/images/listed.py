@@ -68,7 +68,8 @@ class ListedReader(EncodedReader):
     def _read_flags(self, body: _Rows, places: list[int]) -> None:
         """A 0 or a 1 for each class. Rows repeat, so each distinct one is read once."""
         known: dict[tuple[str, ...], int] = {}
-        distinct, order = [], []
+        distinct: list[list[float | None]] = []
+        order = []
         for line, cells in body:
             row = tuple(map(cells.__getitem__, places))
             if row not in known:

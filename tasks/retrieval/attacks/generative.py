@@ -100,9 +100,7 @@ class Generative(HashAttack):
         encoder, seed = quarry.encoder, quarry.collection.seed
         split = data.part_for(planner, "train", encoder.frame)
         if self.cross_modal and not encoder.text:
-            raise QuintainError(
-                f"{self.title} attacks cross-modal models. Against images alone, use pros-gan."
-            )
+            raise QuintainError(f"{self.title} attacks cross-modal models. Against images alone, use pros-gan.")
         meanings = Meanings(
             split=split,
             classes=quarry.collection.classes,
