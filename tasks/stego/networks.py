@@ -44,8 +44,8 @@ class BagDetector(Detector):
     optimiser: Literal["adam", "sgd"] = "adam"
     """`adam` follows one cycle. The paper's `sgd` has a constant rate and momentum 0.9."""
     rate: Number = Field(1e-3, gt=0)
-    decay: Number = Field(0.01, ge=0)
-    """The weight of L2 regularisation."""
+    decay: Number = Field(0.0001, ge=0)
+    """The weight of L2 regularisation. The paper's 0.01 can shrink a baseline to nothing on a faint signal."""
 
     def build(self, features: int) -> nn.Module:
         """A module that returns `Views`."""

@@ -11,7 +11,7 @@ train: {embedder: s-uniward, payloads: [0.2]}
 detectors:
   - name: milgcn
     margin: 1  # The paper's contrastive loss has no floor, and can diverge.
-    <<: {inputs: standardised, optimiser: sgd, epochs: 80, batches: 600, bags: 50, images: 200, paired: false}
+    <<: {inputs: standardised, optimiser: sgd, decay: 0.01, epochs: 80, batches: 600, bags: 50, images: 200, paired: false}
   - mean-score
 payloads: [0.2]
 shares: [0.1, 0.3, 0.5, 0.9, 1]

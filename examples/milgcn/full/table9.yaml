@@ -11,7 +11,7 @@ train: {embedder: s-uniward, payloads: [0.05, 0.1, 0.2, 0.3, 0.4, 0.5]}
 detectors:
   - name: milgcn
     margin: 1  # The paper's contrastive loss has no floor, and can diverge.
-    <<: &paper {inputs: standardised, optimiser: sgd, epochs: 80, batches: 600, bags: 50, images: 200, paired: false}
+    <<: &paper {inputs: standardised, optimiser: sgd, decay: 0.01, epochs: 80, batches: 600, bags: 50, images: 200, paired: false}
   - {<<: *paper, name: milgcn, label: milgcn-mf, normalisation: mean-first, margin: 1}
   - {<<: *paper, name: sagcn}
   - {<<: *paper, name: gcn}

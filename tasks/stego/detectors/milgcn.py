@@ -23,6 +23,8 @@ class Milgcn(BagDetector, name="milgcn"):
     briefly with Adam on small paired bags, and reads the per-image classifier's hidden layer in place of MDNNSD's.
     """
 
+    decay: Number = Field(0.01, ge=0)
+    """The weight of L2 regularisation."""
     width: int = Field(64, ge=1, le=4096)
     blocks: int = Field(2, ge=1, le=16)
     normalisation: Literal["decoupled", "mean-first"] = "decoupled"
