@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from quintain.core import seeds
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Context
-from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.seeding import seeded
 
 Batch = TypeVar("Batch")
 
@@ -32,15 +32,16 @@ def fit(
     seed: int,
     batches: Callable[[int], Sequence[Batch]],
     update: Callable[[Batch], Tensor],
+    resumable: bool = True,
 ) -> float:
     """Call `update`, which returns its loss, on each of `batches(epoch)`. Returns the seconds that took.
 
     Both may draw from torch's global generator. It is seeded for each epoch, and `parts` are checkpointed after
     each, so a step that resumes ends with the same weights. Anything else that lasts between epochs must be a
-    buffer of one of the `parts`.
+    buffer of one of the `parts`. A step has one checkpoint, so one that fits several times is not `resumable`.
     """
     done, seconds = 0, 0.0
-    if saved := context.restore():
+    if resumable and (saved := context.restore()):
         state = torch.load(io.BytesIO(saved), map_location="cpu", weights_only=True)
         done, seconds = state["epochs"], state["seconds"]
         for name, part in parts.items():
@@ -57,10 +58,11 @@ def fit(
         if not loss.isfinite():
             raise QuintainError(f"Training diverged in epoch {epoch + 1}. Lower the `rate`.")
         seconds += clock() - start
-        buffer = io.BytesIO()
-        states = {name: part.state_dict() for name, part in parts.items()}
-        torch.save({"epochs": epoch + 1, "seconds": seconds, "parts": states}, buffer)
-        context.checkpoint(buffer.getvalue())
+        if resumable:
+            buffer = io.BytesIO()
+            states = {name: part.state_dict() for name, part in parts.items()}
+            torch.save({"epochs": epoch + 1, "seconds": seconds, "parts": states}, buffer)
+            context.checkpoint(buffer.getvalue())
     return seconds
 
 

@@ -10,7 +10,8 @@ from quintain.core.errors import QuintainError, blames_sample
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.tasks.images.split import Split
-from quintain.tasks.victims.classifier import Classifier, read_output, seeded
+from quintain.tasks.seeding import seeded
+from quintain.tasks.victims.classifier import Classifier, read_output
 from quintain.tasks.victims.fusion import random_state
 from quintain.tasks.victims.layers import IMAGENET
 from quintain.tasks.victims.victim import Network

@@ -21,7 +21,7 @@ from quintain.tasks.blackbox.meter import BudgetSpent, Meter
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.sandbox import IMAGES, Sandbox
 from quintain.tasks.blackbox.threat import Threat
-from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.seeding import seeded
 
 _EPS = {"linf": 0.04, "l2": 0.5, "l0": 2}
 _SMALL_BUDGETS = (1, 2, 3, 7, 50)

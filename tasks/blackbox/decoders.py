@@ -1,15 +1,15 @@
 """Maps from a small attack space to a perturbation of the image's size."""
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.core import seeds
 from quintain.core.steps import Array, Context, Output, Step
+from quintain.tasks.fitting import descend, fit, saved_weights
 from quintain.tasks.images.split import Split
-from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.seeding import seeded
 
 _MOST_IMAGES = 4096
 _BATCH = 32
@@ -53,11 +53,11 @@ class TrainAutoencoder(Step, name="blackbox.autoencoder"):
         with seeded(seeds.derive(self.seed, "autoencoder", "weights")):
             module = Autoencoder(frame.channels, self.small, (frame.height, frame.width)).to(context.device)
         optimiser = torch.optim.Adam(module.parameters(), 0.005)
-        updates = max(100, 3 * len(pixels) // _BATCH)
-        for update in range(updates):
-            context.progress(update / updates)
-            x = torch.from_numpy(pixels[rng.integers(len(pixels), size=_BATCH)]).to(context.device) / 255
-            optimiser.zero_grad()
-            functional.mse_loss(module(x), x).backward()
-            optimiser.step()
-        return {"weights": safetensors.torch.save(module.cpu().state_dict())}
+        batches = list(rng.integers(len(pixels), size=(max(100, 3 * len(pixels) // _BATCH), _BATCH)))
+
+        def update(batch: Array) -> Tensor:
+            x = torch.from_numpy(pixels[batch]).to(context.device) / 255
+            return descend(functional.mse_loss(module(x), x), optimiser)
+
+        fit(context, {}, 1, self.seed, lambda _: batches, update, resumable=False)
+        return {"weights": saved_weights(module)}

@@ -13,7 +13,7 @@ from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.system import System
 from quintain.tasks.blackbox.threat import Access, Threat
 from quintain.tasks.querying.budget import BudgetSpent, Ledger
-from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.seeding import seeded
 
 __all__ = ["BudgetSpent", "Meter", "Reply"]
 

@@ -1,7 +1,6 @@
 """Training a copy of the victim from its answers, by Jacobian-based augmentation."""
 
 import tempfile
-from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
@@ -20,8 +19,9 @@ from quintain.tasks.blackbox.meter import Meter
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.system import System
 from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.fitting import descend, fit, saved_weights, shuffled
 from quintain.tasks.images.split import Frame, Split
-from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.seeding import seeded
 from quintain.tasks.victims.training import Trainable
 from quintain.tasks.victims.victim import Network
 
@@ -77,40 +77,31 @@ class Steal(Step, name="blackbox.steal"):
                 self._fit(module, pixels[:count], targets, context)
                 if turn < self.rounds:
                     stride = self.stride * (-1) ** (turn // _PERIOD)
-                    for batch, x, y in self._batches(torch.arange(count), pixels, targets, context):
-                        pixels[count + batch] = (augment(module, x, y.argmax(1), stride) * 255).round().byte().cpu()
+                    for batch in torch.arange(count).split(self.architecture.batch):
+                        context.progress(0)
+                        x, y = _batch(batch, pixels, targets, context.device)
+                        moved = augment(module, x, y.argmax(1), stride)
+                        pixels[count + batch.numpy()] = (moved * 255).round().byte().cpu()
                     asked, count = count, 2 * count
-        weights = {name: tensor.cpu().contiguous() for name, tensor in module.state_dict().items()}
         counts = {"classes": classes, "queries": int(meter.queries[0])}
-        return {"weights": safetensors.torch.save(weights), **{name: b"%d" % n for name, n in counts.items()}}
-
-    def _batches(
-        self, order: Tensor, pixels: Array, targets: Array, context: Context
-    ) -> Iterator[tuple[Array, Tensor, Tensor]]:
-        for part in order.tensor_split(self._updates(len(order))):
-            context.progress(len(order) / len(targets) / 2)
-            rows = part.numpy()
-            x, y = (torch.from_numpy(values[rows]).to(context.device) for values in (pixels, targets))
-            yield rows, (x / 255).contiguous(memory_format=torch.channels_last), y
-
-    def _updates(self, count: int) -> int:
-        return max(1, min(-(-count // self.architecture.batch), count // 2))
+        return {"weights": saved_weights(module), **{name: b"%d" % n for name, n in counts.items()}}
 
     def _fit(self, module: nn.Module, pixels: Array, targets: Array, context: Context) -> None:
-        recipe = self.architecture
-        optimiser = torch.optim.AdamW(module.train().parameters(), recipe.rate, weight_decay=0.05, fused=True)
-        updates = max(10, recipe.epochs * self._updates(len(pixels)))
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, recipe.rate, updates)
-        for _ in range(recipe.epochs):
-            for _, x, y in self._batches(torch.randperm(len(pixels)), pixels, targets, context):
-                loss = functional.cross_entropy(module(x), y)
-                optimiser.zero_grad()
-                loss.backward()
-                optimiser.step()
-                schedule.step()
-        if not loss.isfinite():
-            raise QuintainError("Training the substitute diverged. Lower its architecture's `rate`.")
+        recipe, count = self.architecture, len(pixels)
+        optimiser, schedule = recipe.optimiser(module.train(), count)
+
+        def update(rows: Tensor) -> Tensor:
+            x, y = _batch(rows, pixels, targets, context.device)
+            return descend(functional.cross_entropy(module(x), y), optimiser, schedule)
+
+        seed = seeds.derive(self.seed, "substitute", count)
+        fit(context, {}, recipe.epochs, seed, lambda _: shuffled(count, recipe.batch), update, resumable=False)
         module.eval()
+
+
+def _batch(rows: Tensor, pixels: Array, targets: Array, device: str) -> tuple[Tensor, Tensor]:
+    x, y = (torch.from_numpy(values[rows.numpy()]).to(device) for values in (pixels, targets))
+    return (x / 255).contiguous(memory_format=torch.channels_last), y
 
 
 def _answers(meter: Meter, x: Array) -> Array:

@@ -19,7 +19,7 @@ from quintain.tasks.images.data import ImageData
 from quintain.tasks.images.split import Frame, Split
 from quintain.tasks.retrieval.lessons import Lesson, images_of, restore, teach
 from quintain.tasks.retrieval.purifier import Equipment, Purifier, Workshop
-from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.seeding import seeded
 from quintain.tasks.victims.victim import Deployed, Network
 
 Examples = Callable[[Tensor, bool], tuple[Tensor, Tensor]]

@@ -20,7 +20,7 @@ from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.hasher import Encoder, Hasher, TextSide
 from quintain.tasks.retrieval.lessons import Lesson, images_of, restore, teach
 from quintain.tasks.retrieval.words import Weigh, vectors
-from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.seeding import seeded
 from quintain.tasks.victims.training import Trainable, augmented
 from quintain.tasks.victims.victim import Network, Victim
 

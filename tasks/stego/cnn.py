@@ -17,10 +17,10 @@ from quintain.core.errors import QuintainError
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
 from quintain.tasks import fitting
+from quintain.tasks.seeding import seeded
 from quintain.tasks.stego.extractor import Extractor, Pairs
 from quintain.tasks.stego.planes import SMALLEST_SIDE, Plane
 from quintain.tasks.stego.shelves import Shelf
-from quintain.tasks.victims.classifier import seeded
 
 Update = Callable[[Tensor, Tensor], Tensor]
 """Takes (N, 1, H, W) levels from 0 to 255, and each image's payload number, which is 0 for a cover."""

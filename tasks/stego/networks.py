@@ -15,10 +15,10 @@ from quintain.core.campaign import Planner
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
 from quintain.tasks import fitting
+from quintain.tasks.seeding import seeded
 from quintain.tasks.stego.detector import MOST_IMAGES, Detector, Lesson
 from quintain.tasks.stego.extractor import read_features
 from quintain.tasks.stego.screen import Inputs
-from quintain.tasks.victims.classifier import seeded
 
 Views = dict[str, Tensor]
 """What a network makes of (bags, images, features). `score` is (bags, 1): the logit of guilt less that of

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Context, Output, Ref, Step
+from quintain.tasks.seeding import seeded
 from quintain.tasks.stego.extractor import read_features
-from quintain.tasks.victims.classifier import seeded
 
 _FEWEST_COVERS = 8
 _MOST_WHITENED = 1024

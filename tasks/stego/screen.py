@@ -13,9 +13,9 @@ from quintain.core import seeds
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Context, Output, Ref, Step
 from quintain.tasks import fitting
+from quintain.tasks.seeding import seeded
 from quintain.tasks.stego.extractor import as_features
 from quintain.tasks.stego.scale import Scale
-from quintain.tasks.victims.classifier import seeded
 
 Inputs = Literal["standardised", "whitened", "screened", "probability", "logit"]
 UNSUPERVISED = ("standardised", "whitened")

@@ -15,7 +15,7 @@ from quintain.core.errors import QuintainError
 from quintain.core.files import Files
 from quintain.core.steps import Context, Output, Step
 from quintain.tasks.fitting import Stateful, descend, fit, shuffled
-from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.seeding import seeded
 
 NEIGHBOURS = 10
 _SIDE, _CODE, _EPOCHS = 32, 64, 6

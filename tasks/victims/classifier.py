@@ -1,9 +1,8 @@
 """A torch classifier in memory."""
 
 import contextlib
-import random
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array
+from quintain.tasks.seeding import seeded
 from quintain.tasks.victims.fusion import Unfusable, fuse
 from quintain.tasks.victims.graphs import Graphed
 from quintain.tasks.victims.noise import row_noise
@@ -154,21 +154,3 @@ def read_output(module: nn.Module, raw: Array) -> Literal["logits", "probabiliti
         "The victim's one output stays in [0, 1], so it may be a logit or a probability. "
         "Set its `output` to `logits` or `probabilities`."
     )
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators that a user's module may draw from, and put them back afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices):
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed)
-        if devices:
-            torch.cuda.manual_seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python)
-            np.random.set_state(numpy)

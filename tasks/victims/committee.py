@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Context
-from quintain.tasks.victims.classifier import Classifier, as_logits, read_output, seeded
+from quintain.tasks.seeding import seeded
+from quintain.tasks.victims.classifier import Classifier, as_logits, read_output
 from quintain.tasks.victims.victim import Deployed, Network
 
 

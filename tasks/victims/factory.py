@@ -15,8 +15,9 @@ from quintain.core.spec import Spec
 from quintain.core.steps import Context
 from quintain.tasks.images.data import ImageData
 from quintain.tasks.images.split import Frame
+from quintain.tasks.seeding import seeded
 from quintain.tasks.victims.checkpoints import load_state, read_state
-from quintain.tasks.victims.classifier import Classifier, seeded
+from quintain.tasks.victims.classifier import Classifier
 from quintain.tasks.victims.layers import normalised
 from quintain.tasks.victims.victim import Deployed, Loadable, Network, count_weights
 

@@ -5,6 +5,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim.lr_scheduler import OneCycleLR
 
 from quintain.core import seeds
 from quintain.core.campaign import Planner
@@ -15,8 +16,8 @@ from quintain.core.steps import Context, Needs, Output, Ref, Step
 from quintain.tasks.fitting import Stateful, batch_count, descend, fit, saved_weights, shuffled
 from quintain.tasks.images.data import ImageData
 from quintain.tasks.images.split import Frame, Split
+from quintain.tasks.seeding import seeded
 from quintain.tasks.victims.checkpoints import fitted, load_state, read_state
-from quintain.tasks.victims.classifier import seeded
 from quintain.tasks.victims.hardening import Hardening
 from quintain.tasks.victims.layers import normalised
 from quintain.tasks.victims.victim import Deployed, Loadable, Network, count_weights, row_seconds
@@ -40,6 +41,10 @@ class Trainable(Loadable):
 
     def architecture(self, frame: Frame, classes: int) -> nn.Module:
         raise NotImplementedError
+
+    def optimiser(self, module: nn.Module, images: int) -> tuple[torch.optim.AdamW, OneCycleLR]:
+        optimiser = torch.optim.AdamW(module.parameters(), self.rate, weight_decay=0.05, fused=True)
+        return optimiser, OneCycleLR(optimiser, self.rate, max(10, self.epochs * batch_count(images, self.batch)))
 
     def deploy(self, planner: Planner, data: ImageData, seed: int, hardening: tuple[Hardening, ...] = ()) -> Deployed:
         if self.checkpoint:
@@ -127,9 +132,7 @@ class Train(Step, name="train"):
         for change in self.hardening:
             change.modify(module)
         module.to(context.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        updates = recipe.epochs * batch_count(len(labels), recipe.batch)
-        optimiser = torch.optim.AdamW(module.parameters(), recipe.rate, weight_decay=0.05, fused=True)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, recipe.rate, max(10, updates))
+        optimiser, schedule = recipe.optimiser(module, len(labels))
         augment = self.split.frame.channels == 3 if recipe.augment is None else recipe.augment
 
         def update(rows: Tensor) -> Tensor:

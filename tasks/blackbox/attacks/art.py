@@ -16,7 +16,7 @@ from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.meter import Meter
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.threat import Access, Threat
-from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.seeding import seeded
 
 _LABEL_ONLY = ("BoundaryAttack", "GeoDA", "HopSkipJump", "SignOPTAttack")
 _SCORES = ("PixelAttack", "SimBA", "SpatialTransformation", "SquareAttack", "ThresholdAttack", "ZooAttack")

@@ -35,7 +35,7 @@ from quintain.tasks.retrieval.lessons import (
 from quintain.tasks.retrieval.prototypes import MAPS, FusedPrototype, LabelPrototype, unfolding
 from quintain.tasks.retrieval.translator import Translator, discriminator
 from quintain.tasks.retrieval.words import text_size, vectors
-from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.seeding import seeded
 
 _WORDS = 4096
 

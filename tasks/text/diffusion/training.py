@@ -18,6 +18,7 @@ from quintain.core.spec import Number, Spec
 from quintain.core.steps import Array, Context, Model, Output, Ref, Step
 from quintain.tasks.fitting import Stateful, descend, fit, saved_weights
 from quintain.tasks.querying.outcomes import read_samples
+from quintain.tasks.seeding import seeded
 from quintain.tasks.text.corpus import Corpus
 from quintain.tasks.text.defense import Filter
 from quintain.tasks.text.diffusion.denoiser import Canvas, Denoiser, embedder, windows
@@ -33,7 +34,6 @@ from quintain.tasks.text.threat import Threat
 from quintain.tasks.text.validity import Rule
 from quintain.tasks.text.victims.reader import Resident
 from quintain.tasks.text.victims.training import successes
-from quintain.tasks.victims.classifier import seeded
 
 _EDITED_WEIGHT = 5
 """Without it the denoiser learns to copy."""

@@ -11,10 +11,10 @@ from pydantic import Field
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.files import Fetcher, Files, import_code
 from quintain.core.steps import Array, Context, Model
+from quintain.tasks.seeding import seeded
 from quintain.tasks.text.problems import TASKS, TaskName
 from quintain.tasks.text.victims.reader import Resident, boxed
 from quintain.tasks.text.victims.victim import Deployed, Ground, Victim
-from quintain.tasks.victims.classifier import seeded
 from quintain.tasks.victims.factory import Call
 
 _PROBES = 8

@@ -15,12 +15,12 @@ from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
 from quintain.tasks.fitting import Stateful, batch_count, descend, fit
 from quintain.tasks.querying.outcomes import read_samples
+from quintain.tasks.seeding import seeded
 from quintain.tasks.text.corpus import Corpus
 from quintain.tasks.text.edits import Edits, apply, load_edits
 from quintain.tasks.text.problems import TASKS, Document
 from quintain.tasks.text.victims.reader import LoadedReader, Reader
 from quintain.tasks.text.victims.victim import Deployed, Ground, Hardening, Victim
-from quintain.tasks.victims.classifier import seeded
 
 _EPOCHS = {"sentiment": 4, "causal": 14, "emotion-cause": 12}
 

@@ -6,7 +6,8 @@ import torch
 import torchvision
 from torch import nn
 
-from quintain.tasks.victims.classifier import Classifier, seeded
+from quintain.tasks.seeding import seeded
+from quintain.tasks.victims.classifier import Classifier
 
 
 class Net(nn.Module):

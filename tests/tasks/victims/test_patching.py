@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from quintain.tasks.victims.classifier import Classifier, seeded
+from quintain.tasks.seeding import seeded
+from quintain.tasks.victims.classifier import Classifier
 from quintain.tasks.victims.fusion import Unfusable, fuse
 from quintain.tasks.victims.layers import Normalise
 from quintain.tasks.victims.patching import Patcher
