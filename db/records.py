@@ -14,15 +14,10 @@ from quintain.core.work import Json
 from quintain.db import figures
 from quintain.db.campaigns import find, rows
 from quintain.db.database import Database
+from quintain.db.figures import ATTACKERS, DEFENDERS
 from quintain.db.schema import campaigns, cells, metrics
 
-ATTACKERS = ("attack", "embedder")
-DEFENDERS = ("victim", "defense", "detector")
-"""The coordinates that name each side. Any other, such as a payload or a swept key, is a condition."""
-WORST_CASE = "worst-case"
-NOTHING = "none"
-
-_GROUND = ("task", "data", "threat", "trials", "metric")
+GROUND = ("task", "data", "threat", "trials", "metric")
 _THREAT = {"norm": "{}", "eps": "{}", "edit_rate": "edit rate {}", "budget": "· {} queries", "target": "· target {}"}
 
 Where = sa.ColumnElement[bool]
@@ -102,13 +97,14 @@ class Record:
                 return found
         return []
 
+    @functools.cached_property
     def ground(self) -> Json:
         """The settings that make its figures mean what they do: the data and the threat, by dotted key."""
         if "ground" not in self.head:
-            self.head["ground"] = flatten({key: self.head["settings"].get(key) for key in _GROUND})
+            self.head["ground"] = flatten({key: self.head["settings"].get(key) for key in GROUND})
         found = dict(self.head["ground"])
-        own = {key: value for key, value in self.coordinates.items() if key.partition(".")[0] in _GROUND}
-        own |= {key: self.params[key] for key in _GROUND if key in self.params}
+        own = {key: value for key, value in self.coordinates.items() if key.partition(".")[0] in GROUND}
+        own |= {key: self.params[key] for key in GROUND if key in self.params}
         for key in own:
             found = {other: value for other, value in found.items() if not f"{other}.".startswith(f"{key}.")}
         return found | flatten(own)
@@ -152,6 +148,8 @@ def records(database: Database, *where: Where, metric: Where | None = None) -> l
 
 def resolve(database: Database, name: str) -> str:
     """A campaign's id. Beyond what `find` takes, `X~N` is the Nth finished campaign of X's name before X."""
+    if not name:  # It would be the start of every id.
+        raise QuintainError("A campaign's id or name cannot be empty.")
     earlier = re.fullmatch(r"(.+)~(\d{1,9})", name, re.DOTALL)
     if not earlier or heads(database, campaigns.c.name == name):
         return find(database, name)

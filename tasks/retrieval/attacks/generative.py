@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from quintain.core import seeds
 from quintain.core.campaign import Planner
-from quintain.core.errors import SettingError
+from quintain.core.errors import QuintainError
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Context, Needs, Output, Ref, Step
 from quintain.tasks.fitting import batch_count, saved_weights
@@ -35,7 +35,7 @@ from quintain.tasks.retrieval.lessons import (
 from quintain.tasks.retrieval.prototypes import MAPS, FusedPrototype, LabelPrototype, unfolding
 from quintain.tasks.retrieval.translator import Translator, discriminator
 from quintain.tasks.retrieval.words import text_size, vectors
-from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.seeding import seeded
 
 _WORDS = 4096
 
@@ -100,9 +100,7 @@ class Generative(HashAttack):
         encoder, seed = quarry.encoder, quarry.collection.seed
         split = data.part_for(planner, "train", encoder.frame)
         if self.cross_modal and not encoder.text:
-            raise SettingError(
-                "attacks", f"{self.title} attacks cross-modal models. Against images alone, use pros-gan."
-            )
+            raise QuintainError(f"{self.title} attacks cross-modal models. Against images alone, use pros-gan.")
         meanings = Meanings(
             split=split,
             classes=quarry.collection.classes,
