@@ -71,7 +71,7 @@ def descend(
 ) -> Tensor:
     """One update. Returns the loss, detached."""
     optimiser.zero_grad()
-    loss.backward()  # type: ignore[no-untyped-call]
+    loss.backward()
     optimiser.step()
     if schedule:
         schedule.step()

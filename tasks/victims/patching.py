@@ -194,7 +194,8 @@ class Patcher:
             limit = np.array(layer.shape[1:])
             if not layer.sources:
                 corner, size = _covering(boxes[:, 0], boxes[:, 1], limit)
-                cut = np.lib.stride_tricks.sliding_window_view(x, size, (2, 3))[np.arange(len(x)), :, *corner.T]
+                ends = zip(x, corner, corner + size, strict=True)
+                cut = np.stack([image[:, top:bottom, left:right] for image, (top, left), (bottom, right) in ends])
                 return _Patch(torch.from_numpy(cut).to(self._dtype, memory_format=torch.channels_last), corner)
             first = np.min([patches[each].corner for each in layer.sources], axis=0)
             beyond = np.max([patches[each].corner + patches[each].size for each in layer.sources], axis=0)
