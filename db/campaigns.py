@@ -33,8 +33,9 @@ def enqueue(database: Database, campaign: str, plan: Json, queue: str, search: s
         for table, values in children.items():
             if values:
                 connection.execute(table.insert(), values)
-        for message in ("submitted", *plan["notes"]):
-            log(connection, campaign, message)
+        log(connection, campaign, "submitted")
+        for note in plan["notes"]:
+            log(connection, campaign, note, "note")
 
 
 def find(database: Database, prefix: str) -> str:

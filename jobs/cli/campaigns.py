@@ -19,8 +19,13 @@ app = typer.Typer()
 
 def _finish(client: "Client", campaign: str, as_json: bool, winner: Path | None = None) -> None:
     """Show an ended campaign's results, and exit non-zero unless every cell is done."""
+    from quintain.db.campaigns import messages
+
     status = client.status(campaign)
     _show_results(client, status["id"], as_json, winner)
+    for line in messages(client.database, status["id"]):
+        if line["level"] == "note":
+            display.say(line["message"], "dim")
     display.say(f"{status['id']} {status['state']}", "green" if status["state"] == "done" else "red")
     raise typer.Exit(status["state"] != "done")
 

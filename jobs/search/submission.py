@@ -75,7 +75,7 @@ def prepare(source: Source, overrides: Mapping[str, Any], plan: Planning, databa
         "execution": sample["resolved"][0]["execution"],
     }
     inputs = {request: stored["manifest"] for request, stored in files.items() if "manifest" in stored}
-    notes = [f"trials run on {' then '.join(map(str, sizes))} validation samples"] if sizes[0] else []
+    notes = [f"Trials run on {', then '.join(map(str, sizes))} validation samples."] if sizes[0] else []
     head = {"name": search.name, "family": SEARCH, "headline": search.names[0], "priority": priority}
     provenance = {**sample["provenance"], "inputs": inputs, "fingerprint": fingerprint}
     job = {**head, "document": document.content, "resolved": [brief], "provenance": provenance}

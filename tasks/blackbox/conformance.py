@@ -17,10 +17,11 @@ from quintain.core.steps import Array
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import Attack, QueryAttack, Search
 from quintain.tasks.blackbox.judge import Judge
-from quintain.tasks.blackbox.meter import BudgetSpent, Meter
+from quintain.tasks.blackbox.meter import Meter
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.sandbox import IMAGES, Sandbox
 from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.querying.budget import BudgetSpent
 from quintain.tasks.seeding import seeded
 
 _EPS = {"linf": 0.04, "l2": 0.5, "l0": 2}

@@ -13,10 +13,11 @@ from quintain.core.summary import Metric, Summary
 from quintain.tasks.blackbox.checks import Findings
 from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.defenses.none import Undefended
-from quintain.tasks.blackbox.summary import Outcomes, chance_warning, read_samples
+from quintain.tasks.blackbox.summary import Outcomes, chance_warning
 from quintain.tasks.blackbox.system import System
 from quintain.tasks.fitting import clock_for
 from quintain.tasks.images.split import Split
+from quintain.tasks.querying.outcomes import read_samples
 from quintain.tasks.victims.training import Trained
 from quintain.tasks.victims.victim import Network
 

@@ -12,10 +12,8 @@ from quintain.core.steps import Array
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.system import System
 from quintain.tasks.blackbox.threat import Access, Threat
-from quintain.tasks.querying.budget import BudgetSpent, Ledger
+from quintain.tasks.querying.budget import Ledger
 from quintain.tasks.seeding import seeded
-
-__all__ = ["BudgetSpent", "Meter", "Reply"]
 
 
 @dataclass(slots=True)

@@ -10,8 +10,6 @@ from quintain.tasks.blackbox.checks import Findings
 from quintain.tasks.querying.outcomes import Outcomes as Untargeted
 from quintain.tasks.querying.outcomes import WorstCaseOf, clearly_above, error_warning, exactly, read_samples
 
-__all__ = ["Outcomes", "Summarise", "WorstCase", "chance_warning", "read_samples"]
-
 
 class Outcomes(Untargeted):
     @staticmethod
