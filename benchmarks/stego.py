@@ -71,6 +71,8 @@ def main() -> None:
             for backend in ("BACKEND_PYTHON", "BACKEND_RUST"):
                 theirs = loop(arguments.covers, arguments.embedder, backend, clock)
                 print(f"Loop with {backend}: {1000 * theirs:.1f} ms a cover, {theirs / ours:.1f} times as long")
+            for payload in (0.4, 0.2) if arguments.detectors else ():
+                timed(**least, payloads=payload)  # A campaign of one payload has features of its own.
             for detector in arguments.detectors:
                 timed(detectors=detector, trials={"count": 1})  # Training.
                 first, further = (timed(detectors=detector, payloads=payload) for payload in (0.4, 0.2))
