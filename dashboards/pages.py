@@ -70,18 +70,6 @@ def plotly_script() -> Path:
     return Path(package.origin).parent / "package_data" / "plotly.min.js"
 
 
-def place(coordinates: Json) -> str:
-    """Names as they are, and anything else behind its key."""
-    named = ("victim", "attack", "defense", "detector", "embedder")
-    return " · ".join(
-        figures.text(value) if key in named else f"{key} {figures.text(value)}" for key, value in coordinates.items()
-    )
-
-
-def words(name: str) -> str:
-    return name.replace("_", " ")
-
-
 def _duration(span: float | datetime.timedelta | None) -> str:
     if span is None:
         return ""
@@ -105,8 +93,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(
-        text=figures.text, interval=figures.interval, place=place, words=words, duration=_duration, flatten=flatten
-    )
+    filters = figures.text, figures.interval, figures.place, figures.words, figures.heading, flatten
+    environment.filters.update({each.__name__: each for each in filters}, duration=_duration)
     environment.globals.update(number=figures.number, link=_link, KNOWLEDGE=KNOWLEDGE, place_of=figures.place_of)
     return environment

@@ -5,7 +5,7 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,8 @@ from quintain.core.work import Json
 from quintain.db import figures
 from quintain.db.campaigns import rows
 from quintain.db.database import Database, now
-from quintain.db.records import ATTACKERS, NOTHING, WORST_CASE, Record, Where, flatten, records
+from quintain.db.figures import ATTACKERS, NOTHING, WORST_CASE
+from quintain.db.records import Record, Where, flatten, records
 from quintain.db.schema import campaigns, metrics
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -49,9 +50,12 @@ class Condition:
             known = {*found[0].coordinates, *flatten(found[0].params), *flatten(found[0].head["settings"])}
             raise QuintainError(f"No cell has the setting '{self.keys[0]}'. {suggest(self.keys[0], known)}")
         negated = self.relation == "!="
-        return [
-            record for record, own in zip(found, values, strict=True) if own and any(map(self._holds, own)) != negated
-        ]
+        recall = functools.cache(self._holds)
+
+        def holds(value: Any) -> bool:
+            return recall(value) if isinstance(value, str) else self._holds(value)
+
+        return [record for record, own in zip(found, values, strict=True) if own and any(map(holds, own)) != negated]
 
     def _holds(self, value: Any) -> bool:
         number = _number(self.wanted)
@@ -87,7 +91,7 @@ class Question:
     def scope(self) -> list[Where]:
         """What SQL can say of the campaigns."""
         c = campaigns.c
-        scope = [] if self.trials else [c.search_id.is_(None)]
+        scope: list[Where] = [] if self.trials else [c.search_id.is_(None)]
         if self.family:
             scope.append(c.family == self.family.lower())
         if self.since:
@@ -97,13 +101,13 @@ class Question:
         return scope
 
     def admits(self, head: Json) -> bool:
-        tagged = all(any(matches(wanted, tag) for tag in head["tags"]) for wanted in _several(self.tag))
+        tagged = all(any(matches(wanted, tag) for tag in head["tags"]) for wanted in several(self.tag))
         return tagged and (not self.name or matches(self.name, head["name"]))
 
     def conditions(self) -> list[Condition]:
         named = {("victim",): self.victim, ATTACKERS: self.attack, ("defense", "detector"): self.defense}
         fixed = [Condition(keys, "=", wanted) for keys, wanted in named.items() if wanted]
-        return [*map(Condition.parse, _several(self.where)), *fixed]
+        return [*map(Condition.parse, several(self.where)), *fixed]
 
 
 def ask(database: Database, question: Question, every_metric: bool = True) -> list[Record]:
@@ -158,15 +162,15 @@ def _check_metric(database: Database, metric: str) -> None:
         raise QuintainError(f"No cell has the metric '{metric}'. {suggest(metric, known)}")
 
 
-def _several(value: str | Sequence[str]) -> Sequence[str]:
+def several(value: str | Sequence[str]) -> Sequence[str]:
     return [value] if isinstance(value, str) else value
 
 
 @functools.lru_cache(maxsize=64)
 def _number(written: str) -> float | None:
     try:
-        divide: Callable[[float, float], float] = operator.truediv
-        return functools.reduce(divide, map(float, written.split("/", 1)))
+        above, slash, below = written.partition("/")
+        return float(above) / (float(below) if slash else 1)
     except (ValueError, ZeroDivisionError):
         return None
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from quintain.core import seeds
 from quintain.core.campaign import Planner
-from quintain.core.errors import SettingError
+from quintain.core.errors import QuintainError
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Context, Needs, Output, Ref, Step
 from quintain.tasks.fitting import batch_count, saved_weights
@@ -35,7 +35,7 @@ from quintain.tasks.retrieval.lessons import (
 from quintain.tasks.retrieval.prototypes import MAPS, FusedPrototype, LabelPrototype, unfolding
 from quintain.tasks.retrieval.translator import Translator, discriminator
 from quintain.tasks.retrieval.words import text_size, vectors
-from quintain.tasks.victims.classifier import seeded
+from quintain.tasks.seeding import seeded
 
 _WORDS = 4096
 
@@ -64,14 +64,7 @@ class Meanings(Spec):
         return torch.tensor(labels, device=context.device).float(), torch.tensor(texts, device=context.device).float()
 
 
-class ProsGan(HashAttack, name="pros-gan"):
-    """A generator that is shown a query and the prototype of a target's labels.
-
-    Wang, Zhang, Wu, Shen and Lu, "Prototype-supervised adversarial network for targeted attack of deep hashing",
-    CVPR 2021. It has no radius unless `bounded`. The generator starts as the identity, and the target's features
-    reach the image's size by interpolation, so that any size will do.
-    """
-
+class Generative(HashAttack):
     cross_modal: ClassVar[bool] = False
     steady: ClassVar[float] = 1 / 2
     """The share of training before the rate starts to fall."""
@@ -107,9 +100,7 @@ class ProsGan(HashAttack, name="pros-gan"):
         encoder, seed = quarry.encoder, quarry.collection.seed
         split = data.part_for(planner, "train", encoder.frame)
         if self.cross_modal and not encoder.text:
-            raise SettingError(
-                "attacks", f"{self.title} attacks cross-modal models. Against images alone, use pros-gan."
-            )
+            raise QuintainError(f"{self.title} attacks cross-modal models. Against images alone, use pros-gan.")
         meanings = Meanings(
             split=split,
             classes=quarry.collection.classes,
@@ -141,7 +132,16 @@ class ProsGan(HashAttack, name="pros-gan"):
         return batch.ball.project(made) if self.bounded else made
 
 
-class TaDch(ProsGan, name="ta-dch"):
+class ProsGan(Generative, name="pros-gan"):
+    """A generator that is shown a query and the prototype of a target's labels.
+
+    Wang, Zhang, Wu, Shen and Lu, "Prototype-supervised adversarial network for targeted attack of deep hashing",
+    CVPR 2021. It has no radius unless `bounded`. The generator starts as the identity, and the target's features
+    reach the image's size by interpolation, so that any size will do.
+    """
+
+
+class TaDch(Generative, name="ta-dch"):
     """A generator that is shown a query and the fused prototype of a target's labels and text.
 
     Wang, Zhu, Zhang, Zhang and Han, "Targeted adversarial attack against deep cross-modal hashing retrieval", IEEE
@@ -161,7 +161,7 @@ class TaDch(ProsGan, name="ta-dch"):
 
 
 class _Generator(nn.Module):
-    def __init__(self, attack: ProsGan) -> None:
+    def __init__(self, attack: Generative) -> None:
         super().__init__()
         assert attack.meanings
         planes = 1 if attack.cross_modal else 3
@@ -207,7 +207,7 @@ class _Prototyping(Lesson):
 
 
 class TrainGenerator(Step, name="retrieval.generator"):
-    attack: ProsGan
+    attack: Generative
     encoder: Encoder
     radius: tuple[float, str] | None
     seed: int
