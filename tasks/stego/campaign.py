@@ -25,6 +25,8 @@ from quintain.tasks.stego.trials import Crowd, Dealer, Lineup, Round
 
 _SHARD = 50
 _MOST_DEALT = 10**6
+_REAL_SHARES = (0.2, 0.5, 1)
+"""Attention that was trained on wholly stego bags may settle on a mixed bag's covers, and miss the rest."""
 
 
 class Trials(Spec):
@@ -70,7 +72,10 @@ class Stego(Campaign, family="stego"):
         embedders, payloads = self.embedders or (self.train.embedder,), self.payloads or self.train.payloads
         domain = self.train.embedder.domain
         covers = self.data.pool(planner, "train", domain, self.seed)
-        school = School(covers, self.train, self.features, self.screen, payloads, self.seed)
+        training = self.train
+        if self.suspects and "shares" not in training.model_fields_set:
+            training = training.replace(shares=_REAL_SHARES)
+        school = School(covers, training, self.features, self.screen, payloads, self.seed)
         if self.suspects:
             yield self._ranking(school, self.suspects)
             return
@@ -168,5 +173,5 @@ class Stego(Campaign, family="stego"):
             deployed=deployed, decoded=pool.shards, vectors=vectors, domain=domain, named=suspects.named, seed=self.seed
         )
         ref = planner.add(step, f"rank users with {title}")
-        params = self._params(known[title])
+        params = {**self._params(known[title]), "train": school.training.dump()}
         return Cell(coordinates={"detector": title}, knowledge="oblivious", params=params, summary=ref, samples=(ref,))

@@ -24,7 +24,8 @@ class Training(Spec):
     )
     """Each guilty training user has one of them."""
     shares: Annotated[tuple[Annotated[Number, Field(gt=0, le=1)], ...], NumberOrMore] = Field((1,), min_length=1)
-    """Likewise. In the paper all their images are stego, so attention never has to select."""
+    """Likewise. In the paper all their images are stego, so attention never has to select. For ranking real
+    users the default is 0.2, 0.5 and 1."""
     matched: bool = False
     """Train the per-image classifier and the detectors anew for each payload under test, on it alone."""
 
