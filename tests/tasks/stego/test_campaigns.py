@@ -52,7 +52,7 @@ def test_every_detector_finds_a_heavy_payload_and_nothing_in_none(run):
 
 def test_sweeps_share_their_trials_and_a_larger_count_only_adds(run, client):
     keys = {"embedders": ["s-uniward", "hill"], "shares": [0, 0.1, 1]}
-    keys["detectors"] = ["milgcn", "mean-score"]
+    keys |= {"detectors": ["milgcn", "mean-score"], "train": {"payloads": [0.4, 0.6], "shares": [0.2, 0.5, 1]}}
     trials = {"count": 50, "users": 10, "images": [4, 12]}
     handle, find = run(**keys, trials=trials)
     place = {"detector": "milgcn", "embedder": "hill", "images": 12}
