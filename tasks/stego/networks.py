@@ -15,10 +15,10 @@ from quintain.core.campaign import Planner
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
 from quintain.tasks import fitting
+from quintain.tasks.seeding import seeded
 from quintain.tasks.stego.detector import MOST_IMAGES, Detector, Lesson
 from quintain.tasks.stego.extractor import read_features
 from quintain.tasks.stego.screen import Inputs
-from quintain.tasks.victims.classifier import seeded
 
 Views = dict[str, Tensor]
 """What a network makes of (bags, images, features). `score` is (bags, 1): the logit of guilt less that of
@@ -44,8 +44,8 @@ class BagDetector(Detector):
     optimiser: Literal["adam", "sgd"] = "adam"
     """`adam` follows one cycle. The paper's `sgd` has a constant rate and momentum 0.9."""
     rate: Number = Field(1e-3, gt=0)
-    decay: Number = Field(0.01, ge=0)
-    """The weight of L2 regularisation."""
+    decay: Number = Field(0.0001, ge=0)
+    """The weight of L2 regularisation. The paper's 0.01 can shrink a baseline to nothing on a faint signal."""
 
     def build(self, features: int) -> nn.Module:
         """A module that returns `Views`."""
