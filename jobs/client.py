@@ -115,7 +115,7 @@ class Client(History):
         campaign = status["id"]
         if status["state"] != "done":
             with self.cluster.session():
-                self._executor.prepare()
+                self._executor.confirm()
                 if self._inline or status["state"] not in ACTIVE or status["queue"] != leases.CLUSTER:
                     campaigns.resume(self.database, campaign, self._executor.queue(campaign))
                 if self._inline:

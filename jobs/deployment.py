@@ -99,7 +99,10 @@ class Deployment:
         return {"up": bool(found), "pid": pid, **report, "mlflow_backlog": mirror.backlog(self.database)[0]}
 
     def up(self) -> None:
-        if not self.settings.ray_address:
+        if self.settings.ray_address:
+            self._attach("attach")  # Even if the lease is held: it outlives a dead cluster by some seconds.
+            self._missing_since = time.monotonic()
+        else:
             self.holder.pin.touch()
         with self.holder.tenancy():
             while not self.ensure() or (self.holder.alive() and not self.holder.ready.exists()):

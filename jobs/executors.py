@@ -36,6 +36,10 @@ class RayExecutor:
                 "then restart with `quintain cluster down` and `quintain cluster up`."
             )
 
+    def confirm(self) -> None:
+        """Wait for a supervisor that answers. A lease alone may be that of a cluster that has just died."""
+        self.refusal({"resources": {}, "device": "auto"})
+
     def ask(self, question: Json) -> Json:
         self.prepare()
         return requests.call(self._database, question, self._cluster.ensure)
@@ -73,6 +77,9 @@ class InlineExecutor:
 
     def prepare(self) -> None:
         """Nothing has to start."""
+
+    def confirm(self) -> None:
+        """This process is the supervisor."""
 
     def ask(self, question: Json) -> Json:
         return self.runner.plan(question)
