@@ -72,7 +72,7 @@ def plain_search(bench, trained):
 
 
 def log_times(client, search):
-    """When the search was submitted, and when each trial ended."""
+    """When the search was submitted, and when each stage of a trial ended."""
     lines = client.logs(search).to_pylist()
     return lines[0]["time"], [line["time"] for line in lines if line["message"].startswith("trial ")]
 
@@ -103,7 +103,7 @@ def main():
             start = time.perf_counter()
             handle = client.search(given.file)
             whole = time.perf_counter() - start
-            _, ends = log_times(client, client.search(given.file).id)
+            again, ends = log_times(client, client.search(given.file).id)
         finally:
             client.cluster.down()
         found, (submitted, first_ends) = handle.findings(), log_times(client, handle.id)
@@ -124,7 +124,7 @@ def main():
     print(f"| plain Tune | {plain_seconds:.0f} | {json.dumps(plain_best)} | {theirs.value:.3f} |")
     print(f"\n{plain_seconds / seconds:.1f}× as fast; {whole:.0f} s with the checks and the test.")
     print(f"Quintain's winner − Tune's: {gap.value:+.3f} [{gap.low:+.3f}, {gap.high:+.3f}], n={gap.n}.")
-    print(f"The same search again: a trial ends every {(ends[-1] - ends[0]).total_seconds() / (len(ends) - 1):.2f} s.")
+    print(f"Again, from the cache: {(ends[-1] - again).total_seconds() / bench.search.budget:.2f} s a trial.")
     print(found["verdict"])
 
 

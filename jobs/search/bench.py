@@ -65,9 +65,9 @@ class Bench:
             raise Refused(reply.get("error") or f"{reply['wanted'][0]} was not shipped with the search.")
         return dict(reply["plan"])
 
-    def start(self, plan: Json, role: str) -> str:
-        """Queue a plan. Its id follows from its role, so a search that restarts finds it again."""
-        campaign = "c" + digest([self.id, role])[:10]
+    def start(self, plan: Json, role: str, params: Json) -> str:
+        """Queue a plan. Its id follows from its role and settings, so a search that restarts finds it again."""
+        campaign = "c" + digest([self.id, role, params])[:10]
         self.check()
         if not campaigns.statuses(self.database, campaign):
             named = {**plan, "name": f"{self.search.name}: {role}", "priority": self.brief["priority"]}
@@ -92,19 +92,22 @@ class Bench:
         scores = results.scores(self.database, Artifacts(self.settings.artifacts), campaign)
         return [{**cell, "scores": scores.get(cell["summary_key"], {})} for cell in cells]
 
-    def stage(self, trial: Json, index: int) -> Json:
-        """Evaluate a trial on the validation data at one size. It returns errors, since Tune would retry them."""
-        size = self.brief["sizes"][index]
+    def start_stage(self, trial: Json) -> Json:
+        """Queue a trial's next stage on the validation data."""
+        size = self.brief["sizes"][len(trial["stages"])]
+        plan = measuring.narrowed(self.plan(trial["params"], "validation", size), self.search)
         role = f"trial {trial['number']}" + (f", {size} samples" if size else "")
+        return {"number": trial["number"], "size": size, "campaign": self.start(plan, role, trial["params"])}
+
+    def measure(self, run: Json) -> Json:
+        """Wait for a stage and read its values. It returns errors, since Tune would retry them."""
         try:
-            plan = measuring.narrowed(self.plan(trial["params"], "validation", size), self.search)
-            campaign = self.start(plan, role)
-            values = measuring.values_of(self.search, self.finish(campaign))
+            values = measuring.values_of(self.search, self.finish(run["campaign"]))
         except Halted:
             return {"halted": True}
         except Unavailable:
             raise
         except QuintainError as error:
             return {"error": str(error), "fatal": isinstance(error, measuring.NoSuchMetric)}
-        stage = {"size": size, "campaign": campaign, "values": values}
+        stage = {"size": run["size"], "campaign": run["campaign"], "values": values}
         return {"stage": {**stage, "feasible": not self.search.excess(stage)}}

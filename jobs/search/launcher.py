@@ -14,7 +14,7 @@ from quintain.jobs.settings import Settings
 
 
 def _conduct(settings: Settings, search: str) -> None:
-    from quintain.jobs.search.conductor import conduct  # It imports Tune, which the supervisor can do without.
+    from quintain.jobs.search.conductor import conduct  # It imports SciPy, which the supervisor can do without.
 
     conduct(Bench(settings, search, CLUSTER))
 

@@ -25,7 +25,7 @@ Planning = Callable[[Document, dict[str, dict[str, str]]], Json]
 """Plans a campaign, adding the files that it ships to the mapping."""
 
 _DOTTED = ("set", "space", "baseline")
-_SMALLEST_STAGE = 16
+_SMALLEST_STAGE = 8
 _TRIES = 30
 
 
@@ -132,7 +132,7 @@ def _sizes(search: Search, full: Json, planned: Callable[[int], Json]) -> list[i
     sizes, larger = [limit], shards(full)
     while True:
         aim, most = sizes[0] / search.halving, sizes[0] // 2
-        round_sizes = {*(2**power for power in range(4, 32)), *range(50, min(most, 10_000) + 1, 50)}
+        round_sizes = {*(2**power for power in range(3, 32)), *range(50, min(most, 10_000) + 1, 50)}
         near = sorted((n for n in round_sizes if _SMALLEST_STAGE <= n <= most), key=lambda n: abs(math.log(n / aim)))
         tried = ((size, shards(planned(size))) for size in itertools.islice(near, 4))
         if not (found := next(((size, keys) for size, keys in tried if keys < larger), None)):

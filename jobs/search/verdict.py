@@ -33,7 +33,9 @@ def conclude(bench: Bench, trials: Sequence[Json]) -> Json:
 
     winner = best[0]
     settings = {"winner": winner["params"], "default": search.baseline}
-    started = {role: bench.start(bench.plan(params, "test"), f"{role} on test") for role, params in settings.items()}
+    started = {
+        role: bench.start(bench.plan(params, "test"), f"{role} on test", params) for role, params in settings.items()
+    }
     cells = {role: bench.finish(campaign) for role, campaign in started.items()}
     differences = [
         _difference(name, objective, cells) for name, objective in zip(search.names, search.objective, strict=True)

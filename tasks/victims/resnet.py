@@ -4,10 +4,21 @@ from collections import OrderedDict
 from typing import Any, ClassVar
 
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
 
 from quintain.tasks.images.split import Frame
 from quintain.tasks.victims.training import Trainable
+
+
+class _NarrowProjection(nn.Conv2d):
+    """A strided 1×1 convolution that subsamples first.
+
+    With AVX-512 and several threads, oneDNN's own crashes in the backward pass when the channels do not fill a vector.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.conv2d(x[..., :: self.stride[0], :: self.stride[1]], self.weight)
 
 
 class ResNet18(Trainable, name="resnet18"):
@@ -41,7 +52,8 @@ class ResNet18(Trainable, name="resnet18"):
                 stride, out = 2 if stage and not index else 1, planes * block.expansion
                 shortcut = None
                 if stride > 1 or channels != out:
-                    shortcut = nn.Sequential(nn.Conv2d(channels, out, 1, stride, bias=False), nn.BatchNorm2d(out))
+                    projection = _NarrowProjection if channels % 16 else nn.Conv2d
+                    shortcut = nn.Sequential(projection(channels, out, 1, stride, bias=False), nn.BatchNorm2d(out))
                 blocks.append(block(channels, planes, stride, shortcut))
                 channels = out
             layers[f"layer{stage + 1}"] = nn.Sequential(*blocks)

@@ -34,10 +34,11 @@ def test_a_killed_search_goes_on_without_redoing_a_finished_trial(cluster, tmp_p
     assert handle.wait(240)["state"] == "done"
 
     after = finished(handle)
-    assert len(after) == 8 and all(trial in after and trial["state"] != "failed" for trial in before)
+    assert [trial["state"] != "failed" for trial in after] == [True] * 8
+    assert all(after[trial["number"]]["params"] == trial["params"] for trial in before)
     runs = Counter(path.name.rpartition("_")[0] for path in tmp_path.iterdir())
-    early = tuple(f"{trial['params']['guard.x']}_" for trial in before)
-    assert {count for shard, count in runs.items() if shard.startswith(early)} == {1}
+    done = [(t["params"]["guard.x"], row) for t in before for row in range(0, 2 * t["size"], 32)]
+    assert {runs[f"{x}_{attack}_{row}"] for x, row in done for attack in ("weak", "strong")} == {1}
 
 
 def test_two_searches_and_a_campaign_share_two_slots_and_one_is_cancelled_and_resumed(cluster, tmp_path):

@@ -34,7 +34,7 @@ def test_the_worst_case_over_attacks_is_optimised_and_confirmed_on_unseen_sample
 def test_halving_stops_poor_trials_and_a_promoted_one_keeps_its_shards(searched):
     handle, trace = searched
     sizes = Counter((trial["size"], trial["complete"]) for trial in handle.findings()["trials"])
-    assert sizes.keys() == {(16, False), (64, True)} and sizes.total() == 12
+    assert sizes.keys() == {(16, False), (64, True)} and sizes.total() == 12 and sizes[64, True] <= 5
     assert set(Counter(path.name.rpartition("_")[0] for path in trace.iterdir()).values()) == {1}
 
 
@@ -139,10 +139,12 @@ def test_an_interrupted_search_resumes_on_either_database(db_url, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         client.search(bowl_search(trace, trials=4, history=True), watch=interrupt)
     [search] = client.list()["id"].to_pylist()
-    before = client.findings(search)["trials"][:2]
+    before = [trial["params"] for trial in client.findings(search)["trials"][:2]]
     assert client.status(search)["state"] == "cancelled"
     after = client.resume(search).findings()
-    assert after["trials"][:2] == before and len(after["trials"]) == 4 and after["best"]
+    assert [trial["params"] for trial in after["trials"][:2]] == before and len(after["trials"]) == 4 and after["best"]
+    early = Counter(path.name.rpartition("_")[0] for path in trace.iterdir())
+    assert [early[f"{params['guard.x']}_strong_0"] for params in before] == [1, 1]
 
 
 def test_the_command_writes_a_winner_that_runs_from_another_folder(toy, campaign, tmp_path):

@@ -14,8 +14,7 @@ def test_a_search_crafts_its_attack_once_and_keeps_a_promoted_trials_shards(clie
         "constraints": {"metric": "purify_ms", "max": 60_000},
         "trials": 2,
     }
-    first, second = client.search(search).findings()["trials"]
-    assert first["size"] == 32 and first["feasible"]
-    # Each stage adds two shards and a score. Only the first trial has to craft the shards as well.
-    assert "running 5 steps" in " ".join(client.logs(first["campaign"])["message"].to_pylist())
-    assert "running 3 steps" in " ".join(client.logs(second["campaign"])["message"].to_pylist())
+    loser, winner = sorted(client.search(search).findings()["trials"], key=lambda trial: trial["size"])
+    assert (loser["size"], winner["size"]) == (8, 32) and winner["feasible"]
+    # Three more shards to craft and to purify, and a score.
+    assert "running 7 steps" in " ".join(client.logs(winner["campaign"])["message"].to_pylist())

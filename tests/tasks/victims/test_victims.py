@@ -215,3 +215,10 @@ def test_an_exported_file_runs_no_code(tmp_path):
 def test_mistakes_surface_at_planning(client, campaign, entry, message):
     with pytest.raises(QuintainError, match=message):
         client.plan(campaign(victims=[entry]))
+
+
+def test_a_narrow_resnets_shortcut_is_a_strided_convolution():
+    frame = Frame(channels=1, height=28, width=28)
+    shortcut = Victim.parse({"name": "resnet18", "width": 8}).architecture(frame, 10).layer2[0].downsample[0]
+    x = torch.rand(2, 8, 7, 7)
+    torch.testing.assert_close(shortcut(x), nn.functional.conv2d(x, shortcut.weight, stride=2))
