@@ -103,7 +103,9 @@ def main():
             start = time.perf_counter()
             handle = client.search(given.file)
             whole = time.perf_counter() - start
-            again, ends = log_times(client, client.search(given.file).id)
+            # One at a time, a search draws the same trials again, so the second finds them all in the cache.
+            repeats = [client.search(given.file, {"parallel": 1}) for _ in range(2)]
+            again, ends = log_times(client, repeats[1].id)
         finally:
             client.cluster.down()
         found, (submitted, first_ends) = handle.findings(), log_times(client, handle.id)
