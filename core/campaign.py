@@ -18,6 +18,9 @@ Knowledge = Literal["transfer", "oblivious", "adaptive"]
 Part = Literal["all", "validation", "test"]
 """Every family's `data.part`. A search tunes on `validation` and reports on `test`, which share no sample."""
 
+WORST_CASE = "worst-case"
+"""The `attack` of the cell that holds the per-sample worst case over the others."""
+
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 """Lets a list of one entry be written without its brackets."""
 

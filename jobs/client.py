@@ -148,12 +148,13 @@ class Client(History):
 
     def results(self, campaign: str, samples: bool = False) -> pa.Table:
         """The metrics of the finished cells, the per-sample rows of the finished shards, or a search's trials."""
-        if self.status(campaign)["family"] == SEARCH:
-            return searches.table(self.database, self._id(campaign))
+        status = self.status(campaign)
+        if status["family"] == SEARCH:
+            return searches.table(self.database, status["id"])
         if samples:
-            tables = [*results.shard_tables(self.database, self.artifacts, self._id(campaign), "samples")]
+            tables = [*results.shard_tables(self.database, self.artifacts, status["id"], "samples")]
             return pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})
-        return export.table_of(results.metric_rows(self.database, self._id(campaign)))
+        return export.table_of(results.metric_rows(self.database, status["id"]))
 
     def examples(self, campaign: str) -> Iterator[pa.Table]:
         """The adversarial examples that the judge saw, a shard at a time, since they may not fit in memory."""

@@ -69,10 +69,10 @@ class Bench:
         """Queue a plan. Its id follows from its role and settings, so a search that restarts finds it again."""
         campaign = "c" + digest([self.id, role, params])[:10]
         self.check()
-        if not campaigns.statuses(self.database, campaign):
+        if not (earlier := campaigns.statuses(self.database, campaign)):
             named = {**plan, "name": f"{self.search.name}: {role}", "priority": self.brief["priority"]}
             campaigns.enqueue(self.database, campaign, named, self.queue, self.id)
-        elif campaigns.statuses(self.database, campaign)[0]["state"] == "failed":
+        elif earlier[0]["state"] == "failed":
             campaigns.resume(self.database, campaign, self.queue)
         return campaign
 

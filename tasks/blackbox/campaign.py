@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
+from quintain.core.campaign import WORST_CASE, Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
 from quintain.core.errors import QuintainError, blame
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.blackbox.attack import Attack
@@ -24,7 +24,6 @@ from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data import ImageData
 from quintain.tasks.victims.victim import Victim
 
-WORST_CASE = "worst-case"
 _CHEAP_SECONDS = 0.001
 _LARGE_SECONDS = 0.005
 _CHECKED_ROWS = 8

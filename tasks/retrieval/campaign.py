@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
+from quintain.core.campaign import WORST_CASE, Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
 from quintain.core.errors import QuintainError, SettingError, blame, suggest
 from quintain.core.steps import Needs
 from quintain.tasks.blackbox.defense import Defense
@@ -21,8 +21,6 @@ from quintain.tasks.retrieval.score import Route, Score
 from quintain.tasks.retrieval.shards import Craft, Purify, Queries
 from quintain.tasks.retrieval.summary import WorstCase
 from quintain.tasks.retrieval.threat import Threat
-
-WORST_CASE = "worst-case"
 
 
 class Retrieval(Campaign, family="retrieval"):

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
+from quintain.core.campaign import WORST_CASE, Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
 from quintain.core.errors import blame
 from quintain.core.steps import Model
 from quintain.tasks.text.attack import Attack
@@ -19,8 +19,6 @@ from quintain.tasks.text.setting import Setting
 from quintain.tasks.text.summary import Summarise, WorstCase
 from quintain.tasks.text.threat import Threat
 from quintain.tasks.text.victims.victim import Ground, Victim
-
-WORST_CASE = "worst-case"
 
 
 class Text(Campaign, family="text"):
