@@ -46,7 +46,7 @@ class Worker:
             if not outfit.model_memory:  # The other half is for activations.
                 self._room = torch.cuda.get_device_properties().total_memory * gpu_share / 2
         self._models: OrderedDict[str, Batcher] = OrderedDict()
-        _keep_freed_memory()
+        keep_freed_memory()
 
     def warm(self, planner: bool) -> None:
         for method in registry.everything():
@@ -215,7 +215,7 @@ class _Context:
 
 
 @functools.cache
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """By default glibc hands large tensors back to the kernel, and every forward pass faults them in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3

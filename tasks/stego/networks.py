@@ -15,6 +15,7 @@ from quintain.core.campaign import Planner
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
 from quintain.tasks import fitting
+from quintain.tasks.packing import pack
 from quintain.tasks.seeding import seeded
 from quintain.tasks.stego.detector import MOST_IMAGES, Detector, Lesson
 from quintain.tasks.stego.extractor import read_features
@@ -115,7 +116,8 @@ class BagNetwork(Model, name="stego.detector"):
 
 class LoadedNetwork:
     def __init__(self, network: nn.Module, device: str) -> None:
-        self.network, self.device = network.to(device).eval(), device
+        self.network, self.device = network.to(device).eval().requires_grad_(False), device
+        pack(network)
         self.nbytes = sum(tensor.nbytes for tensor in network.parameters())
         self.notes: list[str] = []
 

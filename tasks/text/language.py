@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from quintain.core.steps import Array, Context, Model
+from quintain.tasks.packing import pack
 from quintain.tasks.text.corpus import Corpus
 from quintain.tasks.text.edits import codes_of
 from quintain.tasks.text.embeddings import positions_in
@@ -24,6 +25,8 @@ class _TextByText(Resident):
     def __init__(self, answer: Callable[[str], Any], module: object, device: str) -> None:
         super().__init__(module, device)
         self.answer = answer
+        if isinstance(module, torch.nn.Module):
+            pack(module)
 
     def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
         with torch.inference_mode():

@@ -166,9 +166,9 @@ class Lexicon:
     def alike(self, old: str, new: str) -> bool:
         """Whether one character looks or sounds like another."""
         return (
-            old.translate(self.folding) == new.translate(self.folding)
-            or new in self.homophones.get(old, "")
+            new in self.homophones.get(old, "")
             or new in self.lookalikes.get(old, "")
+            or old.translate(self.folding) == new.translate(self.folding)
         )
 
 

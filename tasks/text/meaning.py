@@ -3,6 +3,8 @@
 The lists are model-written and short. `lexicon.positive` and `lexicon.negative` add to them.
 """
 
+import itertools
+import operator
 import re
 from collections.abc import Iterable
 
@@ -83,6 +85,8 @@ class Meaning:
 
     def objection(self, old: str, new: str, disguised: bool) -> str | None:
         """A `disguised` polar word may vanish, since the reader still sees it. None may appear."""
+        if self._untouched(old, new):
+            return None
         for name, find in (("a negation", self._negators), ("a connective", self._connectives)):
             if [word for _, word in find(old)] != [word for _, word in find(new)]:
                 return f"it changes {name}"
@@ -92,6 +96,14 @@ class Meaning:
             if now > was or (now < was and not disguised):
                 return "it changes polarity"
         return None
+
+    def _untouched(self, old: str, new: str) -> bool:
+        """Whether letters were only swapped for letters, away from every guarded word. Most edits are such."""
+        return len(old) == len(new) and not any(
+            not text[at].isalnum() or self.touches(text[at - 1 : at], text[at], text[at + 1 : at + 2])
+            for at in itertools.compress(range(len(old)), map(operator.ne, old, new))
+            for text in (old, new)
+        )
 
     def _polarity(self, text: str) -> list[int]:
         """The numbers of positive and negative words. 不好 is negative, and 干净 is one word though it holds 净."""

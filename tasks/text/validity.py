@@ -93,7 +93,8 @@ class Rule:
     def _unlike(self, old: str, new: str) -> int:
         lexicon = self._lexicon
         if (
-            new in lexicon.synonyms(old)
+            (len(old) == 1 == len(new) and lexicon.alike(old, new))
+            or new in lexicon.synonyms(old)
             or new == lexicon.readings.get(old)
             or (len(old) <= _LONGEST_REORDERING and sorted(old) == sorted(new))
             or _without_marks(old) == _without_marks(new)

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array
 from quintain.tasks.seeding import seeded
-from quintain.tasks.victims.fusion import Unfusable, fuse
+from quintain.tasks.victims.fusion import Unfusable, Untraced, fuse
 from quintain.tasks.victims.graphs import Graphed
 from quintain.tasks.victims.noise import row_noise
 from quintain.tasks.victims.patching import Patcher
@@ -35,7 +35,7 @@ class Classifier:
         self.device = device
         self.notes: list[str] = []
         tensors = [*module.parameters(), *module.buffers()]
-        self.nbytes = sum(tensor.nbytes for tensor in tensors) * (2 if optimize else 1)
+        self.nbytes = sum(tensor.nbytes for tensor in tensors) * (1 if not optimize else 3 if device == "cpu" else 2)
         self._dtype = next((tensor.dtype for tensor in module.parameters()), torch.float32)
         self._fused: nn.Module | None = None
         self._to_fuse = bool(optimize)
@@ -48,7 +48,7 @@ class Classifier:
     def batch_size(self, inputs: Array) -> int:
         # On a CPU, activations that outgrow the cache cost more than a larger batch saves.
         values = 2**17 if self.device == "cpu" else 2**25
-        return max(4, values // int(inputs[0].size))
+        return max(8, values // int(inputs[0].size))
 
     def logits(self, x: Tensor, output: str = "logits", fused: bool = False) -> Tensor:
         """(N, classes) logits, whatever form the module answers in."""
@@ -112,10 +112,15 @@ class Classifier:
     def _fuse(self, x: Tensor) -> None:
         self._to_fuse = False
         try:
-            self._fused = fuse(self.module, x.to(self._dtype)).to(self._fused_dtype)
+            self._fused = fuse(self.module, x.to(self._dtype))
         except Unfusable as reason:
             self.notes.append(f"not fused: {reason}")
             return
+        if isinstance(self._fused, Untraced):
+            self._fused_dtype = self._dtype
+            self.notes += [f"not fused: {self._fused.reason}", "packed"]
+            return
+        self._fused.to(self._fused_dtype)
         self.notes += ["fused", *["bf16"] * ("bf16" in self._shortcuts)]
         if "cuda-graphs" in self._shortcuts and x.is_cuda:
             self._fused = Graphed(self._fused)
@@ -127,6 +132,7 @@ class Classifier:
             with contextlib.suppress(Unfusable):
                 self._patcher = Patcher(self._fused, x.to(self._fused_dtype), self.batch_size(x.numpy()))
                 self.notes.append("edits recomputed locally")
+                self.nbytes += self._patcher.nbytes
         return self._patcher(x.numpy()) if self._patcher else None
 
 

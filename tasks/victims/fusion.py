@@ -1,9 +1,10 @@
 """A faster copy of a module that computes the same function.
 
-Batch norms fold into their convolutions, max-pooling moves ahead of ReLU, and tensors stay channels-last.
-Symbolic tracing cannot follow a branch on data, so it refuses such a module instead of baking one path in.
+Batch norms fold into their convolutions, max-pooling moves ahead of ReLU, weights are packed, and tensors stay
+channels-last. Symbolic tracing cannot follow a branch on data, so such a module gets the last two alone.
 """
 
+import contextlib
 import copy
 import random
 from typing import Any
@@ -13,34 +14,68 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from quintain.tasks.packing import pack
+
 
 class Unfusable(Exception):
     """Says why the original must run instead."""
 
 
-def fuse(module: nn.Module, like: Tensor) -> fx.GraphModule:
-    """A fused copy, checked against `module` on inputs with the shape of `like`'s rows."""
+def fuse(module: nn.Module, like: Tensor) -> nn.Module:
+    """A traced copy or, failing that on a CPU, an `Untraced` one. It is checked on rows shaped like `like`'s."""
     if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):
         raise Unfusable("it has forward hooks")
     generator = torch.Generator().manual_seed(0)
     probes = [(torch.rand(n, *like.shape[1:], generator=generator) ** n).to(like) for n in (1, 3)]
     try:
         with torch.no_grad():
-            twin = copy.deepcopy(module)
+            twin = copy.deepcopy(module).requires_grad_(False)
             before = _state(twin)
             expected = [twin(probe.clone()) for probe in probes]
             if before != _state(twin) or not torch.equal(expected[0], twin(probes[0].clone())):
                 raise Unfusable("it draws random numbers or keeps state between calls")
-            fused = _rewrite(fx.symbolic_trace(twin))
+            fused = _faster(twin, module, probes[0])
             for probe, reference in zip(probes, expected, strict=True):
                 answer = fused(probe.clone(memory_format=torch.channels_last))
                 if not torch.allclose(answer, reference, rtol=0, atol=1e-4 * float(reference.abs().max())):
                     raise Unfusable("the fused copy answers differently")
     except Unfusable:
         raise
-    except Exception as error:  # Tracing a stranger's code can raise anything.
-        raise Unfusable(f"it cannot be traced ({type(error).__name__}: {str(error)[:80]})") from error
+    except Exception as error:  # Copying and running a stranger's code can raise anything.
+        raise Unfusable(_untraceable(error)) from error
     return fused
+
+
+def _faster(twin: nn.Module, module: nn.Module, probe: Tensor) -> nn.Module:
+    try:
+        return _rewrite(fx.symbolic_trace(twin))
+    except Exception as error:
+        if not probe.is_cpu:
+            raise
+        return Untraced(copy.deepcopy(module), probe, _untraceable(error))  # The trace may have left marks on `twin`.
+
+
+def _untraceable(error: Exception) -> str:
+    return f"it cannot be traced ({type(error).__name__}: {str(error)[:80]})"
+
+
+class Untraced(nn.Module):
+    """A module's own code on packed layers. Its input is channels-last unless it cannot take that, as `view` cannot."""
+
+    def __init__(self, twin: nn.Module, probe: Tensor, reason: str) -> None:
+        super().__init__()
+        self.twin, self.reason = twin.requires_grad_(False), reason
+        pack(twin)
+        self._channels_last = self._attempt(probe) is not None
+
+    def _attempt(self, x: Tensor) -> Any:
+        with contextlib.suppress(RuntimeError):
+            return self.twin(x.clone(memory_format=torch.channels_last))
+        return None
+
+    def forward(self, x: Tensor) -> Any:
+        answer = self._attempt(x) if self._channels_last else None  # The probe may have taken another branch.
+        return self.twin(x.clone(memory_format=torch.contiguous_format)) if answer is None else answer
 
 
 def random_state() -> list[Any]:
@@ -102,4 +137,5 @@ def _rewrite(traced: fx.GraphModule) -> fx.GraphModule:
             traced.set_submodule(name, Halve(pool))
     traced.delete_all_unused_submodules()
     traced.recompile()
-    return traced.to(memory_format=torch.channels_last)
+    pack(traced)
+    return traced.requires_grad_(False).to(memory_format=torch.channels_last)

@@ -92,7 +92,7 @@ class HuggingFace(Victim, name="huggingface"):
             mean=(-black / (white - black)).round(6).tolist(),
             std=(1 / (white - black)).round(6).tolist(),
             bgr=bool(red and (red[0] - black).argmax() == 2),
-            optimize=False,  # Their forward functions branch on their input, which tracing refuses.
+            optimize=self.optimize,
         )
         names = _classes([config.id2label[index] for index in range(config.num_labels)])
         classes = data.classes_of(planner, names, lambda: max(2, config.num_labels))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from quintain.tasks.packing import PackedConv2d
 from quintain.tasks.victims.fusion import Halve
 
 _POINTWISE_MODULES = (
@@ -84,13 +85,13 @@ def _pair(value: Any) -> tuple[int, ...]:
 def _reach(module: Any) -> Reach | None:
     if isinstance(module, Halve):
         return Reach((2, 2), (2, 2), (0, 0), -torch.inf, module)
-    convolves = type(module) is nn.Conv2d and module.padding_mode == "zeros" and not isinstance(module.padding, str)
+    convolves = type(module) is PackedConv2d
     if not convolves and not (type(module) is nn.MaxPool2d and not module.return_indices):
         return None
 
     def unpadded(x: Tensor) -> Any:
         if convolves:
-            return functional.conv2d(x, module.weight, module.bias, module.stride, 0, module.dilation, module.groups)
+            return module.convolve(x, (0, 0))
         return functional.max_pool2d(x, module.kernel_size, module.stride, 0, module.dilation)
 
     span = tuple(d * (k - 1) + 1 for k, d in zip(_pair(module.kernel_size), _pair(module.dilation), strict=True))

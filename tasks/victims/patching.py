@@ -110,16 +110,18 @@ class Patcher:
         self._room = min(_LANES, _BYTES // each - rows)
         if self._room < 2:
             raise Unfusable("its activations are too large to keep")
-        self._shape, self._rows, self._stored = example.shape[1:], rows, stored
+        self._shape, self._rows = example.shape[1:], rows
+        self.nbytes = 2 * rows * each
+        """With a lane for each row. A lane takes no memory until it is used."""
+        self._stores = {node: _Store(layers[node].shape, self._room, rows, self._dtype) for node in stored}
+        self._kept, self._last = np.empty((2, self._room, *self._shape), np.float32)
         self._marked = np.random.default_rng(0).integers(example[0].numel(), size=_MARKS)
         self._marks = np.empty((self._room, _MARKS), np.float32)
         self.forget()
         self._check(example)
 
     def forget(self) -> None:
-        """Start again with empty lanes, which take no memory until they are used."""
-        self._stores = {n: _Store(self._layers[n].shape, self._room, self._rows, self._dtype) for n in self._stored}
-        self._kept, self._last = np.empty((2, self._room, *self._shape), np.float32)
+        """Start again with empty lanes."""
         self._edits: list[tuple[dict[fx.Node, _Patch], int]] = []
         """For each lane, the patches of its last call, and its row in them."""
 

@@ -65,9 +65,13 @@ class Pair(nn.Module):
         counts = ends.sum(dim=1, keepdim=True) + 1
         most = int(counts.max())
         clause = torch.where(mask > 0, ends.cumsum(dim=1) - ends.long(), most)
-        pooled = features.new_zeros(len(features), most + 1, features.shape[2]).scatter_reduce(
-            1, clause[..., None].expand_as(features), features, "amax", include_self=False
-        )[:, :most]
+        # Along the first dimension of a matrix, torch's CPU kernel is some forty times as fast as along any other.
+        rows = clause + (most + 1) * torch.arange(len(clause), device=clause.device)[:, None]
+        flat = features.flatten(0, 1)
+        pooled = flat.new_zeros(len(clause) * (most + 1), flat.shape[1]).scatter_reduce(
+            0, rows.view(-1, 1).expand_as(flat), flat, "amax", include_self=False
+        )
+        pooled = pooled.unflatten(0, (-1, most + 1))[:, :most]
         index = torch.arange(most, device=features.device)
         real = index < counts
         pooled = self.dropout(pooled)

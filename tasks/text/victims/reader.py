@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from quintain.core.steps import Array
+from quintain.tasks.packing import pack
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class LoadedReader(Resident):
     def __init__(self, reader: Reader, device: str) -> None:
         super().__init__(reader, device)
         self.reader = reader
+        pack(reader)
 
     def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
         """Each text's logits or, with `known=True`, whether the model knows all its characters."""

@@ -1,17 +1,22 @@
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from quintain.tasks.text.edits import apply, moved
 from quintain.tasks.text.glyphs import Glyphs, common_characters, system_font
 from quintain.tasks.text.lexicon import Lexicon
+from quintain.tasks.text.meaning import Meaning
 from quintain.tasks.text.palette import palette
 from quintain.tasks.text.problems import TASKS
 
 PADDING = "我们住在这里旁边是商场出门就是马路行李放在楼上" * 2
+
+
+MEANING = Meaning()
 
 
 def objection(bench, text, *changes, **keys):
@@ -84,6 +89,17 @@ def test_the_palettes_shortcut_agrees_with_the_rule(bench, text):
         alike = bench.lexicon.homophones.get(own, "")[:8] + bench.lexicon.lookalikes.get(own, "")
         valid = {new for new in alike if not sample.rule.objection(((at, at + 1, new),))}
         assert valid == set(map(chr, row)) & set(alike)
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.tuples(*[st.sampled_from("房不错好一个般3导致干净，")] * 2, st.booleans()), max_size=5), st.booleans()
+)
+def test_the_shortcut_for_unguarded_letters_agrees_with_the_full_check(places, disguised):
+    old, new = "".join(a for a, _, _ in places), "".join(b if swap else a for a, b, swap in places)
+    with mock.patch.object(Meaning, "_untouched", return_value=False):
+        expected = MEANING.objection(old, new, disguised)
+    assert MEANING.objection(old, new, disguised) == expected
 
 
 @given(st.lists(st.tuples(st.text("ab", min_size=1, max_size=3), st.text("xy", max_size=4)), min_size=3, max_size=3))

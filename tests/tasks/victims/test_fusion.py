@@ -72,3 +72,19 @@ def test_a_fused_copy_agrees_with_the_original(build, size):
 def test_a_model_that_a_trace_would_change_runs_as_it_is(twist):
     note, agrees = compare(Net(twist), scale=0.01)
     assert note.startswith("not fused") and agrees
+
+
+class Branching(Net):
+    """Its `view` fails on channels-last input, on a branch that random probes do not take."""
+
+    def forward(self, x):
+        y = self.conv(x)
+        return y.view(len(x), -1)[:, :4] if x.mean() < 0.01 else y.mean((2, 3))
+
+
+@pytest.mark.parametrize("scale", [1, 0.01])
+def test_a_model_that_cannot_be_traced_is_packed_and_keeps_its_branches(scale):
+    x = scale * np.random.default_rng(0).random((5, 3, 8, 8), np.float32)
+    classifier = Classifier(Branching(), "cpu", optimize=True)
+    assert np.allclose(classifier(x), classifier(x, original=True), atol=1e-5)
+    assert classifier.notes[1] == "packed" and type(classifier.module.conv) is nn.Conv2d

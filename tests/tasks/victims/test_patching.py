@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from quintain.tasks.packing import PackedConv2d
 from quintain.tasks.seeding import seeded
 from quintain.tasks.victims.classifier import Classifier
 from quintain.tasks.victims.fusion import Unfusable, fuse
@@ -70,11 +71,11 @@ def test_recomputing_an_edit_gives_every_output_of_the_whole_network(names, seed
 
 
 def test_only_a_window_is_computed_whether_the_last_edit_was_kept_or_undone(monkeypatch):
-    rng, areas, convolve = np.random.default_rng(0), [], torch.nn.functional.conv2d
+    rng, areas, convolve = np.random.default_rng(0), [], PackedConv2d.convolve
     classifier, x = Classifier(network(["residual"]), "cpu", True), rng.random((3, 3, 96, 96), np.float32)
     classifier(x, edits=True)
     monkeypatch.setattr(
-        "torch.nn.functional.conv2d", lambda x, *rest: areas.append(x[0, 0].numel()) or convolve(x, *rest)
+        PackedConv2d, "convolve", lambda layer, x, rim: areas.append(x[0, 0].numel()) or convolve(layer, x, rim)
     )
     for turn in range(6):
         query = edited(rng, x, 3)

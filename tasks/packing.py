@@ -1,0 +1,103 @@
+"""Frozen convolutions and linear layers that keep their weights in oneDNN's own layout.
+
+On a CPU, torch lays a convolution's weights out again at every call. It also gives linear layers and most 1×1
+convolutions to MKL, which uses half of an AMD processor's vector width.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Apply = Callable[[Tensor], Tensor]
+
+_ONEDNN = torch.ops.mkldnn
+_LEAST_PRODUCTS = 2**22
+"""For less work, setting oneDNN up for a new shape costs more than it saves."""
+_PLAIN: tuple[Any, ...] = ("none", [], "")
+
+
+def pack(module: nn.Module) -> None:
+    """Change the plain layers of `module` in place. Their weights must never change afterwards."""
+    for part in module.modules():
+        if type(part) is nn.Linear:
+            part.__class__ = PackedLinear
+        elif type(part) is nn.Conv2d and part.padding_mode == "zeros" and not isinstance(part.padding, str):
+            part.__class__ = PackedConv2d
+
+
+class _Affine(torch.autograd.Function):
+    """A map whose gradient is its transpose, so that no activation has to be kept."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, apply: Apply, transpose: Apply) -> Tensor:
+        context.transpose = transpose
+        return apply(x).detach()  # Autograd would forbid changing a view in place.
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.transpose(gradient), None, None
+
+
+def _suits(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cpu and x.dtype == weight.dtype == torch.float32 and not weight.requires_grad and x.numel() > 0
+
+
+class PackedLinear(nn.Linear):
+    _packed: Tensor | None = None
+    _transposed: Tensor | None = None
+
+    def forward(self, input: Tensor) -> Any:
+        if not _suits(input, self.weight) or input.ndim < 2 or input.numel() * self.out_features < _LEAST_PRODUCTS:
+            return super().forward(input)
+        return _Affine.apply(input, self._multiply, self._transpose) if input.requires_grad else self._multiply(input)
+
+    def _multiply(self, x: Tensor) -> Any:
+        if self._packed is None:
+            self._packed = _ONEDNN._reorder_linear_weight(self.weight, x.shape[:-1].numel())
+        return _ONEDNN._linear_pointwise(x, self._packed, self.bias, *_PLAIN)
+
+    def _transpose(self, x: Tensor) -> Any:
+        if self._transposed is None:
+            self._transposed = _ONEDNN._reorder_linear_weight(self.weight.T.contiguous(), x.shape[:-1].numel())
+        return _ONEDNN._linear_pointwise(x, self._transposed, None, *_PLAIN)
+
+
+class PackedConv2d(nn.Conv2d):
+    """It takes over only for channels-last input, so that its output has the layout that torch's would have."""
+
+    padding: tuple[int, int]
+    _packed: Tensor | None = None
+    _transposed: Tensor | None = None
+
+    def forward(self, input: Tensor) -> Any:
+        if not input.requires_grad:
+            return self.convolve(input, self.padding)
+        if self._takes(input) and self.stride == (1, 1) and self.groups == 1 and min(self._rim) >= 0:
+            return _Affine.apply(input, lambda x: self.convolve(x, self.padding), self._transpose)
+        return super().forward(input)
+
+    def convolve(self, x: Tensor, padding: tuple[int, int]) -> Any:
+        if not self._takes(x):
+            return torch.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        geometry = padding, self.stride, self.dilation, self.groups
+        if self._packed is None:
+            self._packed = _ONEDNN._reorder_convolution_weight(self.weight, *geometry, x.shape)
+        return _ONEDNN._convolution_pointwise(x, self._packed, self.bias, *geometry, *_PLAIN)
+
+    def _takes(self, x: Tensor) -> bool:
+        return _suits(x, self.weight) and x.ndim == 4 and x.stride(1) == 1
+
+    @property
+    def _rim(self) -> list[int]:
+        """The padding of the transposed convolution."""
+        return [d * (k - 1) - p for d, k, p in zip(self.dilation, self.kernel_size, self.padding, strict=True)]
+
+    def _transpose(self, x: Tensor) -> Any:
+        geometry = self._rim, self.stride, self.dilation, 1
+        if self._transposed is None:
+            flipped = self.weight.flip(2, 3).transpose(0, 1).contiguous()
+            self._transposed = _ONEDNN._reorder_convolution_weight(flipped, *geometry, x.shape)
+        return _ONEDNN._convolution_pointwise(x, self._transposed, None, *geometry, *_PLAIN)
