@@ -99,6 +99,29 @@ class Campaign(Spec):
         raise NotImplementedError
 
 
+def worst_case(rivals: Sequence[Cell], params: dict[str, Any], summary: Ref) -> Cell:
+    """The cell that leads some attacks' cells."""
+    return Cell(
+        coordinates={**rivals[0].coordinates, "attack": WORST_CASE},
+        knowledge=min(cell.knowledge for cell in rivals),  # In the alphabet, the most informed comes first.
+        params={**params, "attacks": [cell.coordinates["attack"] for cell in rivals]},
+        summary=summary,
+    )
+
+
+def cut(rows: Sequence[T], first: int, most: int) -> dict[int, tuple[T, ...]]:
+    """Shards by the position of their first row, with the largest first so that no worker ends alone with one.
+
+    Sizes grow from `first` to `most`, as 32, 32, 64, 128, 128, …: a cheap model wants large batches, and a small
+    campaign still spreads over several workers. More rows move no boundary.
+    """
+    shards, start = {}, 0
+    while start < len(rows):
+        shards[start] = tuple(rows[start : start + min(max(first, start), most)])
+        start += len(shards[start])
+    return dict(sorted(shards.items(), key=lambda shard: -len(shard[1])))
+
+
 def share_of(rows: Sequence[T], part: Part) -> Sequence[T]:
     """One part of test rows that have no validation data beside them: every other row."""
     return rows if part == "all" else rows[part == "test" :: 2]

@@ -51,8 +51,13 @@ class Attack(Entry):
         return None
 
     def edits_locally(self, threat: Threat) -> bool:
-        """Whether each query is the image's best so far with one small window changed, which is cheaper to answer."""
+        """Whether most queries are an earlier one with a small window changed, which is cheaper to answer."""
         return False
+
+    @property
+    def paced(self) -> bool:
+        """Whether the budget may change its queries. If not, a sweep of budgets costs those of the largest alone."""
+        return True
 
     def members(self, threat: Threat) -> list["Attack"]:
         """The attacks that this entry stands for. A suite has several."""

@@ -1,12 +1,23 @@
 """The black-box family's campaign file, and its expansion into cells and steps."""
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from quintain.core.campaign import WORST_CASE, Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
+from quintain.core.campaign import (
+    WORST_CASE,
+    Campaign,
+    Cell,
+    Knowledge,
+    OneOrMore,
+    Planner,
+    check_labels,
+    cut,
+    worst_case,
+)
 from quintain.core.errors import QuintainError, blame
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.blackbox.attack import Attack
@@ -20,6 +31,7 @@ from quintain.tasks.blackbox.preflight import preflight
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.shard import Shard
 from quintain.tasks.blackbox.summary import Summarise, WorstCase
+from quintain.tasks.blackbox.sweep import Excerpt, Sweep
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data import ImageData
 from quintain.tasks.victims.victim import Victim
@@ -46,7 +58,7 @@ class Blackbox(Campaign, family="blackbox"):
         check_labels("attacks", self.attacks, reserved=[WORST_CASE])
         swept = [key for key in Threat.model_fields if len({getattr(threat, key) for threat in self.threat}) > 1]
         threats = sorted(dict.fromkeys(self.threat), key=lambda threat: threat.eps)
-        rows = self.data.rows(planner, self.seed)
+        rows, budgets = self.data.rows(planner, self.seed), _budgets(threats)
         for index, victim in enumerate(self.victims):
             for defense in self.defenses:
                 with blame(f"victims[{index}]"):
@@ -56,7 +68,8 @@ class Blackbox(Campaign, family="blackbox"):
                     values = {key: getattr(threat, key) for key in swept}
                     place = {"victim": victim.title, "attack": "", "defense": defense.title}
                     place |= {key: "none" if value is None else value for key, value in values.items()}
-                    yield from self._cells(dataclasses.replace(setting, threat=threat), victim, place, smaller)
+                    own = dataclasses.replace(setting, threat=threat)
+                    yield from self._cells(own, victim, place, budgets[threat], smaller)
 
     def _set_up(self, planner: Planner, victim: Victim, defense: Defense, rows: list[int]) -> Setting:
         deployed = defense.deploy(victim, planner, self.data, self.seed)
@@ -73,7 +86,12 @@ class Blackbox(Campaign, family="blackbox"):
         return Setting(planner, self.data, self.seed, deployed, ref, defense, self.threat[0], test, rows)
 
     def _cells(
-        self, setting: Setting, victim: Victim, place: dict[str, Any], smaller: dict[Any, tuple[Ref, ...]]
+        self,
+        setting: Setting,
+        victim: Victim,
+        place: dict[str, Any],
+        budgets: list[int],
+        smaller: dict[Any, tuple[Ref, ...]],
     ) -> list[Cell]:
         """One defense's cells under one threat, led by the worst case over the attacks that keep to it."""
         planner, defense = setting.planner, setting.defense
@@ -87,7 +105,8 @@ class Blackbox(Campaign, family="blackbox"):
                 preflight(own)
                 title = f"{listed.title} on {victim.title} + {defense.title}"
                 prepared = attack.prepare(own)
-                shards = self._shards(own, prepared, title)
+                alone = attack.paced or "budget" in attack.threat
+                shards = self._shards(own, prepared, [threat.budget] if alone else budgets, title)
             if isinstance(attack, NoAttack):
                 cells.append(_cost(own, shards, {**place, "attack": listed.title}, params))
                 continue
@@ -118,18 +137,8 @@ class Blackbox(Campaign, family="blackbox"):
             white_box=tuple(cell.samples for cell, white, _ in rivals if white),
             budget=max(budget for *_, budget in rivals),
         )
-        known = {cell.knowledge for cell, *_ in rivals}
-        lead = Cell(
-            coordinates={**place, "attack": WORST_CASE},
-            knowledge="adaptive" if "adaptive" in known else "oblivious" if "oblivious" in known else "transfer",
-            params={
-                **params,
-                "threat": setting.threat.dump(),
-                "attacks": [c.coordinates["attack"] for c, *_ in rivals],
-            },
-            summary=planner.add(worst, f"worst case on {victim.title} + {defense.title}"),
-        )
-        return [lead, *cells]
+        ref = planner.add(worst, f"worst case on {victim.title} + {defense.title}")
+        return [worst_case([cell for cell, *_ in rivals], {**params, "threat": setting.threat.dump()}, ref), *cells]
 
     def _members(self, threat: Threat) -> list[tuple[int, Attack]]:
         """The attacks with every suite expanded, each with its entry's place in the file."""
@@ -140,40 +149,42 @@ class Blackbox(Campaign, family="blackbox"):
         check_labels("attacks", [member for _, member in members])
         return members
 
-    def _shards(self, setting: Setting, attack: Attack, title: str) -> tuple[Ref, ...]:
-        large = setting.victim.seconds > _LARGE_SECONDS
+    def _shards(self, setting: Setting, attack: Attack, budgets: list[int], title: str) -> tuple[Ref, ...]:
+        """One step serves all the `budgets`, which ascend."""
+        victim, threat, planner = setting.victim, setting.threat, setting.planner
+        large = victim.seconds > _LARGE_SECONDS
+        cheap = victim.seconds < _CHEAP_SECONDS and victim.frame.height * victim.frame.width <= 64**2
+        first = self.shard or (8 if large else 32)
+        *smaller, budget = budgets
         refs = {}
-        # The largest go first, so that no worker is left alone with one at the end.
-        for start, rows in sorted(self._cut(setting, large).items(), key=lambda shard: -len(shard[1])):
-            step = Shard(
-                network=setting.victim.network,
+        for start, rows in cut(setting.rows, first, 128 if cheap and not self.shard else first).items():
+            step = (functools.partial(Sweep, smaller=smaller) if smaller else Shard)(
+                network=victim.network,
                 check=setting.check,
                 defense=Undefended() if attack.access == "label" and setting.defense.keeps_labels else setting.defense,
                 attack=attack,
-                threat=setting.threat,
+                threat=threat.replace(budget=budget),
                 split=setting.test,
                 rows=rows,
                 seed=self.seed,
             )
             # About half the budget is spent, since skipped and broken samples stop early.
-            seconds = len(rows) * setting.threat.budget * setting.victim.seconds / 2
-            needs = Needs(seconds=seconds, large=large, resident=attack.resident)
-            refs[start] = setting.planner.add(step, f"{title}, images {start + 1}-{start + len(rows)}", needs)
+            needs = Needs(seconds=len(rows) * budget * victim.seconds / 2, large=large, resident=attack.resident)
+            named = f"{title}, images {start + 1}-{start + len(rows)}"
+            refs[start] = planner.add(step, named, needs)
+            if threat.budget < budget:
+                refs[start] = planner.add(Excerpt(sweep=refs[start], budget=threat.budget), named)
         return tuple(refs[start] for start in sorted(refs))
 
-    def _cut(self, setting: Setting, large: bool) -> dict[int, tuple[int, ...]]:
-        """The rows of each shard, by the position of its first. A larger limit moves no boundary.
 
-        A batch shrinks as its images are broken, and small batches of a cheap model are mostly overhead. So its
-        shards grow as 32, 32, 64, 128, 128, …, which still spreads a small campaign over several workers.
-        """
-        victim, shards, start = setting.victim, {}, 0
-        cheap = victim.seconds < _CHEAP_SECONDS and victim.frame.height * victim.frame.width <= 64**2
-        while start < len(setting.rows):
-            size = self.shard or (8 if large else min(max(32, start), 128) if cheap else 32)
-            shards[start] = tuple(setting.rows[start : start + size])
-            start += size
-        return shards
+def _budgets(threats: Iterable[Threat]) -> dict[Threat, list[int]]:
+    """For each threat, the budgets of all that differ from it in nothing else, in ascending order."""
+    alike: dict[Threat, list[int]] = {}
+    found = {}
+    for threat in sorted(threats, key=lambda threat: threat.budget):
+        found[threat] = alike.setdefault(threat.replace(budget=1), [])
+        found[threat].append(threat.budget)
+    return found
 
 
 def _cost(setting: Setting, shards: tuple[Ref, ...], place: dict[str, Any], params: dict[str, Any]) -> Cell:

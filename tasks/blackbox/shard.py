@@ -1,7 +1,7 @@
 """The step that attacks and judges one shard of images."""
 
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,8 @@ from quintain.tasks.blackbox.system import System
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.split import Split
 from quintain.tasks.victims.victim import Network
+
+S = TypeVar("S", bound=System)
 
 SAMPLES = pa.schema(
     {
@@ -49,9 +51,14 @@ class Shard(Step, name="blackbox.shard"):
     seed: int
 
     def run(self, context: Context) -> Output:
+        return self.attack_on(self.system(context, System))
+
+    def system(self, context: Context, kind: type[S]) -> S:
         edits = self.attack.edits_locally(self.threat) and self.defense.keeps_inputs
-        system = System(context, self.network, Findings.read(context, self.check), self.defense, edits)
-        judge = Judge(system, self.threat, self.seed)
+        return kind(context, self.network, Findings.read(context, self.check), self.defense, edits)
+
+    def attack_on(self, system: System) -> Output:
+        context, judge = system.context, Judge(system, self.threat, self.seed)
         samples = self._samples(context, system.findings.classes)
         rows = {sample.row: _blank(sample) for sample in samples}
 

@@ -6,7 +6,17 @@ from typing import Annotated
 
 from pydantic import Field
 
-from quintain.core.campaign import WORST_CASE, Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
+from quintain.core.campaign import (
+    WORST_CASE,
+    Campaign,
+    Cell,
+    Knowledge,
+    OneOrMore,
+    Planner,
+    check_labels,
+    cut,
+    worst_case,
+)
 from quintain.core.errors import QuintainError, SettingError, blame, suggest
 from quintain.core.steps import Needs
 from quintain.tasks.blackbox.defense import Defense
@@ -22,6 +32,8 @@ from quintain.tasks.retrieval.shards import Craft, Purify, Queries
 from quintain.tasks.retrieval.summary import WorstCase
 from quintain.tasks.retrieval.threat import Threat
 
+_CHEAP_SECONDS = 0.001
+
 
 class Retrieval(Campaign, family="retrieval"):
     """Targeted attacks on hashing retrieval: data × hash models × attacks × purifiers."""
@@ -35,8 +47,8 @@ class Retrieval(Campaign, family="retrieval"):
     defenses: Annotated[tuple[Defense, ...], OneOrMore] = Field((Undefended(),), min_length=1)
     metric: Convention = Convention()
     """Which definition of MAP."""
-    shard: int = Field(8, ge=1, le=4096)
-    """Queries per step that attacks or purifies. A GPU wants 64 or more."""
+    shard: int | None = Field(None, ge=1, le=4096)
+    """Queries per step that attacks or purifies. By default 8, or up to 16 for a small model. A GPU wants 64."""
 
     def expand(self, planner: Planner) -> Iterator[Cell]:
         check_labels("victims", self.victims)
@@ -98,27 +110,22 @@ class _Expansion:
                 rivals.append(cells[-1])
         if len(rivals) < 2:
             return cells
-        known = {cell.knowledge for cell in rivals}
         params = {key: value for key, value in rivals[0].params.items() if key not in ("attack", "source")}
         worst = WorstCase(cells=tuple(cell.summary for cell in rivals))
-        lead = Cell(
-            coordinates={**rivals[0].coordinates, "attack": WORST_CASE},
-            knowledge="adaptive" if "adaptive" in known else "oblivious" if "oblivious" in known else "transfer",
-            params={**params, "attacks": [cell.coordinates["attack"] for cell in rivals]},
-            summary=self.planner.add(worst, f"worst case on {victim.title} + {defense.title}"),
-        )
-        return [lead, *cells]
+        ref = self.planner.add(worst, f"worst case on {victim.title} + {defense.title}")
+        return [worst_case(rivals, params, ref), *cells]
 
     def _cell(self, victim: Hasher, quarry: Quarry, attack: HashAttack, defense: Defense) -> Cell:
         campaign, planner = self.campaign, self.planner
         purifier = defense if isinstance(defense, Purifier) else None
         title = f"{attack.title} on {victim.title} + {defense.title}"
-        cuts = [tuple(self.rows[start : start + campaign.shard]) for start in range(0, len(self.rows), campaign.shard)]
-        clean = [Queries(split=quarry.collection.queries, rows=rows) for rows in cuts]
         source = self._source(attack) or victim
         known = self.quarry(source).replace(purifier=purifier if attack.adaptive else None)
         if known.encoder.frame.shape != quarry.encoder.frame.shape:
             raise QuintainError(f"{source.title} and {victim.title} take images of different sizes. Set `data.size`.")
+        most = campaign.shard or (16 if known.encoder.seconds < _CHEAP_SECONDS and not known.purifier else 8)
+        cuts = cut(self.rows, campaign.shard or 8, most)
+        clean = [Queries(split=quarry.collection.queries, rows=cuts[start]) for start in sorted(cuts)]
         share = 0 if isinstance(attack, Clean) else campaign.threat.share
         crafted = self._craft(attack, known, clean, f"{attack.title} on {source.title}") if share else []
         step = Score(

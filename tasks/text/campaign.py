@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from quintain.core.campaign import WORST_CASE, Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
+from quintain.core.campaign import WORST_CASE, Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels, worst_case
 from quintain.core.errors import blame
 from quintain.core.steps import Model
 from quintain.tasks.text.attack import Attack
@@ -72,7 +72,6 @@ class Text(Campaign, family="text"):
         defense, budget = self.defenses[which], self.threat.budget
         with blame(f"defenses[{which}]"):
             target, standing = defense.deploy(setting)
-        place = {"victim": victim.title, "attack": WORST_CASE, "defense": defense.title}
         params: dict[str, Any] = {"victim": victim.dump(), "defense": defense.dump(), "threat": self.threat.dump()}
         params |= {"task": self.task, "seed": self.seed}
         cells = []
@@ -88,7 +87,7 @@ class Text(Campaign, family="text"):
                 preparation=prepared.preparation,
             )
             cell = Cell(
-                coordinates={**place, "attack": attack.title},
+                coordinates={"victim": victim.title, "attack": attack.title, "defense": defense.title},
                 knowledge=_knowledge(attack, defense),
                 params={**params, "attack": attack.dump()},
                 summary=planner.add(summary, f"summarise {title}"),
@@ -103,13 +102,8 @@ class Text(Campaign, family="text"):
             white_box=tuple(cell.samples for cell, sees in zip(cells, white, strict=True) if sees),
             budget=budget,
         )
-        lead = Cell(
-            coordinates=dict(place),
-            knowledge=min(cell.knowledge for cell in cells),  # In the alphabet, the most informed comes first.
-            params={**params, "attacks": [attack.title for attack in self.attacks]},
-            summary=planner.add(worst, f"worst case on {victim.title} + {defense.title}"),
-        )
-        return [lead, *cells]
+        ref = planner.add(worst, f"worst case on {victim.title} + {defense.title}")
+        return [worst_case(cells, params, ref), *cells]
 
 
 def _knowledge(attack: Attack, defense: Defense) -> Knowledge:

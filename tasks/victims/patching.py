@@ -3,7 +3,7 @@
 An attack such as Square sends, for each image, its best candidate so far with one small edit. Each such image has a
 lane, which holds that candidate's activations. The next query is nearer either to them or to the last query, which
 tells whether the last edit was kept. What to recompute always comes from comparing pixels, so a wrong guess of the
-lane costs time and changes no answer.
+lane costs time and changes no answer. ZOO and One-pixel send many edits of one image at once, which share its lane.
 """
 
 import math
@@ -22,6 +22,7 @@ _BYTES = 2**30
 _LANES = 64
 _MARKS = 64
 """The values by which a query finds its lane."""
+_SIBLING_MARKS = 60
 
 
 @dataclass
@@ -129,7 +130,11 @@ class Patcher:
         """The network's output, or None if these queries do not fit the lanes."""
         if x.shape[1:] != self._shape or len(x) > self._rows:
             return None
-        lanes, known = self._lanes(x)
+        marks = x.reshape(len(x), -1)[:, self._marked]
+        lanes, known = self._lanes(marks)
+        siblings = x[~known & ((marks == marks[known.argmin()]).sum(axis=1) >= _SIBLING_MARKS)]
+        if len(siblings) > 2:  # They are edits of an image that has no lane yet. It is the median of any three.
+            return None if self(np.median(siblings[:3], axis=0)[None]) is None else self(x)
         if lanes.max() >= self._room:
             return None
         boxes = np.tile([(0, 0), x.shape[2:]], (len(x), 1, 1))
@@ -139,28 +144,28 @@ class Patcher:
         self._edits += [(patches, 0)] * int((~known).sum())
         for row, lane in enumerate(lanes.tolist()):
             self._edits[lane] = patches, row
-        self._last[lanes], self._marks[lanes] = x, x.reshape(len(x), -1)[:, self._marked]
+        self._last[lanes], self._marks[lanes] = x, marks
         self._keep(lanes[~known])
         return output
 
-    def _lanes(self, x: Array) -> tuple[Array, Array]:
-        """Each row's lane, and whether that is in use already. No two rows share one."""
+    def _lanes(self, marks: Array) -> tuple[Array, Array]:
+        """Each row's lane, and whether that is in use already. Only rows that are nearly the same share one."""
         used = len(self._edits)
-        lanes, known = np.zeros(len(x), int), np.zeros(len(x), bool)
+        lanes, known = np.zeros(len(marks), int), np.zeros(len(marks), bool)
         if used:
-            alike = (x.reshape(len(x), 1, -1)[..., self._marked] == self._marks[:used]).sum(axis=2)
+            alike = (marks[:, None] == self._marks[:used]).sum(axis=2)
             lanes = alike.argmax(axis=1)
             known[np.unique(lanes, return_index=True)[1]] = True
-            known &= alike.max(axis=1) >= _MARKS // 4
+            known = alike.max(axis=1) >= np.where(known, _MARKS // 4, _SIBLING_MARKS)
         lanes[~known] = used + np.arange((~known).sum())
         return lanes, known
 
     def _catch_up(self, x: Array, lanes: Array) -> Array:
         """Keep the edits that these queries build on, and return the boxes in which they differ from their lanes."""
         boxes, since_last = _changed(x, self._kept[lanes]), _changed(x, self._last[lanes])
-        built_on = _area(since_last) < _area(boxes)
-        self._keep(lanes[built_on])
-        return np.where(built_on[:, None, None], since_last, boxes)
+        built_on = np.unique(lanes[_area(since_last) < _area(boxes)])
+        self._keep(built_on)
+        return np.where(np.isin(lanes, built_on)[:, None, None], since_last, boxes)
 
     def _keep(self, lanes: Array) -> None:
         self._kept[lanes] = self._last[lanes]

@@ -33,6 +33,10 @@ class HopSkipJump(QueryAttack, name="hopskipjump"):
     delta: Number = Field(0.05, gt=0, le=1)
     """A probe's length, as a share of the L2 distance to the image."""
 
+    @property
+    def paced(self) -> bool:
+        return False
+
     def search(self, sample: Sample) -> Search:
         image, threat = sample.image, sample.threat
         x = yield from probes.fooling_start(sample)

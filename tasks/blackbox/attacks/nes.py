@@ -44,6 +44,10 @@ class Nes(ScoreAttack, name="nes"):
     def access(self) -> Access:
         return "top-k" if self.partial else "scores"
 
+    @property
+    def paced(self) -> bool:
+        return False
+
     def measure(self, scores: Array, goals: Array, targeted: bool) -> Array | None:
         if not self.partial:
             return super().measure(scores, goals, targeted)

@@ -10,6 +10,7 @@ from quintain.core.steps import Array
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import ScoreAttack, Search
 from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.threat import Threat
 
 
 class OnePixel(ScoreAttack, name="one-pixel"):
@@ -26,6 +27,13 @@ class OnePixel(ScoreAttack, name="one-pixel"):
     """Candidates per generation. By default a hundredth of the budget, from 10 to 400."""
     scale: Number = Field(0.5, gt=0)
     """F, the weight of the difference between two parents."""
+
+    @property
+    def paced(self) -> bool:
+        return not self.population
+
+    def edits_locally(self, threat: Threat) -> bool:
+        return threat.eps == 1 and self.repeats == 1
 
     def search(self, sample: Sample) -> Search:
         rng, image, threat = sample.rng, sample.image, sample.threat

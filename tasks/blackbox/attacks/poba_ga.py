@@ -38,6 +38,10 @@ class PobaGa(ScoreAttack, name="poba-ga"):
     alpha: Number = Field(0, ge=0)
     """The weight of the perceptual penalty, relative to its largest value in the first generation."""
 
+    @property
+    def paced(self) -> bool:
+        return False
+
     def search(self, sample: Sample) -> Search:
         rng, image, size = sample.rng, sample.image, 2 * self.pairs
         low, high = sample.threat.box(image)

@@ -24,6 +24,10 @@ class Rays(QueryAttack, name="rays"):
     tolerance: Number = Field(1e-3, gt=0)
     """Where bisection stops, as an L2 distance."""
 
+    @property
+    def paced(self) -> bool:
+        return False
+
     def search(self, sample: Sample) -> Search:
         image = sample.image[None]
 

@@ -37,6 +37,10 @@ class Simba(ScoreAttack, name="simba"):
     step: Number | None = Field(None, gt=0)
     """The L2 length of a step. By default it follows from eps."""
 
+    @property
+    def paced(self) -> bool:
+        return False
+
     def edits_locally(self, threat: Threat) -> bool:
         return self.basis == "pixel" and self.repeats == 1
 

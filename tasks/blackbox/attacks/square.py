@@ -34,10 +34,13 @@ class Square(ScoreAttack, name="square"):
     horizon: int | None = Field(None, ge=1)
     """The queries that the schedule is scaled to. By default the budget; the paper's is 10,000."""
 
+    @property
+    def paced(self) -> bool:
+        return not self.horizon
+
     def side(self, spent: float, height: int, width: int) -> int:
         """The square's side once a share `spent` of the horizon is gone."""
-        share = self.p_init / 2 ** bisect.bisect_left(_HALVINGS, int(spent * 10_000))
-        return int(max(1, min(round((share * height * width) ** 0.5), height - 1, width - 1)))
+        return _side(self.p_init, bisect.bisect_left(_HALVINGS, int(spent * 10_000)), height, width)
 
     def edits_locally(self, threat: Threat) -> bool:
         return threat.norm == "linf" and self.repeats == 1
@@ -117,6 +120,11 @@ class Square(ScoreAttack, name="square"):
                 gains[:] = (new * np.sqrt(free / (_mass(new) + 1e-24))).reshape(gains.shape)
                 candidate = place(delta)
                 answer = yield candidate
+
+
+@functools.cache
+def _side(p_init: float, halvings: int, height: int, width: int) -> int:
+    return int(max(1, min(round((p_init / 2**halvings * height * width) ** 0.5), height - 1, width - 1)))
 
 
 def _mass(rows: Array) -> Array:

@@ -12,6 +12,7 @@ from quintain.tasks.blackbox.attack import ScoreAttack, Search
 from quintain.tasks.blackbox.decoders import stretch
 from quintain.tasks.blackbox.descent import Adam
 from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.threat import Threat
 
 
 class Zoo(ScoreAttack, name="zoo"):
@@ -35,6 +36,9 @@ class Zoo(ScoreAttack, name="zoo"):
     """1/c, the weight of the squared L2 distortion in the objective."""
     side: int = Field(32, ge=1)
     """The largest side of the attack space. Larger images are reached by bilinear resizing."""
+
+    def edits_locally(self, threat: Threat) -> bool:
+        return self.repeats == 1
 
     def search(self, sample: Sample) -> Search:
         image, threat = sample.image, sample.threat

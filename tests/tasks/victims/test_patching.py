@@ -70,6 +70,17 @@ def test_recomputing_an_edit_gives_every_output_of_the_whole_network(names, seed
         x[rows[kept]] = query[kept]
 
 
+def test_edits_of_one_image_share_its_lane():
+    rng, module = np.random.default_rng(0), network(["residual"])
+    x = rng.random((2, 3, 37, 44), np.float32)
+    patcher = Patcher(fuse(module, torch.tensor(x)), torch.tensor(x), rows=6)
+    for rows in ([0, 0, 0, 1, 1, 1], [1, 0, 1, 0], [0], [0] * 6):
+        x[0, :, :9] += len(rows) == 1  # The image itself moves, as at a step of ZOO.
+        query = edited(rng, x[rows], 1)
+        torch.testing.assert_close(patcher(query), module(torch.tensor(query)), atol=1e-4, rtol=1e-4)
+    assert len(patcher._edits) == 2
+
+
 def test_only_a_window_is_computed_whether_the_last_edit_was_kept_or_undone(monkeypatch):
     rng, areas, convolve = np.random.default_rng(0), [], PackedConv2d.convolve
     classifier, x = Classifier(network(["residual"]), "cpu", True), rng.random((3, 3, 96, 96), np.float32)
