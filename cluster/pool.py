@@ -100,6 +100,10 @@ class RayPool:
     def report(self, key: str, fraction: float) -> None:
         self._news.put((key, fraction))
 
+    def wake(self) -> None:
+        """End the current `poll`, with news of no step."""
+        self.report("", 0)
+
     def poll(self, timeout: float) -> list[Event]:
         if time.monotonic() - self._surveyed > 1:
             self._survey()

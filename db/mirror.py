@@ -61,15 +61,19 @@ class Mirror:
     def __init__(self, database: Database, uri: str, home: Path) -> None:
         self.database, self.uri = database, uri
         self.files = home / "mlflow-files"  # Left alone, a store in a database would use the working directory.
+        self.due = threading.Event()
+        """Set it to have `follow` look at once, unless it is backing off."""
 
     def follow(self, stop: threading.Event) -> None:
         """Drain the outbox until told to stop, backing off while MLflow is down."""
         with contextlib.suppress(Exception):  # Creating a store takes seconds; any error recurs in `drain`.
             _ = self.client
-        pause = _POLL_SECONDS
+        pause = 0.0
         while not stop.wait(pause):
+            self.due.wait(_POLL_SECONDS)
+            self.due.clear()
             try:
-                pause = _POLL_SECONDS if self.drain() is None else min(30, max(1, 2 * pause))
+                pause = 0 if self.drain() is None else min(30, max(1, 2 * pause))
             except (Unavailable, LeaseLost):
                 pause = 1
 

@@ -20,9 +20,10 @@ def call(database: Database, question: Json, meanwhile: Callable[[], object]) ->
     with database.write() as connection:
         connection.execute(requests.delete().where(requests.c.asked < database.clock - _ABANDONED_SECONDS))
         connection.execute(requests.insert().values(id=request, asked=database.clock, question=question))
+    asked = time.monotonic()
     try:
         while True:
-            time.sleep(0.02)
+            time.sleep(min(0.1, 0.005 + (time.monotonic() - asked) / 10))
             with database.read() as connection:
                 if reply := connection.scalar(sa.select(requests.c.reply).where(this)):
                     return dict(reply)

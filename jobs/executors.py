@@ -56,7 +56,7 @@ class RayExecutor:
             if not self._cluster.settings.ray_address:  # A remote cluster restarts its own supervisor.
                 self._cluster.ensure()
             # Looking costs CPU that a local cluster's steps could use, so look often only near the end.
-            time.sleep(min(1, max(0.1, (status["eta"] or 0) / 20)))
+            time.sleep(min(1, max(0.03, (status["eta"] or 1) / 20)))
 
         yield turn
         _await_mirror(self._database, self._cluster.settings, campaign)
@@ -117,4 +117,4 @@ def _await_mirror(database: Database, settings: Settings, campaign: str) -> None
         waiting, error = mirror.backlog(database, campaign)
         if error or not waiting:
             return
-        time.sleep(0.03)
+        time.sleep(0.01)

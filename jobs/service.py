@@ -42,21 +42,24 @@ def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event
     over = threading.Event()
     mirror = Mirror(database, settings.mlflow_uri, settings.home)
     threading.Thread(target=mirror.follow, args=(over,), daemon=True).start()
-    threading.Thread(target=_answer_requests, args=(database, pool, settings.attempts, over), daemon=True).start()
+    supervisor = Supervisor(lease, pool, settings.attempts)
+    threading.Thread(target=_answer_requests, args=(supervisor, pool, settings.attempts, over), daemon=True).start()
     searching = threading.Thread(target=keep_searching, args=(settings, database, over), daemon=True)
     searching.start()
     try:
-        supervisor = Supervisor(lease, pool, settings.attempts)
         while not stop.is_set():
+            running = len(supervisor.agendas)
             supervisor.tick()
+            if len(supervisor.agendas) < running:  # Its client is waiting for MLflow.
+                mirror.due.set()
     finally:
         over.set()
         searching.join(5)
         lease.release()
 
 
-def _answer_requests(database: Database, pool: "RayPool", attempts: int, over: threading.Event) -> None:
-    answered = 0.0
+def _answer_requests(supervisor: Supervisor, pool: "RayPool", attempts: int, over: threading.Event) -> None:
+    database, answered = supervisor.queue.database, 0.0
     while not over.is_set():
         with contextlib.suppress(Unavailable):
             if request := requests.oldest(database):
@@ -67,8 +70,10 @@ def _answer_requests(database: Database, pool: "RayPool", attempts: int, over: t
                     reply = pool.plan(question, _PLANNING_SECONDS, attempts)
                 requests.answer(database, asked, {"error": redact(reply["error"])} if "error" in reply else reply)
                 answered = time.monotonic()
+                supervisor.expect()
+                pool.wake()
                 continue
-        over.wait(0.02 if time.monotonic() - answered < 2 else 0.1)  # A client that shipped files asks again.
+        over.wait(0.005 if time.monotonic() - answered < 0.5 else 0.05)  # A client that shipped files asks again.
 
 
 def start(settings: Settings, owner: str) -> Any:

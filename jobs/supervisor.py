@@ -38,13 +38,16 @@ class Supervisor:
         self._changes = Changes()
         self._turns = itertools.count(1)
         self._synced = self._reported = 0.0
-        self._admitted = time.monotonic()
+        self.expect()
+
+    def expect(self) -> None:
+        """Look for new campaigns often for a while, since a client or a search is about to queue one."""
+        self._expecting = time.monotonic() + _EAGER_SECONDS
 
     def tick(self) -> None:
         """One round: hear from the pool and the clients, record the news, then start what can start."""
-        # With nothing running there is CPU to spare, and a search's next campaign is about to come.
-        eager = not self._attempts and time.monotonic() - self._admitted < _EAGER_SECONDS
-        pause = _POLL_SECONDS / 10 if eager else _POLL_SECONDS
+        eager = not self._attempts and time.monotonic() < self._expecting  # With nothing running, CPU is to spare.
+        pause = _POLL_SECONDS / 20 if eager else _POLL_SECONDS
         for key, news in self.pool.poll(pause):
             if isinstance(news, Receipt | Failure):
                 self._land(key, news)
@@ -73,7 +76,7 @@ class Supervisor:
 
     def _admit(self, campaign: str) -> None:
         if admitted := self.queue.admit(campaign):
-            self._admitted = time.monotonic()
+            self.expect()
             agenda = self.agendas[campaign] = Agenda(*admitted)
             found = cached(self.queue.database, agenda.open)
             for key, receipt in found.items():

@@ -3,6 +3,7 @@
 import ctypes
 import errno
 import functools
+import gc
 import json
 import os
 import platform
@@ -53,6 +54,7 @@ class Worker:
             method.model_rebuild()
             if planner and issubclass(method, Method):
                 method.warm()
+        gc.freeze()  # Or each full collection during a step would walk all that was imported.
 
     def plan(self, request: Json) -> Json:
         try:
@@ -132,9 +134,11 @@ class Worker:
                     raise
                 self._models.clear()
             if not self._models:  # Outside the handler, whose traceback holds the half-built model.
+                gc.collect()
                 self._models[reference] = self._load(reference)
             while len(self._models) > 1 and sum(model.loaded.nbytes for model in self._models.values()) > self._room:
                 self._models.popitem(last=False)
+                gc.collect()  # A traced module refers to itself.
         self._models.move_to_end(reference)
         return self._models[reference]
 

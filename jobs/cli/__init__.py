@@ -1,5 +1,7 @@
 """The `quintain` command. Heavy modules are imported inside the commands that need them."""
 
+import atexit
+import gc
 import sys
 
 import typer
@@ -20,6 +22,9 @@ for _commands in (campaigns, history, rank, reference, services):
 
 
 def main() -> None:
+    # Looking for cycles among modules and rows, as they load and again at exit, would take a fifth of the time.
+    gc.set_threshold(10**5)
+    atexit.register(gc.freeze)
     try:
         app()
     except (QuintainError, OSError) as error:
