@@ -2,192 +2,154 @@
 
     python benchmarks/suite.py DATA [--only text stego] [--peers]
 
-DATA holds the folders that CASES names. No default was tuned on these inputs. Models are trained first and the
-cluster is up; nothing else is cached. `--peers` then runs each family's benchmark beside its peer or baseline.
-
-A third run, inline on one core, measures the time inside torch modules and their backward passes. Divided among the
-cores, that is the least that the command could take with these batches; "model" is its share of the command's time.
+DATA holds the folders that cases.py names. Models are trained first and the cluster is up; nothing else is cached.
+Each run stands beside its baseline, on all cores, and beside its model's best bare rate. A second table says where
+the cores' time went. `--peers` then runs the other comparisons with peers.
 """
 
 import argparse
 import contextlib
 import json
 import os
+import resource
 import subprocess
 import sys
 import tempfile
-import threading
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from unittest import mock
 
+import bare
+import breakdown
 import psutil
 import sqlalchemy as sa
 import torch
+from cases import CASES, PHOTOS
 
 from quintain.db import schema
+from quintain.db.campaigns import rows
 from quintain.jobs import Client
 
-CORES = len(os.sched_getaffinity(0))
-MNIST = {"train": "mnist/train.parquet", "test": "mnist/test.parquet"}
-PHOTOS = "imagenet-sample/images.parquet"
+PEERS = [
+    ["square.py", "cnn", "cifar10"],
+    ["square.py", "resnet18", PHOTOS, "--peers", "torchattacks"],
+    ["attacks.py", "cifar10"],
+    ["retrieval_map.py"],
+    ["retrieval_sampler.py", "cifar10"],
+    ["stego.py", "bossbase-128"],
+    ["text.py", "chnsenticorp/ChnSentiCorp_htl_all.csv", "--text", "review"],
+]
+SPEED = (
+    "command, s",
+    "client, s",
+    "baseline, s",
+    "× baseline",
+    "× at the bare rate",
+    "of bare",
+    "largest process, MiB",
+)
 
-CASES = {
-    "blackbox": (
-        "data.limit",
-        64,
-        {
-            "family": "blackbox",
-            "data": MNIST,
-            "victims": [{"name": "resnet18", "width": 8, "epochs": 1}],
-            "threat": {"eps": 0.1, "budget": 100},
-            "attacks": ["square", "nes"],
-        },
-    ),
-    "blackbox-224": (
-        "data.limit",
-        8,
-        {
-            "family": "blackbox",
-            "data": {"test": PHOTOS},
-            "victims": ["timm/resnet18.a1_in1k"],
-            "threat": {"eps": "4/255", "budget": 30},
-            "attacks": ["rays"],
-        },
-    ),
-    "retrieval": (
-        "data.limit",
-        32,
-        {
-            "family": "retrieval",
-            "data": MNIST,
-            "victims": [{"name": "hashnet", "bits": 64, "epochs": 1, "backbone": {"name": "small-cnn", "epochs": 1}}],
-            "attacks": [{"name": "p2p", "steps": 100}],
-        },
-    ),
-    "stego": (
-        "trials.count",
-        100,
-        {
-            "family": "stego",
-            "data": {"covers": "covers-256/covers.parquet"},
-            "train": {"embedder": "hill", "payloads": [0.4]},
-            "detectors": [{"name": "milgcn", "epochs": 1}],
-            "trials": {"users": 50, "images": 200},
-        },
-    ),
-    "text": (
-        "data.limit",
-        32,
-        {
-            "family": "text",
-            "task": "emotion-cause",
-            "data": {"path": "ecpe/data_pair.txt"},
-            "victims": [{"name": "char-cnn", "epochs": 4}],
-            "threat": {"budget": 200},
-            "attacks": ["whd"],
-        },
-    ),
-}
 
-PEERS = {
-    "blackbox": [["square.py", "cnn", "cifar10"], ["attacks.py", "cifar10"]],
-    "blackbox-224": [["square.py", "resnet18", PHOTOS]],
-    "retrieval": [["retrieval_map.py"], ["retrieval_sampler.py", "cifar10"]],
-    "stego": [["stego.py", "bossbase-128"]],
-    "text": [["text.py", "chnsenticorp/ChnSentiCorp_htl_all.csv", "--text", "review"]],
-}
+def timed(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+class Trial:
+    """One case in a workspace whose cluster is up."""
+
+    def __init__(self, client: Client, name: str) -> None:
+        self.client, self.case, self.file = client, CASES[name], client.settings.home / f"{name}.yaml"
+        data = {part: str(Path(path).absolute()) for part, path in self.case.campaign["data"].items()}
+        self.file.write_text(json.dumps({**self.case.campaign, "data": data}))
+        warm = client.run(self.file, {self.case.key: 2})
+        assert warm.status()["state"] == "done", warm.logs()["message"].to_pylist()
+        keys = sa.select(schema.steps.c.key).join(schema.campaigns)
+        self._own = keys.where(schema.campaigns.c.name == name).except_(keys.where(schema.campaigns.c.id == warm.id))
+        self._holder = psutil.Process(client.cluster.status()["pid"])
+
+    def _forget(self) -> None:
+        with self.client.database.write() as connection:
+            connection.execute(schema.cache.delete().where(schema.cache.c.key.in_(self._own)))
+
+    def _command(self, size: int) -> None:
+        words = [Path(sys.executable).with_name("quintain"), "run", self.file, "--set", f"{self.case.key}={size}"]
+        subprocess.run(words, env=self.client.settings.environment(), check=True, capture_output=True)
+
+    def _workers(self) -> set[int]:
+        """The live processes that have run its steps or hosted its models."""
+        ran = rows(self.client.database, sa.select(schema.cache.c.provenance).where(schema.cache.c.key.in_(self._own)))
+        return {step["provenance"][key] for step in ran for key in ("pid", "host_pid")} & set(psutil.pids())
+
+    def measure(self, size: int) -> tuple[list[str], list[str]]:
+        """The cells of its row in each table."""
+        case, sized = self.case, {self.case.key: size}
+        self._forget()
+        before, own = breakdown.cpu_seconds(self._holder), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        with breakdown.peak_memory(self._holder) as peak:
+            command = timed(lambda: self._command(size))
+        used, own = (
+            breakdown.cpu_seconds(self._holder) - before,
+            sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - own,
+        )
+        workers = self._workers()
+        self._forget()
+        python = timed(lambda: self.client.run(self.file, sized))
+        self._forget()
+        seen = breakdown.stacks(workers, lambda: self._command(size))
+        shares = breakdown.shares(command * bare.CORES, own, used, workers, seen)
+
+        self._forget()
+        with case.watch():
+            samples = Client(home=self.client.settings.home, executor="inline").run(self.file, sized).results(True)
+        least = case.rows(samples) / bare.best_rate(case.ways())
+        torch.set_num_threads(bare.CORES)
+        baseline = timed(lambda: case.baseline(size))
+        figures = [f"{each:.1f}" for each in (command, python, baseline, baseline / command, baseline / least)]
+        return [*figures, f"{least / command:.0%}", f"{peak[0] / 2**20:,.0f}"], [f"{x:.0%}" for x in shares.values()]
 
 
 @contextlib.contextmanager
-def peak_memory(client):
-    """Yields a list whose one entry becomes the most memory that any of the cluster's processes held."""
-    holder, peak, over = psutil.Process(client.cluster.status()["pid"]), [0], threading.Event()
-
-    def watch():
-        while not over.wait(0.5):
-            with contextlib.suppress(psutil.Error):
-                peak[0] = max(peak[0], *(each.memory_info().rss for each in holder.children(recursive=True)))
-
-    threading.Thread(target=watch, daemon=True).start()
-    yield peak
-    over.set()
+def cluster(home: Path | str) -> Iterator[Client]:
+    client = Client(home=home)
+    client.cluster.up()
+    try:
+        yield client
+    finally:
+        client.cluster.down()
 
 
-def model_seconds(run):
-    """The time that `run` spends in outermost calls of torch modules and in backward passes."""
-    total, inside = 0.0, False
-
-    def timed(function):
-        def call(*arguments, **options):
-            nonlocal total, inside
-            if inside:
-                return function(*arguments, **options)
-            inside, start = True, time.thread_time()
-            try:
-                return function(*arguments, **options)
-            finally:
-                total, inside = total + time.thread_time() - start, False
-
-        return call
-
-    with (
-        mock.patch.object(torch.nn.Module, "__call__", timed(torch.nn.Module.__call__)),
-        mock.patch.object(torch.autograd, "grad", timed(torch.autograd.grad)),
-    ):
-        run()
-    return total
+def line(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
 
 
-def measure(client, name):
-    key, small, campaign = CASES[name]
-    file = client.settings.home / f"{name}.yaml"
-    file.write_text(json.dumps({**campaign, "data": {k: str(Path(v).absolute()) for k, v in campaign["data"].items()}}))
-    warm = client.run(file, {key: 2})
-    assert warm.status()["state"] == "done", warm.logs()["message"].to_pylist()
-    warmed = sa.select(schema.steps.c.key).join(schema.campaigns).where(schema.campaigns.c.id == warm.id)
-    own = sa.select(schema.steps.c.key).join(schema.campaigns).where(schema.campaigns.c.name == name)
-
-    def afresh(run):
-        with client.database.write() as connection:
-            connection.execute(schema.cache.delete().where(schema.cache.c.key.in_(own.except_(warmed))))
-        start = time.perf_counter()
-        run()
-        return time.perf_counter() - start
-
-    inline = Client(home=client.settings.home, executor="inline")
-    for size in (small, 10 * small):
-        words = [Path(sys.executable).with_name("quintain"), "run", file, "--set", f"{key}={size}"]
-        options = {"env": client.settings.environment(), "check": True, "capture_output": True}
-        with peak_memory(client) as peak:
-            command = afresh(lambda: subprocess.run(words, **options))  # noqa: B023
-        python = afresh(lambda: client.run(file, {key: size}))  # noqa: B023
-        model = model_seconds(lambda: afresh(lambda: inline.run(file, {key: size})))  # noqa: B023
-        share = model / CORES / command
-        print(f"| {name} | {size} | {command:.1f} | {python:.1f} | {share:.0%} | {peak[0] / 2**20:,.0f} |", flush=True)
+def heading(*names: str) -> str:
+    return f"\n{line('case', 'samples', *names)}\n{'|---' * (len(names) + 2)}|"
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--only", nargs="*", choices=CASES, default=list(CASES))
     parser.add_argument("--peers", action="store_true")
     parser.add_argument("--home", type=Path, help="a workspace that keeps the trained models; by default a new one")
     given = parser.parse_args()
     for name in [name for name in os.environ if name.startswith(("QUINTAIN", "MLFLOW_TRACKING"))]:
         del os.environ[name]
 
-    print("| case | samples | command, s | client, s | model | largest process, MiB |\n|---|---|---|---|---|---|")
+    print(heading(*SPEED))
+    profiles = [heading(*breakdown.PARTS)]
     with tempfile.TemporaryDirectory() as scratch:
-        client = Client(home=given.home or scratch)
-        client.cluster.up()
-        try:
-            with contextlib.chdir(given.data):
-                for name in given.only:
-                    measure(client, name)
-        finally:
-            client.cluster.down()
-    for script, *words in (command for name in given.only * given.peers for command in PEERS[name]):
+        for name in given.only:
+            with cluster(given.home or scratch) as client, contextlib.chdir(given.data):
+                trial = Trial(client, name)
+                for size in (trial.case.small, 10 * trial.case.small):
+                    speed, profile = trial.measure(size)
+                    print(line(name, size, *speed), flush=True)
+                    profiles.append(line(name, size, *profile))
+    print(*profiles, sep="\n")
+    for script, *words in PEERS * given.peers:
         print(f"\n{script}", flush=True)
         arguments = [given.data / word if (given.data / word).exists() else word for word in words]
         subprocess.run([sys.executable, Path(__file__).with_name(script), *arguments], check=True)
