@@ -4,6 +4,7 @@ import ast
 import contextlib
 import glob
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -19,6 +20,8 @@ from quintain.db.artifacts import Artifacts
 if TYPE_CHECKING:
     from quintain.core.files import Files
 
+_HIDDEN_FOLDERS = (".", "__")
+
 
 def ship(request: str, folder: Path, artifacts: Artifacts) -> dict[str, str]:
     """Store the files of a `role:path` request. Returns the fields of a `Files`, or an `error`."""
@@ -31,24 +34,10 @@ def ship(request: str, folder: Path, artifacts: Artifacts) -> dict[str, str]:
     elif role == "code":
         return {"error": f"there is no file {path}"}
     else:
-        matches = (
-            [path]
-            if path.is_dir()
-            else [
-                folder / match
-                for match in glob.glob(  # noqa: PTH207
-                    str(Path(pattern).expanduser()), root_dir=folder, recursive=True
-                )
-            ]
-        )
-        matches = [Path(os.path.normpath(match)) for match in matches]
-        files = sorted({file for match in matches for file in _visible_files(match)})
+        root, files = (path, _visible_files(path)) if path.is_dir() else _matching(pattern, folder)
+        main = ""
         if not files:
             return {"error": f"no files match {path}"}
-        root, main = (
-            path if path.is_dir() else Path(os.path.commonpath([match.parent for match in matches])),
-            "",
-        )
 
     sources = {file.relative_to(root).as_posix(): file for file in files}
     if role == "images" and main.lower().endswith(listing.TABLES):
@@ -77,12 +66,26 @@ def _listed(table: Path) -> dict[str, Path]:
     return {name: path for name, path in found.items() if os.path.isfile(path)}  # noqa: PTH113
 
 
-def _visible_files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
+def _matching(pattern: str, folder: Path) -> tuple[Path, list[Path]]:
+    """A glob stands for the folder before its first wildcard, with only the files that match."""
+    parts = Path(pattern).expanduser().parts
+    fixed = list(itertools.takewhile(lambda part: glob.escape(part) == part, parts))
+    root = folder.joinpath(*fixed).resolve()
+    found = set()
+    for match in map(Path, glob.glob("/".join(parts[len(fixed) :]), root_dir=root, recursive=True)):  # noqa: PTH207
+        is_folder = (root / match).is_dir()
+        if not any(name.startswith(_HIDDEN_FOLDERS) for name in (match if is_folder else match.parent).parts):
+            found.update(_visible_files(root / match) if is_folder else [root / match])
+    return root, sorted(found)
+
+
+def _visible_files(top: Path) -> list[Path]:
+    def loops(child: Path) -> bool:
+        return child.is_symlink() and any(above.resolve().is_relative_to(child.resolve()) for above in child.parents)
+
     found = []
-    for folder, children, names in os.walk(path, followlinks=True):
-        children[:] = [name for name in children if not name.startswith((".", "__"))]
+    for folder, children, names in os.walk(top, followlinks=True):
+        children[:] = [name for name in children if not (name.startswith(_HIDDEN_FOLDERS) or loops(Path(folder, name)))]
         found += [Path(folder, name) for name in names if not name.startswith(".")]
     return found
 
