@@ -15,7 +15,7 @@ T = TypeVar("T")
 _FRACTION = re.compile(r"\s*(-?[\d.]+(?:e-?\d+)?)\s*/\s*([\d.]+)\s*")
 
 
-def _read_fraction(value: Any) -> Any:
+def read_fraction(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number, not true or false")
     if isinstance(value, str) and (match := _FRACTION.fullmatch(value)):
@@ -25,7 +25,7 @@ def _read_fraction(value: Any) -> Any:
     return value
 
 
-Number = Annotated[float, BeforeValidator(_read_fraction)]
+Number = Annotated[float, BeforeValidator(read_fraction)]
 """A finite float that may be written as a fraction, such as `8/255`."""
 
 
@@ -82,7 +82,7 @@ class Spec(BaseModel):
 class Method(Spec):
     """A spec that is found by name: `class Square(Attack, name="square")` registers it.
 
-    A field typed as a base class takes a bare name, or a mapping with `name`, and holds the subclass.
+    A field typed as a method takes a bare name, or a mapping with `name`, and holds that class or subclass.
     """
 
     kind: ClassVar[str]
@@ -116,11 +116,15 @@ class Method(Spec):
             value = {"name": value}
         if not isinstance(value, dict) or not isinstance(value.get("name"), str):
             raise ValueError("should be a name, or a mapping with the key 'name'")
-        return registry.find(cls.kind, value["name"]).model_validate(value, context=context)
+        found = registry.find(cls.kind, value["name"])
+        if not issubclass(found, cls):
+            fitting = [each.registered for each in registry.everything(cls.kind) if issubclass(each, cls)]
+            raise ValueError(f"the {cls.kind} '{value['name']}' does not fit here. {suggest('', fitting)}")
+        return found.model_validate(value, context=context)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
-        if cls.registered:
+        if cls.registered and handler.field_name is None:  # The class's own schema, and not that of a field.
             return handler(source)  # type: ignore[no-any-return]
         return core_schema.with_info_plain_validator_function(
             lambda value, info: cls.parse(value, info.context),
