@@ -1,5 +1,6 @@
 """Reading a campaign file, and overriding its keys."""
 
+import itertools
 import math
 import os
 from collections.abc import Mapping
@@ -8,7 +9,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.nodes import MappingNode
 
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.work import Json
@@ -69,21 +72,38 @@ def write_yaml(content: Json, path: Path | TextIO) -> None:
 
 
 def read_yaml(text: bytes | str, origin: str) -> Any:
+    nodes = itertools.count()
+
+    class Counting(Composer):
+        """Reading the whole of a file that is nothing but short values would take many seconds."""
+
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            is_key = index is None and isinstance(parent, MappingNode)
+            if not is_key and next(nodes) >= MAX_VALUES:
+                raise _too_much(origin)
+            return super().compose_node(parent, index)
+
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = Counting
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        return yaml.load(text)
     except RecursionError:
-        raise QuintainError(f"{origin} is nested more than {MAX_DEPTH} levels deep.") from None
+        raise _too_much(origin) from None
     except (YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
         raise QuintainError(f"{origin}{place} is not valid YAML: {getattr(error, 'problem', None) or error}") from error
 
 
+def _too_much(origin: str) -> QuintainError:
+    return QuintainError(f"{origin} has more than {MAX_VALUES:,} values, or more than {MAX_DEPTH} levels.")
+
+
 def _plain(value: Any, origin: str, room: list[int], depth: int = 0) -> Any:
     """A copy made of JSON's types. YAML's aliases can make a small file vast, so the values are counted."""
     room[0] -= 1
     if room[0] < 0 or depth > MAX_DEPTH:
-        raise QuintainError(f"{origin} has more than {MAX_VALUES:,} values, or more than {MAX_DEPTH} levels.")
+        raise _too_much(origin)
     if isinstance(value, Mapping):
         return {str(key): _plain(item, origin, room, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):

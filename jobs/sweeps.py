@@ -2,11 +2,10 @@
 
 import itertools
 import json
-import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from quintain.core.errors import SettingError
+from quintain.core.errors import QuintainError, SettingError
 from quintain.core.work import Json
 
 MAX_POINTS = 10_000
@@ -20,23 +19,36 @@ def expand(content: Json, lists: Collection[str]) -> tuple[list[tuple[Json, Json
     A grid inside an entry of one of the `lists` makes an entry per value, labelled with it. Any other grid
     makes a variant of the whole campaign.
     """
+    listed: dict[str, list[tuple[int | None, Any]]] = {
+        key: list(enumerate(value)) if isinstance(value, list) else [(None, value)]
+        for key in lists
+        if isinstance(value := content.get(key), list | dict)
+    }
+    total = _count({key: value for key, value in content.items() if key not in listed}, ())
+    for key, entries in listed.items():
+        counts = [_count(entry, (key,)) for _, entry in entries]
+        total *= sum(count for count in counts if count > 1) or 1
+    if total > MAX_POINTS:
+        raise QuintainError(f"The grids of a campaign may together have at most {MAX_POINTS:,} points. Split it.")
+
     content, origins = dict(content), {}
-    for key in lists:
-        if isinstance(content.get(key), list | dict):
-            entries: Any = enumerate(content[key]) if isinstance(content[key], list) else [(None, content[key])]
-            points = [(i, _labelled(*point)) for i, entry in entries for point in _points(entry, key)]
-            origins[key], content[key] = [i for i, _ in points], [entry for _, entry in points]
-    return _points(content, "grid"), origins
+    for key, entries in listed.items():
+        points = [(i, _labelled(*point)) for i, entry in entries for point in _points(entry)]
+        origins[key], content[key] = [i for i, _ in points], [entry for _, entry in points]
+    return _points(content), origins
 
 
-def _points(value: Any, key: str) -> list[tuple[Any, Json]]:
-    grids = list(_grids(value, ()))
-    for path, values in grids:
+def _count(value: Any, at: _Path) -> int:
+    count = 1
+    for path, values in _grids(value, at):
         if not isinstance(values, list) or not values:
-            raise SettingError(".".join(map(str, (key, *path))).removeprefix("grid."), "a grid needs a list of values.")
-    if math.prod(len(values) for _, values in grids) > MAX_POINTS:
-        raise SettingError(key, f"a sweep may have at most {MAX_POINTS:,} points.")
-    points = []
+            raise SettingError(".".join(map(str, path)), "a grid needs a list of values.")
+        count *= len(values)
+    return count
+
+
+def _points(value: Any) -> list[tuple[Any, Json]]:
+    grids, points = list(_grids(value, ())), []
     for choice in itertools.product(*(values for _, values in grids)):
         point = value
         for (path, _), chosen in zip(grids, choice, strict=True):
