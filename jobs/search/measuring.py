@@ -1,5 +1,6 @@
 """From a campaign's cells to the figures that a search optimises."""
 
+import contextlib
 import functools
 import statistics
 from collections import defaultdict
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from quintain.core.errors import QuintainError, SettingError, suggest
+from quintain.core.spec import read_fraction
 from quintain.core.work import Json
 from quintain.jobs.search.spec import Measure, Search
 from quintain.jobs.sweeps import text
@@ -26,7 +28,12 @@ class Reading:
 
 def in_scope(cells: Sequence[Json], measure: Measure) -> list[Json]:
     def chosen(value: Any, wanted: Any) -> bool:
-        return value in wanted if isinstance(wanted, list) else value in (wanted, text(wanted))
+        if isinstance(wanted, list):
+            return any(chosen(value, each) for each in wanted)
+        with contextlib.suppress(ValueError):
+            if value == read_fraction(wanted):
+                return True
+        return value in (wanted, text(wanted))
 
     return [
         cell

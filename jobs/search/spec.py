@@ -16,13 +16,15 @@ MAX_TRIALS = 2000
 Where = dict[str, Any]
 """Chooses cells: for each coordinate, a value or a list of values."""
 
+_Whole = Annotated[int, Field(ge=-(2**53), le=2**53)]  # Optuna holds them as floats.
+
 
 class Range(Spec):
     """The values of one setting."""
 
     uniform: tuple[Number, Number] | None = None
     loguniform: tuple[Annotated[Number, Field(gt=0)], Number] | None = None
-    randint: tuple[int, int] | None = None
+    randint: tuple[_Whole, _Whole] | None = None
     """The upper end is left out, as in Ray Tune."""
     choice: tuple[Any, ...] | None = Field(None, min_length=1)
 

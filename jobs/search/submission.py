@@ -66,7 +66,7 @@ def prepare(source: Source, overrides: Mapping[str, Any], plan: Planning, databa
         "search": search.dump(),
         "objectives": [{"name": n, "mode": o.mode} for n, o in zip(search.names, search.objective, strict=True)],
         "campaign": base.content,
-        "portable": _anchored(base.content, base, files),
+        "folder": str(base.folder),
         "files": files,
         "size_key": sample["size_key"],
         "sizes": sizes,
@@ -147,15 +147,3 @@ def _inherited(search: Search, earlier: list[Json]) -> list[Json]:
         if all(values.holds(trial["params"][key]) for key, values in search.space.items()):
             kept.setdefault(digest(trial["params"]), {**trial, "number": len(kept)})
     return list(kept.values())
-
-
-def _anchored(value: Any, base: Document, files: Mapping[str, Any]) -> Any:
-    """With the paths made absolute, so that the winner's file runs from any folder."""
-    if isinstance(value, dict):
-        return {key: item if key == "label" else _anchored(item, base, files) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_anchored(item, base, files) for item in value]
-    paths = {request.partition(":")[2] for request in files}
-    if isinstance(value, str) and {value, value.rpartition(":")[0]} & paths and not value.startswith("~"):
-        return str(base.folder / value)
-    return value

@@ -1,6 +1,8 @@
 """The end of a search: the Pareto front, the winner, and how it does on data that the search never saw."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from quintain.core import metrics
 from quintain.core.errors import QuintainError
@@ -9,6 +11,9 @@ from quintain.jobs.document import overridden
 from quintain.jobs.search import measuring
 from quintain.jobs.search.bench import Bench
 from quintain.jobs.search.spec import Objective, Search
+
+_NEVER_PATHS = ("name", "family", "tags", "label", "part")
+"""Their values may be spelt like a folder, as in `{path: test, part: test}`."""
 
 
 def front(search: Search, trials: Sequence[Json]) -> list[Json]:
@@ -49,9 +54,21 @@ def conclude(bench: Bench, trials: Sequence[Json]) -> Json:
         **findings,
         "best": {"number": winner["number"], "params": winner["params"], "value": value},
         "test": {**started, "differences": differences},
-        "campaign": overridden(bench.brief["portable"], winner["params"]),
+        "campaign": _anchored(overridden(bench.brief["campaign"], winner["params"]), bench.brief),
         "verdict": " ".join(sentences),
     }
+
+
+def _anchored(value: Any, brief: Json) -> Any:
+    """With the paths made absolute, so that the winner's file runs from any folder."""
+    if isinstance(value, dict):
+        return {key: item if key in _NEVER_PATHS else _anchored(item, brief) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_anchored(item, brief) for item in value]
+    paths = {request.partition(":")[2] for request in brief["files"]}
+    if isinstance(value, str) and {value, value.rpartition(":")[0]} & paths and not value.startswith("~"):
+        return str(Path(brief.get("folder", ""), value))
+    return value
 
 
 def _difference(name: str, objective: Objective, cells: dict[str, list[Json]]) -> Json:

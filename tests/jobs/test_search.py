@@ -1,4 +1,5 @@
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -118,6 +119,7 @@ def test_a_misspelt_metric_ends_the_search_at_the_first_trial(client):
         ({"objective": {"metric": "score", "mode": "max", "where": {"defence": "guard"}}}, "Did you mean 'defense'"),
         ({"constraints": [{"metric": "clean"}]}, "exactly one"),
         ({"algorithm": "grid"}, "continuous"),
+        ({"space": {"guard.x": {"randint": [0, 10**22]}}}, "less than or equal to"),
         ({"trails": 3}, "Did you mean 'trials'"),
     ],
 )
@@ -145,6 +147,29 @@ def test_an_interrupted_search_resumes_on_either_database(db_url, tmp_path):
     assert [trial["params"] for trial in after["trials"][:2]] == before and len(after["trials"]) == 4 and after["best"]
     early = Counter(path.name.rpartition("_")[0] for path in trace.iterdir())
     assert [early[f"{params['guard.x']}_strong_0"] for params in before] == [1, 1]
+
+
+def test_where_takes_a_swept_radius_as_it_was_written(client, campaign):
+    swept = campaign(defenses=["sat"], threat={"eps": {"grid": ["2/255", "8/255"]}, "budget": 2})
+    objective = {"metric": "success_rate", "mode": "min", "where": {"eps": "8/255"}}
+    search = {"campaign": swept, "space": {"defenses.sat.high": {"choice": [2]}}, "objective": objective}
+    [trial] = client.search(search, {"data.limit": 4}).findings()["trials"]
+    assert [cell["coordinates"]["eps"] for cell in client.cells(trial["campaign"])] == [8 / 255]
+
+
+def test_the_winners_paths_are_absolute_and_its_names_are_left_alone(client, campaign, toy, tmp_path):
+    for name in ("test", "other"):
+        (tmp_path / name).mkdir()
+        shutil.copy(toy / "test.parquet", tmp_path / name)
+    data = {"test": {"path": "test", "part": "test"}, "train": "test", "limit": 4}
+    search = {
+        "campaign": campaign(name="test", data=data, threat={"eps": 0.04, "budget": 2}),
+        "space": {"data.train": {"choice": ["other"]}},
+        "objective": {"metric": "success_rate", "mode": "min"},
+    }
+    winner = client.export(client.search(write(tmp_path / "search.yaml", search)).id)
+    assert (winner["name"], winner["data"]["train"]) == ("test", str(tmp_path / "other"))
+    assert winner["data"]["test"] == {"path": str(tmp_path / "test"), "part": "test"}
 
 
 def test_the_command_writes_a_winner_that_runs_from_another_folder(toy, campaign, tmp_path):
