@@ -66,7 +66,9 @@ class Condition:
         if self.relation in _ORDERS:
             return False
         if isinstance(value, dict):  # A method goes by its name, and files by the folder they came from.
-            names = [value.get("name"), value.get("origin"), *(v for v in value.values() if isinstance(v, dict))]
+            origin = str(value.get("origin", ""))
+            inner = (each for each in value.values() if isinstance(each, dict))
+            names = [value.get("name"), origin, origin.rpartition("/")[2], *inner]
             return any(self._holds(name) for name in names if name)
         return matches(self.wanted, "null" if value is None else figures.text(value))
 

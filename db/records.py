@@ -130,8 +130,8 @@ def records(database: Database, *where: Where, metric: Where | None = None) -> l
     texts = (sa.cast(cells.c[name], sa.Text) for name in ("coordinates", "params", "warnings"))
     parsed = functools.cache(from_json)
     table = sa.select(*cells.c["campaign_id", "cell", "knowledge", "state", "summary_key"], *texts).join(campaigns)
-    figures = sa.select(*metrics.c["campaign_id", "cell", "metric", "value", "low", "high", "n"])
-    figures = figures.join(campaigns, campaigns.c.id == metrics.c.campaign_id).order_by(metrics.c.position)
+    measured = sa.select(*metrics.c["campaign_id", "cell", "metric", "value", "low", "high", "n"])
+    measured = measured.join(campaigns, campaigns.c.id == metrics.c.campaign_id).order_by(metrics.c.position)
     with database.read() as connection:
         for campaign, cell, knowledge, state, key, place, params, warnings in connection.execute(
             table.where(*where).order_by(cells.c.cell)
@@ -139,7 +139,7 @@ def records(database: Database, *where: Where, metric: Where | None = None) -> l
             if campaign in owners:  # One may have been submitted since the first read.
                 head = owners[campaign]
                 found[campaign][cell] = Record(head, cell, knowledge, state, key, parsed(place), params, warnings)
-        chosen = figures.where(*where, sa.true() if metric is None else metric)
+        chosen = measured.where(*where, sa.true() if metric is None else metric)
         for campaign, cell, name, value, low, high, n in connection.execute(chosen).all():
             if campaign in owners and (record := found[campaign].get(cell)):
                 record.metrics[name] = {"metric": name, "value": value, "low": low, "high": high, "n": n}
@@ -156,7 +156,7 @@ def resolve(database: Database, name: str) -> str:
     [latest] = heads(database, campaigns.c.id == find(database, earlier[1]))
     line = [latest["id"], *before(database, latest)]
     if int(earlier[2]) >= len(line):
-        raise QuintainError(f"{len(line) - 1} finished campaigns called '{latest['name']}' came before {latest['id']}.")
+        raise QuintainError(f"There is no {name}. The earliest that finished is {earlier[1]}~{len(line) - 1}.")
     return str(line[int(earlier[2])])
 
 

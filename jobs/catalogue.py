@@ -14,7 +14,8 @@ _INTERNAL = ("hardening", "model", "step")
 
 
 def catalogue(name: str | None = None) -> list[Json]:
-    """Every method, or those of one name or kind."""
+    """Every method, or those of one name or kind. `timm/resnet18` is the method `timm`."""
+    name = name and name.partition("/")[0]
     methods = [method for method in registry.everything() if method.kind not in _INTERNAL]
     chosen = [method for method in methods if name in (None, method.registered, method.kind)]
     if not chosen:

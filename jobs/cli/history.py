@@ -113,7 +113,7 @@ def query(
     """Ask in SQL, read-only. 'DESCRIBE metrics' lists a view's columns."""
     out.check()
     found = connect().query(sql)
-    out.write(found, most=4 * _SCREEN)
+    out.write(found)
     if not len(found):
         display.say("No rows.")
 

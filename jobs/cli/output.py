@@ -53,7 +53,7 @@ class Output:
             line, rows = split_off_shared(rows)
             if line:
                 display.console().print(line, soft_wrap=True)
-        self.write(rows)
+        self.write(rows, most=None)
 
     def results(self, client: "Client", campaign: str) -> None:
         """A campaign's metrics, or a search's trials."""
@@ -64,7 +64,7 @@ class Output:
             return self.write(client.results(campaign))
         return self.write(tables.results(records.records(client.database, schema.campaigns.c.id == campaign)))
 
-    def write(self, rows: Any, columns: Sequence[str] = (), most: int | None = None) -> None:
+    def write(self, rows: Any, columns: Sequence[str] = (), most: int | None = 200) -> None:
         """Rows or an Arrow table. On the screen, only the first `most`."""
         from quintain.jobs import export
 

@@ -20,7 +20,8 @@ def init(
     from quintain.jobs.starter import write
 
     path = write(family, file)
-    display.say(f"Wrote {path}. Next: quintain {'search' if family == 'search' else 'run'} {path}")
+    steps = {"blackbox": "quintain run", "search": "quintain search"}
+    display.say(f"Wrote {path}. Next: {steps.get(family, 'fill in its paths, then quintain run')} {path}")
 
 
 @app.command()

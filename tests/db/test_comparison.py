@@ -28,7 +28,7 @@ def test_pairing_finds_a_fall_that_the_two_intervals_would_hide(db_url, tmp_path
     # Bonett and Price, by hand: 10 pairs fell and none rose, so -10/102 ± 1.96 √((12/102 - (10/102)²) / 102).
     assert (row["low"], row["value"], row["high"]) == pytest.approx((-0.16183, -0.1, -0.03425), abs=1e-4)
     assert (row["victim"], row["a"], row["b"], row["n"], row["verdict"]) == ("monday → friday", 0.6, 0.5, 100, "worse")
-    with pytest.raises(QuintainError, match="1 finished campaigns"):
+    with pytest.raises(QuintainError, match=r"earliest that finished is \w+~1"):
         past.compare("nightly~2", "nightly")
 
 

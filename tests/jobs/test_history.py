@@ -48,6 +48,7 @@ def test_filters(past):
         ({"where": ["threat.eps<=8/255", "defense!=sat"]}, [40, 2]),
         ({"where": "seed=3"}, old),
         ({"where": "data.test=*digits"}, new + old),
+        ({"where": "data.test=digits"}, new + old),
         ({"where": "victim.file=cnn"}, old),
         ({"since": "3d"}, new),
         ({"since": "1d"}, []),
@@ -83,6 +84,15 @@ def test_every_format_holds_the_same_rows_and_keeps_text_as_text(past, tmp_path)
     assert "7.0% [3.4, 13.7]" in cli(past, "history", "--markdown").stdout
     cli(past, "export", "old", tmp_path / "a.tex")
     assert r"cnn & nes & sat & oblivious & 99.0\% {[}94.6, 99.8{]} & 10.0\%" in (tmp_path / "a.tex").read_text()
+
+
+def test_the_screen_shows_the_first_samples_and_a_file_all(past):
+    shown = cli(past, "results", "old", "--samples")
+    assert len(shown.stdout.splitlines()) == 2 + 200 and "The first" not in shown.stderr
+    store(past, {("nes", "sat"): held(10, of=300)}, "wide")
+    shown = cli(past, "results", "wide", "--samples")
+    assert len(shown.stdout.splitlines()) == 2 + 200 and "The first 200 of 300 rows" in shown.stderr
+    assert len(json.loads(cli(past, "results", "wide", "--samples", "--json").stdout)) == 300
 
 
 def test_an_empty_workspace_gives_empty_tables(tmp_path):

@@ -9,6 +9,7 @@ from engine_kit import quintain
 
 from quintain.core.errors import QuintainError
 from quintain.jobs import starter
+from quintain.jobs.catalogue import catalogue
 from quintain.jobs.document import read_yaml
 from quintain.jobs.schema import schema
 
@@ -52,3 +53,7 @@ def test_the_starter_plans_as_written_and_is_never_overwritten(client, tmp_path)
 def test_the_method_reference_is_up_to_date(tmp_path):
     written = quintain("methods", "--markdown", home=tmp_path).stdout
     assert (ROOT / "docs/methods.md").read_text() == written, "Run: quintain methods --markdown > docs/methods.md"
+
+
+def test_a_victims_name_as_a_campaign_has_it_finds_its_method():
+    assert [entry["name"] for entry in catalogue("timm/resnet50.a1_in1k")] == ["timm"]
