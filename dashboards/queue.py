@@ -8,7 +8,6 @@ from quintain.core.work import Json
 from quintain.dashboards.pages import Site
 from quintain.db import activity, mirror
 from quintain.db.campaigns import statuses
-from quintain.db.schema import ACTIVE
 
 _WINDOW = 120.0
 _RECENT = 10
@@ -36,10 +35,9 @@ class Pace:
 
 def page(site: Site, pace: Pace) -> Json:
     active = statuses(site.database, active=True)
-    latest = statuses(site.database, limit=len(active) + _RECENT)
     return {
         "active": sorted(active, key=lambda row: (row["state"] != "running", -row["priority"], row["submitted_at"])),
-        "recent": [row for row in latest if row["state"] not in ACTIVE][:_RECENT],
+        "recent": activity.last_ended(site.database, _RECENT),
         "rates": pace.measure(activity.computed_steps(site.database), time.monotonic()),
         "supervisors": activity.supervisors(site.database),
         "backlog": mirror.backlog(site.database),

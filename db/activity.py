@@ -16,6 +16,13 @@ def supervisors(database: Database) -> list[Json]:
     return rows(database, live.where(leases.c.report.is_not(None)).order_by(leases.c.name))
 
 
+def last_ended(database: Database, count: int) -> list[Json]:
+    c = campaigns.c
+    query = sa.select(*c["id", "name", "family", "state", "steps", "steps_done", "submitted_at", "finished_at"])
+    query = query.where(c.state.not_in(ACTIVE), c.search_id.is_(None))
+    return rows(database, query.order_by(c.finished_at.desc()).limit(count))
+
+
 def computed_steps(database: Database) -> dict[str, int]:
     """How many steps each active campaign or search has run itself, and not found in the cache."""
     active = sa.select(campaigns.c.id).where(campaigns.c.state.in_(ACTIVE))

@@ -1,3 +1,4 @@
+import datetime
 import http.client
 import re
 import subprocess
@@ -7,7 +8,8 @@ from engine_kit import QUINTAIN
 from history_kit import cli, store
 
 from quintain.core.errors import QuintainError
-from quintain.dashboards.pages import mlflow_ui
+from quintain.dashboards import queue
+from quintain.dashboards.pages import Site, mlflow_ui
 from quintain.dashboards.queue import Pace
 from quintain.jobs import Client
 
@@ -54,6 +56,16 @@ def test_it_is_read_only_unless_allowed_and_then_only_for_its_own_pages(tmp_path
     assert ask(serve(client), path, "POST", X_Quintain="1").status == 403
     assert ask(serve(client, allow_cancel=True), path, "POST").status == 403
     assert client.status(campaign)["state"] == "running"
+
+
+def test_the_queue_lists_what_ended_last_however_long_ago_it_began(tmp_path):
+    client = Client(home=tmp_path)
+    for number in range(11):
+        store(client, {("nes", "sat"): [1.0]}, f"quick{number}")
+    store(client, {("nes", "sat"): [1.0]}, "slow", when=datetime.datetime(2020, 1, 1))
+    site = Site(client.database, client.artifacts)
+    page = site.render("queue_live", **queue.page(site, Pace()))
+    assert re.findall(r">(slow|quick\d+)<", page) == ["slow", *(f"quick{number}" for number in range(10, 1, -1))]
 
 
 def test_links_to_mlflow_hold_no_password():
