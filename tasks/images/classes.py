@@ -63,19 +63,23 @@ def classes_to_learn(reader: Reader) -> tuple[str, ...] | None:
     numbers = _numbers(reader.classes)
     if numbers and max(numbers) < 2 * len(numbers) + 10:  # Labels, rather than years or part numbers.
         return tuple(map(str, range(max(numbers) + 1)))
+    return _distinct(reader.classes)
+
+
+def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
     spellings: dict[str, str] = {}
-    for name in reader.classes:
+    for name in names:
         if spellings.setdefault(plain(name), name) != name:
             raise QuintainError(
                 f"'{spellings[plain(name)]}' and '{name}' may be one class. "
                 "Spell them alike, or list both under `data.classes`."
             )
-    return reader.classes
+    return names
 
 
 def implied_classes(reader: Reader, outputs: int) -> tuple[str, ...]:
     """The outputs of a victim that does not name them, from a source that has only names, if there is one reading."""
-    names = reader.classes or ()
+    names = _distinct(reader.classes or ())
     numbers = _numbers(names)
     if len(names) == outputs:
         if numbers != sorted(numbers):

@@ -265,3 +265,11 @@ def test_a_large_archive_is_never_held_in_memory(desk, tmp_path):
     finally:
         tracemalloc.stop()
     assert np.allclose(images, 9 / 255) and peak < 4000 * 64 * 64 * 3 / 4
+
+
+def test_two_spellings_of_a_class_do_not_pass_for_two_of_the_victims_outputs(desk, tmp_path):
+    for name in ("Cat", "cat", "dog"):
+        (tmp_path / "pets" / name).mkdir(parents=True)
+        Image.new("RGB", (8, 8)).save(tmp_path / "pets" / name / "1.png")
+    with pytest.raises(QuintainError, match="'Cat' and 'cat' may be one class"):
+        desk.load("pets", outputs=3)
