@@ -1,9 +1,5 @@
 """Searches and their trials."""
 
-import json
-from typing import Any
-
-import pyarrow as pa
 import sqlalchemy as sa
 
 from quintain.core.work import Json
@@ -13,6 +9,8 @@ from quintain.db.schema import ACTIVE, SEARCH, campaigns, outbox, trials
 
 _LIVE = campaigns.c.state.in_(ACTIVE)
 _TRIAL = trials.c["number", "params", "state", "stages", "error"]
+_OUTCOME = ("size", "state", "feasible", "campaign", "error")
+COLUMNS = ("search", "trial", *_OUTCOME)
 
 
 def live(database: Database, queue: str) -> list[str]:
@@ -52,18 +50,13 @@ def report(database: Database, search: str) -> Json:
     return {"id": search, "best": None, **(row["findings"] or {}), "trials": shown}
 
 
-def table(database: Database, search: str) -> pa.Table:
-    """A row per trial, with a column per setting, objective and constraint."""
-    found = report(database, search)["trials"]
-    columns: dict[str, list[Any]] = {"search": [search] * len(found), "trial": [trial["number"] for trial in found]}
-    for group in ("params", "values"):
-        for name in dict.fromkeys(name for trial in found for name in trial[group]):
-            values = [trial[group].get(name) for trial in found]
-            numeric = all(value is None or type(value) in (int, float) for value in values)
-            columns[name] = values if numeric else [v if isinstance(v, str) else json.dumps(v) for v in values]
-    for name in ("size", "state", "feasible", "campaign", "error"):
-        columns[name] = [trial[name] for trial in found]
-    return pa.table(columns)
+def trial_rows(database: Database, search: str) -> list[Json]:
+    """A row per trial, with a key per setting, objective and constraint."""
+    return [
+        {"search": search, "trial": trial["number"], **trial["params"], **trial["values"]}
+        | {key: trial[key] for key in _OUTCOME}
+        for trial in report(database, search)["trials"]
+    ]
 
 
 def begin(database: Database, search: str, message: str) -> None:

@@ -150,7 +150,7 @@ class Client(History):
         """The metrics of the finished cells, the per-sample rows of the finished shards, or a search's trials."""
         status = self.status(campaign)
         if status["family"] == SEARCH:
-            return searches.table(self.database, status["id"])
+            return export.table_of(searches.trial_rows(self.database, status["id"]), searches.COLUMNS)
         if samples:
             tables = [*results.shard_tables(self.database, self.artifacts, status["id"], "samples")]
             return pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})

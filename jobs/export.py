@@ -1,5 +1,6 @@
 """Writing a table for other programs. Users' text stays text in each format."""
 
+import contextlib
 import functools
 import json
 import re
@@ -12,6 +13,7 @@ import pyarrow as pa
 
 from quintain.core.work import Json
 from quintain.db import figures
+from quintain.jobs import sweeps
 
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 # An underscore inside a word and brackets that make no link are safe as they are, and read better so.
@@ -36,14 +38,17 @@ _LATEX = str.maketrans(
 
 
 def table_of(rows: Sequence[Json], columns: Sequence[str] = ()) -> pa.Table:
-    """A column for every key of any row. One that holds both numbers and text becomes text."""
+    """A column for every key of any row. One that holds mappings, or values of several types, becomes text."""
     arrays = {}
     for key in columns_of(rows) or columns:
         values = [row.get(key) for row in rows]
-        try:
-            arrays[key] = pa.array(values)
-        except (pa.ArrowException, OverflowError):
-            arrays[key] = pa.array([value if value is None else figures.text(value) for value in values])
+        kinds = set(map(type, values)) - {type(None)}
+        # Arrow would give each mapping the others' keys, and read true as 1 among numbers.
+        if dict not in kinds and (len(kinds) < 2 or kinds == {int, float}):
+            with contextlib.suppress(pa.ArrowException, OverflowError):
+                arrays[key] = pa.array(values)
+        if key not in arrays:
+            arrays[key] = pa.array([value if value is None else sweeps.text(value) for value in values])
     return pa.table(arrays)
 
 

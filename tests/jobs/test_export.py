@@ -63,6 +63,18 @@ def test_rows_with_other_keys_and_types_lose_nothing():
     assert table.to_pydict() == {"id": [1, 2], "share": [None, 1], "eps": ["0.5", "none"], "n": [1, 2]}
 
 
+def test_a_column_of_settings_keeps_each_exactly():
+    columns = {"a": [0.123456789, "auto"], "b": [0.5, True], "c": [{"x": 1}, {"y": 2}], "d": [1, 0.5], "e": [2**70, 1]}
+    table = export.table_of([{key: values[row] for key, values in columns.items()} for row in range(2)])
+    assert table.to_pydict() == {
+        "a": ["0.123456789", "auto"],
+        "b": ["0.5", "true"],
+        "c": ['{"x": 1}', '{"y": 2}'],
+        "d": [1, 0.5],
+        "e": [str(2**70), "1"],
+    }
+
+
 def test_the_resolved_file_reruns_from_the_cache_after_the_inputs_are_gone(client, campaign, toy, tmp_path):
     for name in ("test.parquet", "model.py"):
         (tmp_path / name).write_bytes((toy / name).read_bytes())
