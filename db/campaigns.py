@@ -80,7 +80,7 @@ def statuses(
     alive = sa.exists().where(leases.c.name == c.queue, leases.c.expires > database.clock)
     columns = (c.id, c.name, c.family, c.state, c.priority, c.steps, c.steps_done, c.progress, c.eta)
     query = sa.select(*columns, c.submitted_at, c.finished_at, c.queue, alive.label("supervised"))
-    query = query.where(c.id == campaign if campaign else c.search_id.is_(None))
+    query = query.where(c.search_id.is_(None) if campaign is None else c.id == campaign)
     if active:
         query = query.where(c.state.in_(ACTIVE))
     return rows(database, query.order_by(c.submitted_at.desc()).limit(limit))

@@ -1,6 +1,5 @@
 """The Python client. The command line is a thin layer over it."""
 
-import functools
 import time
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from pathlib import Path
@@ -11,7 +10,6 @@ import pyarrow as pa
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
 from quintain.db import campaigns, leases, queue, results, searches
-from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
 from quintain.db.schema import ACTIVE, SEARCH
 from quintain.jobs import export
@@ -40,10 +38,6 @@ class Client(History):
         self._inline = self.settings.executor == "inline"
         self._here = InlineExecutor(self.settings, self.database)
         self._executor: Executor = self._here if self._inline else RayExecutor(self.cluster)
-
-    @functools.cached_property
-    def artifacts(self) -> Artifacts:
-        return Artifacts(self.settings.artifacts)
 
     def plan(self, source: Source, overrides: Overrides = None) -> Json:
         """Check a campaign and say what it would take, without running anything."""
@@ -170,9 +164,6 @@ class Client(History):
         from quintain.jobs.catalogue import catalogue
 
         return catalogue(name)
-
-    def _id(self, campaign: str) -> str:
-        return campaigns.find(self.database, campaign)
 
     def _cached(self, plan: Json) -> Collection[str]:
         return queue.cached(self.database, (step["key"] for step in plan["steps"]))

@@ -1,5 +1,6 @@
 """The client's verbs for past campaigns. None of them needs Ray or torch."""
 
+import functools
 import os
 import shutil
 import warnings
@@ -27,9 +28,9 @@ class History:
     settings: Settings
     database: Database
 
-    @property
+    @functools.cached_property
     def artifacts(self) -> Artifacts:
-        raise NotImplementedError
+        return Artifacts(self.settings.artifacts)
 
     def history(self, limit: int | None = None, **filters: Any) -> pa.Table:
         """The metrics of past cells, newest first. `limit` counts cells.
@@ -62,7 +63,7 @@ class History:
         """A campaign that `run` takes, with every setting and the stored inputs. Of a search, its winner's."""
         from quintain.jobs.rerun import resolved_file
 
-        chosen = campaigns.c.id == records.resolve(self.database, campaign)
+        chosen = campaigns.c.id == self._id(campaign)
         [row] = rows(self.database, sa.select(*campaigns.c["family", "document", "resolved", "findings"]).where(chosen))
         if as_written:
             return dict(row["document"])
@@ -81,7 +82,7 @@ class History:
 
     def delete(self, *ids: str) -> int:
         """Delete campaigns that have ended, and return how many went. `collect` then frees their files."""
-        return cleanup.delete(self.database, [records.resolve(self.database, each) for each in ids])
+        return cleanup.delete(self.database, list(map(self._id, ids)))
 
     def collect(self, dry_run: bool = False, grace: float = cleanup.GRACE, alone: bool = False) -> Json:
         """Remove the artifacts that no campaign refers to. `alone` vouches that no other database uses the store."""
@@ -102,6 +103,9 @@ class History:
             if unpacked.name.rpartition("-")[2] in removed:
                 shutil.rmtree(unpacked, ignore_errors=True)
         return {**vars(haul), "removed": len(haul.removed)}
+
+    def _id(self, campaign: str) -> str:
+        return records.resolve(self.database, campaign)
 
     def _enrol(self) -> None:
         self.artifacts.enrol(self.settings.store_id, redact(self.settings.db_url))

@@ -9,12 +9,11 @@ import typer
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.work import Json
 from quintain.jobs import display
-from quintain.jobs.cli.options import AsJson, connect
+from quintain.jobs.cli.options import AsJson, Id, connect
 from quintain.jobs.cli.output import FORMATS, Output, writes_a_table
 
 app = typer.Typer()
 
-Id = Annotated[str, typer.Argument(help="An id, the start of one, a name, or NAME~1 for that name's run before.")]
 Pattern = Annotated[str | None, typer.Option(help="A label or a name; * stands for anything.")]
 Date = Annotated[str | None, typer.Option(metavar="DATE", help="Such as 2027-01-31, or an age: 12h, 7d, 2w.")]
 Conditions = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only cells with this setting.")]
@@ -126,7 +125,6 @@ def export(
     as_written: Annotated[bool, typer.Option("--as-written", help="The file as it was submitted.")] = False,
 ) -> None:
     """Write a campaign's resolved file, to run it again; or, in a table's format, its results."""
-    from quintain.db import records
     from quintain.jobs.document import write_yaml
 
     client = connect()
@@ -134,7 +132,7 @@ def export(
         if out.path and out.path.suffix.lower() not in (".yaml", ".yml"):
             raise QuintainError(f"The format of {out.path} is unclear. End it in .yaml, {', '.join(FORMATS)}.")
         return write_yaml(client.export(campaign, as_written), out.path or sys.stdout)
-    return out.results(client, records.resolve(client.database, campaign))
+    return out.results(client, client.status(campaign)["id"])
 
 
 @app.command()

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from quintain.jobs.client import Client
 
 File = Annotated[Path, typer.Argument(help="A campaign file.")]
-Id = Annotated[str, typer.Argument(help="A campaign's id, the start of one, or a name.")]
+Id = Annotated[str, typer.Argument(help="An id, the start of one, a name, or NAME~1 for that name's run before.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON alone to stdout.")]
 Sets = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the file.")]
 Inline = Annotated[bool, typer.Option("--inline", help="Run in this process, without Ray.")]

@@ -95,6 +95,18 @@ def test_the_screen_shows_the_first_samples_and_a_file_all(past):
     assert len(json.loads(cli(past, "results", "wide", "--samples", "--json").stdout)) == 300
 
 
+def test_every_command_takes_an_earlier_run_and_none_takes_an_empty_name(tmp_path):
+    client = Client(home=tmp_path)
+    first = store(client, {("nes", "sat"): held(10)})
+    running = store(client, {("nes", "sat"): None}, state="running")
+    assert json.loads(cli(client, "results", "study~1", "--json").stdout)[0]["campaign"] == first
+    client.delete(first)
+    for verb in (client.cancel, client.results):  # As when a script's variable is unset.
+        with pytest.raises(QuintainError, match="cannot be empty"):
+            verb("")
+    assert client.status(running)["state"] == "running"
+
+
 def test_an_empty_workspace_gives_empty_tables(tmp_path):
     client = Client(home=tmp_path)
     assert cli(client, "history", "--json").stdout == "[]\n"
