@@ -17,6 +17,8 @@ from quintain.core.work import Json
 from quintain.jobs import sweeps
 
 MAX_STEPS = 200_000
+_TOO_MANY = f"A campaign may have at most {MAX_STEPS:,} steps. Split it, or raise `shard`."
+_TELLING_POINTS = 10
 
 
 class _Wanted(Exception):
@@ -39,7 +41,7 @@ class _Steps:
         key = key_of(step)
         if key not in self.steps:
             if len(self.steps) >= MAX_STEPS:
-                raise QuintainError(f"A campaign may have at most {MAX_STEPS:,} steps. Split it, or raise `shard`.")
+                raise QuintainError(_TOO_MANY)
             job = {
                 "spec": step.dump(),
                 "reads": list(dict.fromkeys(ref.key for ref in step.parts(Ref))),
@@ -76,7 +78,15 @@ def _plan(content: Json, shipment: Shipment, fetcher: Fetcher, origins: dict[str
         raise _Wanted
 
     steps = _Steps(fetcher)
-    cells = [(cell, swept) for campaign, swept in campaigns for cell in campaign.expand(steps)]
+    cells: list[tuple[Cell, Json]] = []
+    fewest = MAX_STEPS
+    for done, (campaign, swept) in enumerate(campaigns, 1):
+        before = len(steps.steps)
+        cells += [(cell, swept) for cell in campaign.expand(steps)]
+        # Planning up to the limit takes a minute, so the rest of a sweep is reckoned from its smallest point so far.
+        fewest = min(fewest, len(steps.steps) - before)
+        if done >= _TELLING_POINTS and len(steps.steps) + fewest * (len(campaigns) - done) > MAX_STEPS:
+            raise QuintainError(_TOO_MANY)
     first = campaigns[0][0]
     if any((c.name, c.priority, c.execution) != (first.name, first.priority, first.execution) for c, _ in campaigns):
         raise QuintainError("`name`, `priority` and `execution` cannot be swept.")

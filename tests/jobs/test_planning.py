@@ -91,6 +91,14 @@ def test_grids_label_entries_and_add_coordinates(client, campaign):
         client.plan(campaign(attacks=[{"name": "nes", **{key: {"grid": [*range(1, 100)]} for key in "abcd"}}]))
 
 
+def test_a_sweep_of_too_many_steps_is_refused_before_it_is_all_planned(client, campaign):
+    # The model does not fit the second size, which planning would say if it came to that half of the sweep.
+    data = {**campaign()["data"], "size": {"grid": [8, 9]}}
+    swept = campaign(data=data, shard=1, seed={"grid": [*range(2000)]})
+    with pytest.raises(QuintainError, match="at most 200,000 steps"):
+        client.plan(swept)
+
+
 def test_keys_follow_contents_and_not_paths_or_labels(client, toy, tmp_path):
     def at(folder, **keys):
         victims = [{"name": "factory", "call": f"{folder}/model.py:build", **keys}]
