@@ -1,6 +1,5 @@
 """The Python client. The command line is a thin layer over it."""
 
-import functools
 import time
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from pathlib import Path
@@ -11,7 +10,6 @@ import pyarrow as pa
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
 from quintain.db import campaigns, leases, queue, results, searches
-from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
 from quintain.db.schema import ACTIVE, SEARCH
 from quintain.jobs import export
@@ -40,10 +38,6 @@ class Client(History):
         self._inline = self.settings.executor == "inline"
         self._here = InlineExecutor(self.settings, self.database)
         self._executor: Executor = self._here if self._inline else RayExecutor(self.cluster)
-
-    @functools.cached_property
-    def artifacts(self) -> Artifacts:
-        return Artifacts(self.settings.artifacts)
 
     def plan(self, source: Source, overrides: Overrides = None) -> Json:
         """Check a campaign and say what it would take, without running anything."""
@@ -150,7 +144,7 @@ class Client(History):
         """The metrics of the finished cells, the per-sample rows of the finished shards, or a search's trials."""
         status = self.status(campaign)
         if status["family"] == SEARCH:
-            return searches.table(self.database, status["id"])
+            return export.table_of(searches.trial_rows(self.database, status["id"]), searches.COLUMNS)
         if samples:
             tables = [*results.shard_tables(self.database, self.artifacts, status["id"], "samples")]
             return pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})
@@ -170,9 +164,6 @@ class Client(History):
         from quintain.jobs.catalogue import catalogue
 
         return catalogue(name)
-
-    def _id(self, campaign: str) -> str:
-        return campaigns.find(self.database, campaign)
 
     def _cached(self, plan: Json) -> Collection[str]:
         return queue.cached(self.database, (step["key"] for step in plan["steps"]))
