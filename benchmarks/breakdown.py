@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -22,6 +23,11 @@ _PARTS = {
     "engine": r"",
 }
 PARTS = ("model", "search", "judging", "loading", "engine", "command", "idle")
+
+
+def children_seconds() -> float:
+    """The CPU time of the commands that have ended."""
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 def cpu_seconds(holder: psutil.Process) -> Counter[int]:

@@ -8,19 +8,17 @@ call alone, on all cores. Rows are counted at the model, and every result is jud
 """
 
 import argparse
-import ctypes
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import bare
 import cifar_cnn
 import numpy as np
 import torch
@@ -29,10 +27,8 @@ from torch import Tensor, nn
 from quintain.core.metrics import rate
 from quintain.tasks.images.parquet import ParquetReader
 from quintain.tasks.images.split import Frame
-from quintain.tasks.victims.fusion import fuse
 from quintain.tasks.victims.layers import Normalise
 
-CORES = len(os.sched_getaffinity(0))
 P_INIT = 0.3
 
 
@@ -99,25 +95,6 @@ def time_quintain(campaign: dict[str, Any], placement: str) -> dict[str, Any]:
     return {"seconds": seconds, "rows": queries, "hits": hits, "n": hits + outcomes.count("failure")}
 
 
-def bare_rate(model: nn.Module, x: Tensor, batches: tuple[int, ...], together: Any) -> float:
-    """Rows a second on one core, at the best of several batch sizes and two ways of fusing."""
-    torch.set_num_threads(1)
-    for option, size in ((-1, 2**29), (-2, 2**26), (-3, 2**25)):  # The allocator settings of Quintain's workers.
-        ctypes.CDLL(None).mallopt(option, size)
-    best = 0.0
-    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        frozen = torch.jit.optimize_for_inference(torch.jit.freeze(torch.jit.trace(model, x[:2])))
-        for forward, layout in ((frozen, torch.contiguous_format), (fuse(model, x), torch.channels_last)):
-            for batch in batches:
-                inputs = x[:batch].contiguous(memory_format=layout)
-                forward(inputs), forward(inputs), together.wait()
-                start, rows = time.perf_counter(), 0
-                while time.perf_counter() - start < 1.5:
-                    rows += len(forward(inputs))
-                best = max(best, rows / (time.perf_counter() - start))
-    return best
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("victim", choices=["cnn", "resnet18"])
@@ -130,14 +107,14 @@ def main() -> None:
     given = parser.parse_args()
 
     if given.victim == "cnn":
-        images, budget, eps, batches = given.images or 512, given.budget or 1000, 4 / 255, (8, 16, 32, 64, 128)
+        images, budget, eps, batch = given.images or 512, given.budget or 1000, 4 / 255, 128
         test, model = given.data / "test.parquet", cifar_cnn.prepare(given.data, given.work)
         victim: Any = {"name": "factory", "call": f"{given.work.resolve()}/model.py:build"}
         x, y = cifar_cnn.read([test], images)
     else:
         import timm
 
-        images, budget, eps, batches = given.images or 32, given.budget or 100, 4 / 255, (2, 4, 8)
+        images, budget, eps, batch = given.images or 32, given.budget or 100, 4 / 255, 8
         test, victim = given.data, "timm/resnet18.a1_in1k"
         network = timm.create_model("resnet18.a1_in1k", pretrained=True)
         config = network.pretrained_cfg
@@ -157,17 +134,13 @@ def main() -> None:
         "attacks": [{"name": "square", "p_init": P_INIT}],
     }
     found = {f"quintain ({placement})": time_quintain(campaign, placement) for placement in given.placements}
-    spawn = multiprocessing.get_context("spawn")
-    with spawn.Manager() as manager, spawn.Pool(CORES) as pool:
-        bare = sum(
-            pool.starmap(bare_rate, [(model, x[: max(batches)].clone(), batches, manager.Barrier(CORES))] * CORES, 1)
-        )
+    best = bare.best_rate(bare.classifier_ways(model.requires_grad_(False), x[:256]))
     for name in given.peers:
         peer = {"torchattacks": with_torchattacks, "art": with_art}[name]
-        found[name] = time_peer(peer, model, x, y, eps=eps, budget=budget, batch=max(batches))
+        found[name] = time_peer(peer, model, x, y, eps=eps, budget=budget, batch=batch)
 
     fastest = min((found[name]["seconds"] for name in given.peers), default=float("nan"))
-    print(f"{images} images, {budget} queries, {CORES} cores; the bare model answers {bare:,.0f} rows/s\n")
+    print(f"{images} images, {budget} queries, {bare.CORES} cores; the bare model answers {best:,.0f} rows/s\n")
     print(
         "| tool | seconds | × fastest peer | success [95%] | rows | rows/s | of bare |\n|---|---|---|---|---|---|---|"
     )
@@ -176,7 +149,7 @@ def main() -> None:
         print(
             f"| {name} | {run['seconds']:.1f} | {fastest / run['seconds']:.2f} "
             f"| {success.value:.1%} [{success.low:.1%}, {success.high:.1%}] "
-            f"| {run['rows']:,} | {speed:,.0f} | {speed / bare:.0%} |"
+            f"| {run['rows']:,} | {speed:,.0f} | {speed / best:.0%} |"
         )
 
 

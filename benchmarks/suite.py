@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -86,12 +85,12 @@ class Trial:
         """The cells of its row in each table."""
         case, sized = self.case, {self.case.key: size}
         self._forget()
-        before, own = breakdown.cpu_seconds(self._holder), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+        before, own = breakdown.cpu_seconds(self._holder), breakdown.children_seconds()
         with breakdown.peak_memory(self._holder) as peak:
             command = timed(lambda: self._command(size))
         used, own = (
             breakdown.cpu_seconds(self._holder) - before,
-            sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - own,
+            breakdown.children_seconds() - own,
         )
         workers = self._workers()
         self._forget()

@@ -73,25 +73,25 @@ def statuses(rows: list[Json]) -> None:
 def cells(found: list[Json]) -> None:
     """The result table, then what should be known before trusting it."""
     wide = console().width >= _WIDE
-    places = [cell["coordinates"] for cell in found]
+    places = [{key: figures.text(value) for key, value in cell["coordinates"].items()} for cell in found]
     constant = {key: value for key, value in places[0].items() if all(place.get(key) == value for place in places)}
     if constant:
-        console().print(", ".join(f"{key}: {_text(value)}" for key, value in constant.items()))
+        console().print(", ".join(f"{key}: {value}" for key, value in constant.items()))
     table(
         {
-            **{key: value for key, value in cell["coordinates"].items() if key not in constant},
+            **{key: value for key, value in place.items() if key not in constant},
             "attacker": cell["knowledge"],
             **({} if cell["state"] == "done" else {"state": cell["state"]}),
             **{metric["metric"]: _figure(metric, wide) for metric in cell["metrics"]},
         }
-        for cell in found
+        for cell, place in zip(found, places, strict=True)
     )
     console().print("Brackets hold 95% intervals.", style="dim")
     remarks: dict[tuple[str, str], list[str]] = {}
-    for cell in found:
+    for cell, place in zip(found, places, strict=True):
         said = [("Failed", cell["error"])] if cell["error"] else [("Warning", text) for text in cell["warnings"] or ()]
         for remark in said:
-            remarks.setdefault(remark, []).append(" / ".join(map(_text, cell["coordinates"].values())))
+            remarks.setdefault(remark, []).append(" / ".join(place.values()))
     for (kind, text), where in remarks.items():
         scope = "every cell" if len(where) == len(found) else "; ".join(where[:3]) + ("; …" if where[3:] else "")
         console().print(f"{kind} ({scope}): {text}", style="red" if kind == "Failed" else "yellow", soft_wrap=True)

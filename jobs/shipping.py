@@ -67,7 +67,7 @@ def _listed(table: Path) -> dict[str, Path]:
 
 
 def _matching(pattern: str, folder: Path) -> tuple[Path, list[Path]]:
-    """A glob stands for the folder before its first wildcard, with only the files that match."""
+    """The folder that a glob stands for, and the files in it that match."""
     parts = Path(pattern).expanduser().parts
     fixed = list(itertools.takewhile(lambda part: glob.escape(part) == part, parts))
     root = folder.joinpath(*fixed).resolve()
@@ -76,6 +76,9 @@ def _matching(pattern: str, folder: Path) -> tuple[Path, list[Path]]:
         is_folder = (root / match).is_dir()
         if not any(name.startswith(_HIDDEN_FOLDERS) for name in (match if is_folder else match.parent).parts):
             found.update(_visible_files(root / match) if is_folder else [root / match])
+    if found and "**" not in parts:  # In `data/test*/*/*.png`, the first wildcard only finds the data set.
+        common = Path(os.path.commonpath([file.parent for file in found]))
+        root = root if any(file.parent == common for file in found) else common
     return root, sorted(found)
 
 

@@ -1,7 +1,6 @@
 """The options with which a command writes a table to the screen or to a file."""
 
 import functools
-import gc
 import inspect
 import sys
 from collections.abc import Callable, Sequence
@@ -90,12 +89,7 @@ def writes_a_table(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        gc.disable()  # Looking for cycles among the rows, now and at exit, would take a fifth of the time.
-        try:
-            command(Output(**{name: given.pop(name) for name in shared}), **given)
-        finally:
-            gc.freeze()
-            gc.enable()
+        command(Output(**{name: given.pop(name) for name in shared}), **given)
 
     parameters = [*own, *shared.values()]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

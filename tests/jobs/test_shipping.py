@@ -33,6 +33,10 @@ def test_a_glob_that_matches_one_class_keeps_its_folder(shipped):
     assert shipped("photos/d*/*.png")[1] == ["dog/1.png"]
 
 
+def test_a_wildcard_may_also_find_the_folder_of_classes(shipped):
+    assert shipped("pho*/*/1.png")[1] == ["cat/1.png", "dog/1.png"]
+
+
 def test_links_are_followed_but_not_round_a_loop(shipped, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / "elsewhere/1.png").write_text("a bird")
