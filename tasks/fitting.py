@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from quintain.core import seeds
 from quintain.core.errors import QuintainError
-from quintain.core.steps import Context
+from quintain.core.steps import Array, Context, Ref
+from quintain.tasks.devices import sent
 from quintain.tasks.seeding import seeded
 
 Batch = TypeVar("Batch")
@@ -83,13 +84,24 @@ def batch_count(rows: int, batch: int) -> int:
     return max(1, min(-(-rows // batch), rows // 2))
 
 
-def shuffled(rows: int, batch: int) -> Sequence[Tensor]:
-    """An epoch's batches of row numbers."""
-    return torch.randperm(rows).tensor_split(batch_count(rows, batch))
+def shuffled(rows: int, batch: int, most: int | None = None) -> Sequence[Tensor]:
+    """An epoch's batches of row numbers: all of them, or a draw of `most`."""
+    drawn = torch.randperm(rows)[:most]
+    return drawn.tensor_split(batch_count(len(drawn), batch))
+
+
+def images_of(pixels: Array, rows: Tensor, device: str) -> Tensor:
+    """Some rows of `Split.decoded` on the device, in [0, 1]. They travel as bytes."""
+    return (sent(pixels[rows.numpy()], device) / 255).contiguous(memory_format=torch.channels_last)
 
 
 def saved_weights(module: nn.Module) -> bytes:
     return safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in module.state_dict().items()})
+
+
+def load_weights(module: nn.Module, context: Context, ref: Ref, name: str = "weights") -> None:
+    """From an earlier step's `saved_weights`."""
+    module.load_state_dict(safetensors.torch.load(context.data(ref, name)))
 
 
 def clock_for(device: str) -> Callable[[], float]:

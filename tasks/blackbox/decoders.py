@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from quintain.core import seeds
 from quintain.core.steps import Array, Context, Output, Step
+from quintain.tasks.devices import sent
 from quintain.tasks.fitting import descend, fit, saved_weights
 from quintain.tasks.images.split import Split
 from quintain.tasks.seeding import seeded
@@ -56,7 +57,7 @@ class TrainAutoencoder(Step, name="blackbox.autoencoder"):
         batches = list(rng.integers(len(pixels), size=(max(100, 3 * len(pixels) // _BATCH), _BATCH)))
 
         def update(batch: Array) -> Tensor:
-            x = torch.from_numpy(pixels[batch]).to(context.device) / 255
+            x = sent(pixels[batch], context.device) / 255
             return descend(functional.mse_loss(module(x), x), optimiser)
 
         fit(context, {}, 1, self.seed, lambda _: batches, update, resumable=False)

@@ -4,7 +4,6 @@ import tempfile
 from typing import Literal
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -19,7 +18,8 @@ from quintain.tasks.blackbox.meter import Meter
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.system import System
 from quintain.tasks.blackbox.threat import Threat
-from quintain.tasks.fitting import descend, fit, saved_weights, shuffled
+from quintain.tasks.devices import sent, sized_by
+from quintain.tasks.fitting import descend, fit, images_of, load_weights, saved_weights, shuffled
 from quintain.tasks.images.split import Frame, Split
 from quintain.tasks.seeding import seeded
 from quintain.tasks.victims.training import Trainable
@@ -35,7 +35,7 @@ class Copy(Network, name="blackbox.copy"):
 
     def build(self, context: Context) -> nn.Module:
         module = self.architecture.architecture(self.frame, int(context.data(self.weights, "classes")))
-        module.load_state_dict(safetensors.torch.load(context.data(self.weights, "weights")))
+        load_weights(module, context, self.weights)
         return module.eval()
 
 
@@ -90,6 +90,7 @@ class Steal(Step, name="blackbox.steal"):
         recipe, count = self.architecture, len(pixels)
         optimiser, schedule = recipe.optimiser(module.train(), count)
 
+        @sized_by("architecture.batch")
         def update(rows: Tensor) -> Tensor:
             x, y = _batch(rows, pixels, targets, context.device)
             return descend(functional.cross_entropy(module(x), y), optimiser, schedule)
@@ -100,8 +101,7 @@ class Steal(Step, name="blackbox.steal"):
 
 
 def _batch(rows: Tensor, pixels: Array, targets: Array, device: str) -> tuple[Tensor, Tensor]:
-    x, y = (torch.from_numpy(values[rows.numpy()]).to(device) for values in (pixels, targets))
-    return (x / 255).contiguous(memory_format=torch.channels_last), y
+    return images_of(pixels, rows, device), sent(targets[rows.numpy()], device)
 
 
 def _answers(meter: Meter, x: Array) -> Array:

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from quintain.tasks.devices import sent
 from quintain.tasks.victims.hardening import Hardening
 
 _CACHED_VALUES = 2**16
@@ -41,7 +42,7 @@ def jpeg(x: Tensor, quality: int) -> Tensor:
         file = io.BytesIO()
         Image.fromarray(image).save(file, "JPEG", quality=quality)
         image[...] = np.asarray(Image.open(file, formats=["JPEG"]))
-    return torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous().to(x) / 255
+    return sent(pixels, x.device).permute(0, 3, 1, 2).contiguous().to(x.dtype) / 255
 
 
 def minimise_variation(x: Tensor, weight: float, iterations: int) -> Tensor:

@@ -1,6 +1,5 @@
 """Victims that are trained on the campaign's data, as a cached step."""
 
-import safetensors.torch
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -13,7 +12,8 @@ from quintain.core.errors import QuintainError, SettingError
 from quintain.core.files import Files
 from quintain.core.spec import Number
 from quintain.core.steps import Context, Needs, Output, Ref, Step
-from quintain.tasks.fitting import Stateful, batch_count, descend, fit, saved_weights, shuffled
+from quintain.tasks.devices import sent, sized_by
+from quintain.tasks.fitting import Stateful, batch_count, descend, fit, images_of, load_weights, saved_weights, shuffled
 from quintain.tasks.images.data import ImageData
 from quintain.tasks.images.split import Frame, Split
 from quintain.tasks.seeding import seeded
@@ -108,7 +108,7 @@ class Trained(Network, name="trained"):
 
     def build(self, context: Context) -> nn.Module:
         module = self.victim.architecture(self.frame, self.classes)
-        module.load_state_dict(safetensors.torch.load(context.data(self.weights, "weights")))
+        load_weights(module, context, self.weights)
         for part in self.hardening:
             part.modify(module)
         return module.to(memory_format=torch.channels_last).eval()
@@ -135,10 +135,10 @@ class Train(Step, name="train"):
         optimiser, schedule = recipe.optimiser(module, len(labels))
         augment = self.split.frame.channels == 3 if recipe.augment is None else recipe.augment
 
+        @sized_by("batch")
         def update(rows: Tensor) -> Tensor:
-            x = torch.from_numpy(pixels[rows.numpy()]).to(context.device) / 255
-            x = (augmented(x) if augment else x).contiguous(memory_format=torch.channels_last)
-            y = labels[rows].to(context.device)
+            x, y = images_of(pixels, rows, context.device), sent(labels[rows], context.device)
+            x = augmented(x) if augment else x
             for change in self.hardening:
                 x = change.batch(module, x, y).contiguous(memory_format=torch.channels_last)
             return descend(functional.cross_entropy(module(x), y), optimiser, schedule)
@@ -153,6 +153,7 @@ def augmented(x: Tensor) -> Tensor:
     height, width = x.shape[2:]
     pad = min(height, width) // 16
     padded = functional.pad(x, (pad,) * 4, mode="reflect")
-    offsets = torch.randint(2 * pad + 1, (len(x), 2)).tolist()
-    shifted = torch.stack([padded[i, :, a : a + height, b : b + width] for i, (a, b) in enumerate(offsets)])
-    return torch.where((torch.rand(len(x), 1, 1, 1) < 0.5).to(x.device), shifted.flip(3), shifted)
+    top, left = sent(torch.randint(2 * pad + 1, (len(x), 2)), x.device).T
+    shifted = padded.unfold(2, height, 1).unfold(3, width, 1)[torch.arange(len(x), device=x.device), :, top, left]
+    mirrored = sent(torch.rand(len(x), 1, 1, 1) < 0.5, x.device)
+    return torch.where(mirrored, shifted.flip(3), shifted).contiguous(memory_format=torch.channels_last)

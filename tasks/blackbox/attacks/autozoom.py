@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
-import safetensors.torch
 import torch
 from pydantic import Field
 
@@ -18,6 +17,7 @@ from quintain.tasks.blackbox.driver import drive
 from quintain.tasks.blackbox.meter import Meter
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.setting import Setting
+from quintain.tasks.fitting import load_weights
 
 _LIMIT = 2  # A code may overshoot the radius this far, so that resizing still fills the ball's corners.
 
@@ -65,7 +65,7 @@ class AutoZoom(ScoreAttack, name="autozoom"):
             down, across = stretch(small[0], height), stretch(small[1], width)
             return drive(self, meter, functools.partial(self.descend, lambda z: down @ z @ across.T))
         module = Autoencoder(channels, small, (height, width)).requires_grad_(False)
-        module.load_state_dict(safetensors.torch.load(context.data(self.weights, "weights")))
+        load_weights(module, context, self.weights)
         origin = module.decoder(torch.zeros(1, channels, *small))
         trial = torch.randn(4, channels, *small, generator=torch.Generator().manual_seed(0))
         gain = (module.decoder(trial) - origin).std().clamp_min(1e-12)
