@@ -27,7 +27,8 @@ class Prior(nn.Module):
 
     def forward(self, x: Tensor, level: int) -> Tensor:
         """The estimate of the clean image, followed by as many channels of variance if the prior learned it."""
-        answer = self.unet(x.contiguous(memory_format=torch.channels_last), level - 1).sample
+        index = torch.full((1,), level - 1, device=x.device)  # Given a number, diffusers would wait to upload it.
+        answer = self.unet(x.contiguous(memory_format=torch.channels_last), index).sample
         clean, variance = answer[:, : self.channels], answer[:, self.channels :]
         signal, noise = self.signal[level] ** 0.5, (1 - self.signal[level]) ** 0.5
         if self._predicts == "epsilon":

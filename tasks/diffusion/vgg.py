@@ -53,15 +53,15 @@ def lpips(first: list[Tensor], second: list[Tensor]) -> Tensor:
     Zhang, Isola, Efros, Shechtman and Wang, "The unreasonable effectiveness of deep features as a perceptual
     metric", CVPR 2018, with the authors' weights.
     """
-    stages = zip(first, second, _lpips_weights(), strict=True)
-    terms = [functional.conv2d((unit(a) - unit(b)).square(), weight.to(a)).mean((1, 2, 3)) for a, b, weight in stages]
+    stages = zip(first, second, _lpips_weights(first[0].device, first[0].dtype), strict=True)
+    terms = [functional.conv2d((unit(a) - unit(b)).square(), weight).mean((1, 2, 3)) for a, b, weight in stages]
     return torch.stack(terms).sum(0)
 
 
 @functools.cache
-def _lpips_weights() -> list[Tensor]:
+def _lpips_weights(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     state = read_state(Path(require("lpips", "retrieval").__path__[0], "weights", "v0.1", "vgg.pth"))
-    return [state[key] for key in sorted(state)]
+    return [state[key].to(device, dtype) for key in sorted(state)]
 
 
 def _download(name: str) -> Path:

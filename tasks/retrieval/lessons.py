@@ -1,15 +1,15 @@
 """What the family's trained models share: a model says what its losses are, and `teach` descends them."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from quintain.core.steps import Array, Context, Ref
-from quintain.tasks.fitting import Stateful, batch_count, descend, fit
+from quintain.core.steps import Context
+from quintain.tasks.devices import sent, sized_by
+from quintain.tasks.fitting import Stateful, descend, fit, shuffled
 
 
 class Lesson(nn.Module):
@@ -18,8 +18,11 @@ class Lesson(nn.Module):
     def begin(self, epoch: int) -> None:
         """Called before each epoch."""
 
-    def losses(self, rows: Tensor) -> Iterator[Tensor]:
-        """A batch's losses. Each is descended, by the weights that it reaches, before the next is asked for."""
+    def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
+        """A batch's losses, from its row numbers and its inputs, both on the device.
+
+        Each is descended, by the weights that it reaches, before the next is asked for.
+        """
         raise NotImplementedError
 
 
@@ -29,36 +32,32 @@ def teach(
     optimiser: torch.optim.Optimizer,
     schedule: torch.optim.lr_scheduler.LRScheduler | None,
     *,
+    inputs: Callable[[Tensor], Tensor],
     rows: int,
     epochs: int,
     batch: int,
     seed: int,
     most: int | None = None,
 ) -> None:
-    """Train on all the rows in each epoch, or on a draw of `most`. The schedule advances with each batch."""
+    """Train on all the rows in each epoch, or on a draw of `most`. The schedule advances with each batch.
+
+    `inputs` takes row numbers on the CPU, where the data is.
+    """
 
     def batches(epoch: int) -> Sequence[Tensor]:
         lesson.begin(epoch)
-        drawn = torch.randperm(rows)[:most]
-        return drawn.tensor_split(batch_count(len(drawn), batch))
+        return shuffled(rows, batch, most)
 
+    @sized_by("batch")
     def update(chosen: Tensor) -> Tensor:
-        total = torch.stack([descend(loss, optimiser) for loss in lesson.losses(chosen)]).sum()
+        losses = lesson.losses(sent(chosen, context.device), inputs(chosen))
+        total = torch.stack([descend(loss, optimiser) for loss in losses]).sum()
         if schedule:
             schedule.step()
         return total
 
     parts: dict[str, Stateful] = {"lesson": lesson.train(), "optimiser": optimiser}
     fit(context, parts | ({"schedule": schedule} if schedule else {}), epochs, seed, batches, update)
-
-
-def restore(module: nn.Module, context: Context, ref: Ref, name: str = "weights") -> None:
-    module.load_state_dict(safetensors.torch.load(context.data(ref, name)))
-
-
-def images_of(pixels: Array, rows: Tensor, device: str) -> Tensor:
-    """Some rows of `Split.decoded`, in [0, 1]."""
-    return (torch.from_numpy(pixels[rows.numpy()]).to(device) / 255).contiguous(memory_format=torch.channels_last)
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from quintain.core import seeds
 from quintain.core.steps import Array, Context, Model
 from quintain.tasks.blackbox.defense import Defense, Differentiable, RandomDefense, Scorer
+from quintain.tasks.devices import sent
 from quintain.tasks.diffusion.pretrained import Pretrained
 from quintain.tasks.diffusion.prior import Prior, load_prior
 from quintain.tasks.diffusion.sampler import Noise
@@ -60,7 +61,7 @@ class Workshop:
         clock = clock_for(self.device)
         start = clock()
         with torch.no_grad():
-            x = torch.tensor(inputs, dtype=torch.float32, device=self.device)
+            x = sent(inputs.astype(np.float32), self.device)
             answers["image"] = purifier.purify(self, x, RowNoise(seeds).like).cpu().numpy()
         answers["seconds"] = (clock() - start) / len(inputs)
         return answers

@@ -13,17 +13,17 @@ from quintain.core.spec import Number
 from quintain.core.steps import Context, Needs, Output, Ref, Step
 from quintain.tasks.diffusion.guidance import Guidance, slope
 from quintain.tasks.diffusion.sampler import Noise
-from quintain.tasks.fitting import saved_weights
+from quintain.tasks.fitting import images_of, load_weights, saved_weights
 from quintain.tasks.gradients import perturbed
 from quintain.tasks.images.data import ImageData
 from quintain.tasks.images.split import Frame, Split
-from quintain.tasks.retrieval.lessons import Lesson, images_of, restore, teach
+from quintain.tasks.retrieval.lessons import Lesson, teach
 from quintain.tasks.retrieval.purifier import Equipment, Purifier, Workshop
 from quintain.tasks.seeding import seeded
 from quintain.tasks.victims.victim import Deployed, Network
 
-Examples = Callable[[Tensor, bool], tuple[Tensor, Tensor]]
-"""From row numbers, and whether to attack them, to the images to restore and the clean ones."""
+Examples = Callable[[Tensor], Tensor]
+"""From clean images to attacked ones."""
 
 
 class Restoring(Guidance, Purifier):
@@ -86,7 +86,7 @@ class Restorer(Network, name="restorer"):
 
     def build(self, context: Context) -> nn.Module:
         network = self.recipe.architecture(self.frame)
-        restore(network, context, self.weights)
+        load_weights(network, context, self.weights)
         return network
 
 
@@ -99,18 +99,13 @@ class TrainRestorer(Step, name="retrieval.restorer"):
     def run(self, context: Context) -> Output:
         recipe, pixels, victim = self.recipe, self.split.decoded(context), context.load(self.victim)
 
-        def examples(rows: Tensor, attack: bool) -> tuple[Tensor, Tensor]:
-            clean = images_of(pixels, rows, context.device)
-            if not attack:
-                return clean, clean
+        def examples(clean: Tensor) -> Tensor:
             with torch.no_grad():
                 own = victim.differentiable(clean, "raw")
             # Each is drawn towards another image's answer, which suits codes and class scores alike.
             away = own - own.roll(1, 0)
             size = 2.5 * recipe.eps / recipe.steps
-            return perturbed(
-                lambda x: away * victim.differentiable(x, "raw"), clean, recipe.eps, recipe.steps, size
-            ), clean
+            return perturbed(lambda x: away * victim.differentiable(x, "raw"), clean, recipe.eps, recipe.steps, size)
 
         with seeded(seeds.derive(self.seed, "restorer")):
             network = recipe.architecture(self.split.frame)
@@ -121,6 +116,7 @@ class TrainRestorer(Step, name="retrieval.restorer"):
             lesson,
             optimiser,
             None,
+            inputs=lambda rows: images_of(pixels, rows, context.device),
             rows=len(pixels),
             epochs=recipe.epochs,
             batch=recipe.batch,

@@ -14,11 +14,12 @@ from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number
 from quintain.core.steps import Context, Needs, Output, Ref, Step
-from quintain.tasks.fitting import batch_count, saved_weights
+from quintain.tasks.devices import sent
+from quintain.tasks.fitting import batch_count, images_of, load_weights, saved_weights
 from quintain.tasks.images.split import Frame, Split
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.hasher import Encoder, Hasher, TextSide
-from quintain.tasks.retrieval.lessons import Lesson, images_of, restore, teach
+from quintain.tasks.retrieval.lessons import Lesson, teach
 from quintain.tasks.retrieval.words import Weigh, vectors
 from quintain.tasks.seeding import seeded
 from quintain.tasks.victims.training import Trainable, augmented
@@ -34,7 +35,7 @@ class Course:
     image: nn.Sequential
     """The backbone, or nothing where that is frozen, and then the head."""
     images: Callable[[Tensor], Tensor]
-    """From row numbers to what `image` takes."""
+    """From row numbers on the CPU to what `image` takes."""
     labels: Tensor
     """(rows, classes) of 0 and 1."""
     features: Tensor
@@ -156,16 +157,16 @@ class Hashing(Network, name="hashing"):
         if self.side == "text":
             module = nn.Sequential(Weigh(self.words), self.design.head(self.words))
         else:
-            trunk, features = beheaded(self.backbone.build(context), self.frame)
+            trunk, features = beheaded(self.backbone.build(context), self.frame, context.device)
             module = nn.Sequential(trunk, self.design.head(features))
         if self.weights:
-            restore(module, context, self.weights, self.side)
+            load_weights(module, context, self.weights, self.side)
         return module.eval()
 
 
-def beheaded(classifier: nn.Module, frame: Frame) -> tuple[nn.Module, int]:
+def beheaded(classifier: nn.Module, frame: Frame, device: str) -> tuple[nn.Module, int]:
     """The classifier without the linear layer that gives its answer, if one does; and how many features are left."""
-    probe = torch.full((2, *frame.shape), 0.5)
+    probe = torch.full((2, *frame.shape), 0.5, device=device)  # An exported backbone runs nowhere else.
     ran: list[tuple[str, Tensor]] = []
     hooks = [
         part.register_forward_hook(lambda _, __, answer, name=name: ran.append((name, answer)))
@@ -176,7 +177,7 @@ def beheaded(classifier: nn.Module, frame: Frame) -> tuple[nn.Module, int]:
         if hasattr(part, "aux_logits"):  # Inception would answer twice in training.
             part.aux_logits = False  # type: ignore[assignment]
     with torch.no_grad():
-        answer = classifier.eval()(probe)
+        answer = classifier.to(device).eval()(probe)
         if not isinstance(answer, Tensor):
             raise QuintainError(f"A `backbone` must return a tensor, not {type(answer).__name__}.")
         for hook in hooks:
@@ -200,7 +201,17 @@ class TrainHasher(Step, name="retrieval.train"):
             lesson = recipe.lesson(course).to(context.device)
         rows = len(course.labels)
         optimiser, schedule = recipe.descent(lesson, course.image[0], recipe.epochs * batch_count(rows, recipe.batch))
-        teach(context, lesson, optimiser, schedule, rows=rows, epochs=recipe.epochs, batch=recipe.batch, seed=self.seed)
+        teach(
+            context,
+            lesson,
+            optimiser,
+            schedule,
+            inputs=course.images,
+            rows=rows,
+            epochs=recipe.epochs,
+            batch=recipe.batch,
+            seed=self.seed,
+        )
         return {side: saved_weights(module) for side, module in modules.items()}
 
     def _course(self, context: Context, modules: dict[str, nn.Sequential]) -> Course:
@@ -218,9 +229,9 @@ class TrainHasher(Step, name="retrieval.train"):
 
         def images(rows: Tensor) -> Tensor:
             if not self.recipe.pace:
-                return known[rows]
+                return known[sent(rows, device)]
             x = images_of(pixels, rows, device)
-            return augmented(x).contiguous(memory_format=torch.channels_last) if self.recipe.augment else x
+            return augmented(x) if self.recipe.augment else x
 
         text: Any = modules.get("text") or nn.Sequential(nn.Identity(), nn.Identity())
         texts = torch.empty(len(pixels), 0, device=device)

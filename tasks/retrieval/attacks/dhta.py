@@ -6,6 +6,7 @@ from pydantic import Field
 from torch import Tensor
 
 from quintain.core.spec import Number
+from quintain.tasks.devices import sized_by
 from quintain.tasks.gradients import gradient_of, pgd
 from quintain.tasks.retrieval.attack import Batch, HashAttack, Quarry
 
@@ -29,6 +30,7 @@ class Dhta(HashAttack, name="dhta"):
     def gradients(self, quarry: Quarry) -> int:
         return self.steps
 
+    @sized_by("shard")
     def craft(self, batch: Batch) -> Tensor:
         context, ball, anchors = batch.context, batch.ball, batch.anchors(self.items)
 

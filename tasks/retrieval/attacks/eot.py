@@ -7,6 +7,7 @@ from torch import Tensor
 
 from quintain.core import seeds
 from quintain.core.spec import Number
+from quintain.tasks.devices import sized_by
 from quintain.tasks.diffusion.sampler import Noise
 from quintain.tasks.gradients import gradient_of, pgd
 from quintain.tasks.retrieval.attack import Batch, HashAttack, Quarry
@@ -44,6 +45,7 @@ class PgdEot(HashAttack, name="pgd-eot"):
     def through(self, purifier: Purifier, workshop: Workshop, x: Tensor, noise: Noise) -> Tensor:
         return purifier.purify(workshop, x, noise)
 
+    @sized_by("shard")
     def craft(self, batch: Batch) -> Tensor:
         context, quarry, ball, anchors = batch.context, batch.quarry, batch.ball, batch.anchors(self.items)
         purifier = quarry.purifier.shortened(self.calls) if quarry.purifier and self.calls else quarry.purifier

@@ -14,24 +14,15 @@ from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Context, Needs, Output, Ref, Step
-from quintain.tasks.fitting import batch_count, saved_weights
+from quintain.tasks.devices import sent, sized_by
+from quintain.tasks.fitting import batch_count, images_of, load_weights, saved_weights
 from quintain.tasks.gradients import Ball
 from quintain.tasks.images.split import Split
 from quintain.tasks.retrieval.attack import Batch, HashAttack, Quarry
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.database import Codes, encode
 from quintain.tasks.retrieval.hasher import Encoder
-from quintain.tasks.retrieval.lessons import (
-    Lesson,
-    held,
-    images_of,
-    likelihood,
-    quantisation,
-    restore,
-    sign,
-    similar,
-    teach,
-)
+from quintain.tasks.retrieval.lessons import Lesson, held, likelihood, quantisation, sign, similar, teach
 from quintain.tasks.retrieval.prototypes import MAPS, FusedPrototype, LabelPrototype, unfolding
 from quintain.tasks.retrieval.translator import Translator, discriminator
 from quintain.tasks.retrieval.words import text_size, vectors
@@ -54,7 +45,7 @@ class Meanings(Spec):
         bits = self.codes.bits(context)
         module = FusedPrototype(self.classes, bits, self.words) if self.words else LabelPrototype(self.classes, bits)
         if self.weights:
-            restore(module.requires_grad_(False), context, self.weights)
+            load_weights(module.requires_grad_(False), context, self.weights)
         return module.to(context.device)
 
     def of(self, context: Context, split: Split, rows: Any = slice(None)) -> tuple[Tensor, Tensor]:
@@ -120,11 +111,12 @@ class Generative(HashAttack):
         needs = needs.replace(seconds=self.epochs * (self.images or len(split.labels(planner))) * each)
         return ready.replace(generator=planner.add(second, f"train {self.title}'s generator", needs))
 
+    @sized_by("shard")
     def craft(self, batch: Batch) -> Tensor:
         assert self.meanings and self.generator
         context, collection = batch.context, batch.quarry.collection
         generator = _Generator(self)
-        restore(generator, context, self.generator)
+        load_weights(generator, context, self.generator)
         targets = np.concatenate(collection.targets(context, batch.rows))
         with torch.no_grad():
             features, _, _ = self.meanings.network(context)(*self.meanings.of(context, collection.database, targets))
@@ -188,7 +180,17 @@ class TrainPrototype(Step, name="retrieval.prototype"):
         rows = len(lesson.labels)
         optimiser = torch.optim.Adam(lesson.parameters(), self.rate, betas=(0.5, 0.999), fused=True)
         epochs = -(-self.updates // batch_count(rows, 64))
-        teach(context, lesson, optimiser, None, rows=rows, epochs=epochs, batch=64, seed=self.seed)
+        teach(
+            context,
+            lesson,
+            optimiser,
+            None,
+            inputs=lambda rows: lesson.labels[sent(rows, context.device)],
+            rows=rows,
+            epochs=epochs,
+            batch=64,
+            seed=self.seed,
+        )
         return {"weights": saved_weights(lesson.network)}
 
 
@@ -199,11 +201,10 @@ class _Prototyping(Lesson):
         self.codes = 2 * torch.tensor(meanings.codes.read(context), device=context.device).float() - 1
         self.weights = (5, 1e-3) if meanings.words else (1, 1e-4)
 
-    def losses(self, rows: Tensor) -> Iterator[Tensor]:
-        labels = self.labels[rows]
-        _, code, told = self.network(labels, self.texts[rows])
-        pairs = likelihood(code @ self.codes.T / 2, similar(labels, self.labels)).mean()
-        yield self.weights[0] * pairs + functional.mse_loss(told, labels) + self.weights[1] * quantisation(code).mean()
+    def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
+        _, code, told = self.network(x, self.texts[rows])
+        pairs = likelihood(code @ self.codes.T / 2, similar(x, self.labels)).mean()
+        yield self.weights[0] * pairs + functional.mse_loss(told, x) + self.weights[1] * quantisation(code).mean()
 
 
 class TrainGenerator(Step, name="retrieval.generator"):
@@ -216,7 +217,8 @@ class TrainGenerator(Step, name="retrieval.generator"):
         attack = self.attack
         with seeded(seeds.derive(self.seed, "generator")):
             lesson = _Forgery(context, self).to(context.device)
-        rows = len(lesson.labels)
+        assert attack.meanings
+        pixels, rows = attack.meanings.split.decoded(context), len(lesson.labels)
         updates = attack.epochs * batch_count(min(rows, attack.images or rows), attack.batch)
         optimiser = torch.optim.Adam(
             [*lesson.generator.parameters(), *lesson.critic.parameters()], attack.rate, (0.5, 0.999)
@@ -229,6 +231,7 @@ class TrainGenerator(Step, name="retrieval.generator"):
             lesson,
             optimiser,
             schedule,
+            inputs=lambda rows: images_of(pixels, rows, context.device),
             rows=rows,
             epochs=attack.epochs,
             batch=attack.batch,
@@ -243,8 +246,8 @@ class _Forgery(Lesson):
         super().__init__()
         meanings = step.attack.meanings
         assert meanings
-        self.step, self.device, self.turn = step, context.device, 0
-        self.pixels, (self.labels, self.texts) = meanings.split.decoded(context), meanings.of(context, meanings.split)
+        self.step, self.turn = step, 0
+        self.labels, self.texts = meanings.of(context, meanings.split)
         self.victim, self.prototype = context.load(step.encoder.network), meanings.network(context).forward
         self.generator = _Generator(step.attack)
         self.critic = discriminator(meanings.split.frame.channels, meanings.classes + 1, step.attack.width, 5)
@@ -252,9 +255,9 @@ class _Forgery(Lesson):
     def begin(self, epoch: int) -> None:
         self.turn = 0
 
-    def losses(self, rows: Tensor) -> Iterator[Tensor]:
+    def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
         attack, radius = self.step.attack, self.step.radius
-        x, targets = images_of(self.pixels, rows, self.device), torch.randint(len(self.labels), rows.shape)
+        targets = sent(torch.randint(len(self.labels), rows.shape), x.device)
         features, code, _ = self.prototype(self.labels[targets], self.texts[targets])
         made = self.generator(x, features)
         made = Ball(x, *radius).project(made) if radius else made

@@ -69,11 +69,11 @@ class _Consistency(Paired):
     def begin(self, epoch: int) -> None:
         self.codes = sign(self.outputs)
 
-    def losses(self, rows: Tensor) -> Iterator[Tensor]:
+    def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
         labels = self.course.labels[rows]
         heads: Any = self.image[1], self.text
-        inputs = self.image[0](self.course.images(rows)), self.course.texts[rows]
-        common, private = zip(*(head.split(x) for head, x in zip(heads, inputs, strict=True)), strict=True)
+        inputs = self.image[0](x), self.course.texts[rows]
+        common, private = zip(*(head.split(own) for head, own in zip(heads, inputs, strict=True)), strict=True)
         image, text = (head.code(part).tanh() for head, part in zip(heads, common, strict=True))
         yield self._telling(common[0].detach(), common[1].detach())
 
@@ -86,7 +86,7 @@ class _Consistency(Paired):
         hashing += (codes.abs() * ((codes - image).square() + (codes - text).square())).sum()
         guesses = torch.cat([layer(part) for layer, part in zip(self.classes, common, strict=True)])
         tasks = functional.binary_cross_entropy_with_logits(guesses, labels.repeat(2, 1), reduction="sum")
-        kinds = torch.tensor([0, 0, 1, 2], device=labels.device).repeat_interleave(len(rows))
+        kinds = torch.arange(-1, 3, device=x.device).clamp_min(0).repeat_interleave(len(rows))  # 0, 0, 1 and 2
         tasks += functional.cross_entropy(self.kinds(torch.cat([*common, *private])), kinds, reduction="sum")
         yield hashing + 0.1 * tasks + 100 * fooling
 

@@ -59,13 +59,13 @@ class _Discrete(Paired):
         gram = labels.T @ labels + torch.eye(labels.shape[1], device=labels.device)
         self.codes = sign(labels @ torch.linalg.solve(gram, labels.T @ self.codes) + 5e-6 * self.outputs)
 
-    def losses(self, rows: Tensor) -> Iterator[Tensor]:
-        image = _levels(self.image[1], self.image[0](self.course.images(rows)))
+    def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
+        image = _levels(self.image[1], self.image[0](x))
         text = _levels(self.text, self.course.texts[rows])
         yield torch.stack([_critic_loss(*each) for each in zip(self.critics, image, text, strict=True)]).sum()
 
         with held(self.critics):
-            fooling = sum(functional.softplus(-critic(x)).mean() for critic, x in zip(self.critics, text, strict=True))
+            fooling = sum(functional.softplus(-critic(h)).mean() for critic, h in zip(self.critics, text, strict=True))
         self.outputs[rows] = (image[1] + text[1]).detach()
         cosine, gains = cosines(image[1], text[1]), label_gains(self.course.labels[rows])
         discrete = (self.codes[rows] - image[1]).square().sum() + (self.codes[rows] - text[1]).square().sum()

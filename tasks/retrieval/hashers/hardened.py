@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from quintain.core.campaign import Planner
 from quintain.core.spec import Number
+from quintain.tasks.devices import sent
 from quintain.tasks.gradients import perturbed
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.hasher import Encoder, Hasher
@@ -89,8 +90,8 @@ class _Mainstays(Pairs):
         super().__init__(design, course)
         self.recipe = recipe
 
-    def losses(self, rows: Tensor) -> Iterator[Tensor]:
-        x, labels = self.course.images(rows), self.course.labels
+    def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
+        labels = self.course.labels
         codes = mainstay(labels[rows], labels, sign(self.bank))
         clean, attacked = self.image(torch.cat([x, self.recipe.towards(-codes, self.image, x)])).chunk(2)
         h = attacked.tanh()
@@ -114,9 +115,9 @@ class _Prototypes(Pairs):
         super().__init__(design, course)
         self.recipe, self.prototype = recipe, LabelPrototype(course.labels.shape[1], design.bits)
 
-    def losses(self, rows: Tensor) -> Iterator[Tensor]:
-        x, labels = self.course.images(rows), self.course.labels
-        targets = labels[torch.randint(len(labels), rows.shape)]
+    def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
+        labels = self.course.labels
+        targets = labels[sent(torch.randint(len(labels), rows.shape), x.device)]
         _, codes, _ = self.prototype(targets)
         closeness, alike = codes @ sign(self.bank).T / self.design.bits, similar(targets, labels)
         yield _circle(closeness, alike) + 1e-4 * quantisation(codes).mean()

@@ -46,8 +46,8 @@ class Pairs(Lesson):
         self.updates += 1
         return self.design.loss(output, self.course.labels[rows], self)
 
-    def losses(self, rows: Tensor) -> Iterator[Tensor]:
-        yield self.banked_loss(self.image(self.course.images(rows)), rows)
+    def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
+        yield self.banked_loss(self.image(x), rows)
 
 
 class Dpsh(Pairwise, name="dpsh"):

@@ -61,9 +61,9 @@ class _Coherence(Paired):
         self.kept = min(count - 1, max(1, round(design.neighbours * count)))
         self.graph = course.features.new_zeros(count, count)
         """Each row sums to 1 over the item's neighbours."""
-        for rows in torch.arange(count).split(1024):
-            direct = self.direct(rows, torch.arange(count))
-            direct[torch.arange(len(rows)), rows] = -math.inf
+        items = torch.arange(count, device=self.graph.device)
+        for rows in items.split(1024):
+            direct = self.direct(rows, items).scatter_(1, rows[:, None], -math.inf)
             values, places = direct.topk(self.kept)
             self.graph[rows[:, None], places] = functional.normalize(values.clamp_min(1e-12), p=1, eps=1e-30)
 
@@ -75,8 +75,8 @@ class _Coherence(Paired):
         shared = 2 * self.kept * self.graph[rows] @ self.graph[rows].T
         return 2 * (0.7 * self.direct(rows, rows) + 0.3 * shared) - 1
 
-    def losses(self, rows: Tensor) -> Iterator[Tensor]:
-        x, words, target = self.course.images(rows), self.course.texts[rows], self.target(rows)
+    def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
+        words, target = self.course.texts[rows], self.target(rows)
         yield _coherence(self.image(x).tanh(), self.text(words).tanh(), target)
         image, text = self.image(x).tanh(), self.text(words).tanh()
         yield _coherence(image, sign(text.detach()), target)
@@ -85,7 +85,8 @@ class _Coherence(Paired):
 
 def _coherence(image: Tensor, text: Tensor, target: Tensor) -> Tensor:
     across = cosines(image, text)
-    all_three, apart = (cosines(image, image), across, cosines(text, text)), 1 - torch.eye(len(image)).to(image)
+    all_three = cosines(image, image), across, cosines(text, text)
+    apart = torch.ones_like(across).fill_diagonal_(0)
     terms = [(across.diagonal() - 1.5).square().mean(), functional.mse_loss(across, across.T)]
     terms += [(apart * (each - target)).square().mean() for each in all_three]
     terms += itertools.starmap(functional.mse_loss, itertools.combinations(all_three, 2))
@@ -126,11 +127,11 @@ class _Reconstruction(Paired):
     def begin(self, epoch: int) -> None:
         self.alpha = math.sqrt(epoch + 1)
 
-    def losses(self, rows: Tensor) -> Iterator[Tensor]:
+    def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
         features, words = self.course.features[rows], self.course.texts[rows]
         joint = 2 * cosines(features, features).lerp(cosines(words, words), self.design.text_weight) - 1
         target = 1.5 * (0.6 * joint + 0.4 * joint @ joint / len(rows))
-        image, text = ((self.alpha * out).tanh() for out in (self.image(self.course.images(rows)), self.text(words)))
+        image, text = ((self.alpha * out).tanh() for out in (self.image(x), self.text(words)))
         pairs = (image, text), (image, image), (text, text)
         across, *within = (functional.mse_loss(cosines(*pair), target) for pair in pairs)
         yield across + self.design.within * sum(within)

@@ -114,13 +114,13 @@ class _Masking(Lesson):
     def begin(self, epoch: int) -> None:
         self.attack = epoch >= self.recipe.epochs // 2
 
-    def losses(self, rows: Tensor) -> Iterator[Tensor]:
-        given, clean = self.examples(rows, self.attack)
+    def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
+        given = self.examples(x) if self.attack else x
         made = self.network(given, torch.randn_like)
-        loss = functional.l1_loss(made, clean)
+        loss = functional.l1_loss(made, x)
         if self.features:
             chosen = torch.rand(len(rows), 1, *self.network.grid, device=made.device).round()
             mixed = given.lerp(made, functional.interpolate(chosen, made.shape[2:]))
-            for weight, first, second in zip((30, 10, 10), self.features(mixed), self.features(clean), strict=True):
+            for weight, first, second in zip((30, 10, 10), self.features(mixed), self.features(x), strict=True):
                 loss = loss + self.recipe.perceptual_weight * weight * functional.l1_loss(first, second)
         yield loss

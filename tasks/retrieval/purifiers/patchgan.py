@@ -53,14 +53,14 @@ class _Translation(Lesson):
         super().__init__()
         self.network, self.critic, self.examples = network, critic, examples
 
-    def losses(self, rows: Tensor) -> Iterator[Tensor]:
-        attacked, clean = self.examples(rows, True)
+    def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
+        attacked = self.examples(x)
         made = self.network(attacked)
 
-        def doubt(x: Tensor, real: int) -> Tensor:
-            return functional.softplus(-real * self.critic(2 * torch.cat([attacked, x], 1) - 1)).mean()
+        def doubt(image: Tensor, real: int) -> Tensor:
+            return functional.softplus(-real * self.critic(2 * torch.cat([attacked, image], 1) - 1)).mean()
 
-        yield (doubt(clean, 1) + doubt(made.detach(), -1)) / 2
+        yield (doubt(x, 1) + doubt(made.detach(), -1)) / 2
         with held(self.critic):
             realism = doubt(made, 1)
-        yield realism + 100 * 2 * functional.l1_loss(made, clean)  # The paper's images lie in [−1, 1].
+        yield realism + 100 * 2 * functional.l1_loss(made, x)  # The paper's images lie in [−1, 1].

@@ -62,10 +62,11 @@ def test_dgcpns_neighbours_sum_to_one_and_its_target_is_symmetric():
 
 @pytest.mark.parametrize("design", [Dgcpn, Djsrh])
 def test_labels_never_reach_an_unsupervised_loss(design):
-    first, second = (
-        list(design().lesson(course(y)).losses(torch.arange(6))) for y in (torch.eye(10), torch.ones(10, 1))
-    )
-    assert first == second
+    def losses(labels):
+        lesson, rows = design().lesson(course(labels)), torch.arange(6)
+        return list(lesson.losses(rows, lesson.course.images(rows)))
+
+    assert losses(torch.eye(10)) == losses(torch.ones(10, 1))
 
 
 def test_cpahs_parts_add_up():
@@ -95,8 +96,8 @@ def test_pgd_ends_at_the_lowest_point_of_the_ball(norm, expected):
 
 def test_a_backbone_loses_only_its_classifier():
     frame = Frame(channels=3, height=4, width=4)
-    assert beheaded(nn.Sequential(nn.Flatten(), nn.Linear(48, 7), nn.ReLU(), nn.Linear(7, 2)), frame)[1] == 7
-    assert beheaded(nn.Sequential(nn.Flatten(), nn.Linear(48, 7), nn.LayerNorm(7)), frame)[1] == 7
+    assert beheaded(nn.Sequential(nn.Flatten(), nn.Linear(48, 7), nn.ReLU(), nn.Linear(7, 2)), frame, "cpu")[1] == 7
+    assert beheaded(nn.Sequential(nn.Flatten(), nn.Linear(48, 7), nn.LayerNorm(7)), frame, "cpu")[1] == 7
 
 
 def test_texts_are_bags_of_words_or_of_character_pairs():

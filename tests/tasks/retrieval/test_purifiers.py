@@ -116,7 +116,7 @@ def test_the_checkpointed_gradient_through_guidance_matches_finite_differences(w
 
 @pytest.mark.parametrize("distance", ["mixed", "vgg", "ssim", "lpips", "cosine", "mse"])
 def test_a_small_step_of_guidance_lowers_the_distance(workshop, monkeypatch, distance):
-    monkeypatch.setattr("quintain.tasks.diffusion.vgg._lpips_weights", lambda: [torch.ones(1, 8, 1, 1)] * 5)
+    monkeypatch.setattr("quintain.tasks.diffusion.vgg._lpips_weights", lambda *_: [torch.ones(1, 8, 1, 1)] * 5)
     query, x = 2 * images(2, 2, 3, 8, 8) - 1
     measure = Guidance(distance=distance).distance_from(query, workshop.vgg)
     assert measure(query).abs().max() < 1e-4
