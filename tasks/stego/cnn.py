@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
-import safetensors.torch
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -17,6 +16,7 @@ from quintain.core.errors import QuintainError
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
 from quintain.tasks import fitting
+from quintain.tasks.devices import sent, sized_by
 from quintain.tasks.seeding import seeded
 from quintain.tasks.stego.extractor import Extractor, Pairs
 from quintain.tasks.stego.planes import SMALLEST_SIDE, Plane
@@ -109,14 +109,17 @@ class Cnn(Extractor):
 
     def extract(self, context: Context, planes: Sequence[Plane]) -> Iterator[Array]:
         assert self.network
-        forward = context.forward(self.network)
-        for (height, width), group in itertools.groupby(planes, lambda plane: plane.size):
-            while batch := list(itertools.islice(group, max(1, 2**20 // (height * width)))):
-                levels = np.array([plane.levels() for plane in batch], np.float32)[:, None]
+        forward, found = context.forward(self.network), dict[int, Array]()
+        by_size = sorted(range(len(planes)), key=lambda row: planes[row].size)
+        for (height, width), group in itertools.groupby(by_size, lambda row: planes[row].size):
+            while rows := list(itertools.islice(group, max(1, 2**20 // (height * width)))):
+                context.progress(len(found) / len(planes))
+                levels = np.array([planes[row].levels() for row in rows], np.float32)[:, None]
                 # Features are means over the image, so a large one can go through in equal parts.
                 strips = np.array_split(levels, -(-height // _LONGEST_SIDE), 2)
                 parts = [part for strip in strips for part in np.array_split(strip, -(-width // _LONGEST_SIDE), 3)]
-                yield from np.mean([forward(part) for part in parts], axis=0)
+                found.update(zip(rows, np.mean([forward(part) for part in parts], axis=0), strict=True))
+        return (found[row] for row in range(len(planes)))
 
 
 class TrainCnn(Step, name="stego.train-extractor"):
@@ -125,6 +128,7 @@ class TrainCnn(Step, name="stego.train-extractor"):
     stegos: tuple[tuple[Shelf, ...], ...]
     seed: int
 
+    @sized_by("features.batch")
     def run(self, context: Context) -> Output:
         spec, device = self.extractor, context.device
         versions = [[p for shelf in shelves for p in shelf.load(context)] for shelves in (self.covers, *self.stegos)]
@@ -145,8 +149,8 @@ class TrainCnn(Step, name="stego.train-extractor"):
 
         def pairs(rows: Tensor) -> tuple[Tensor, Tensor]:
             payloads = torch.randint(1, len(versions), rows.shape)
-            images = torch.from_numpy(np.concatenate(list(map(pair, rows.tolist(), payloads.tolist())), dtype="f4"))
-            return images[:, None].to(device), torch.stack([0 * payloads, payloads], 1).flatten().to(device)
+            images = np.concatenate(list(map(pair, rows.tolist(), payloads.tolist())), dtype="f4")
+            return sent(images, device)[:, None], sent(torch.stack([0 * payloads, payloads], 1).flatten(), device)
 
         def batches(_: int) -> Sequence[Tensor]:
             return fitting.shuffled(len(covers), spec.batch)
@@ -168,7 +172,7 @@ class CnnNetwork(Model, name="stego.extractor"):
 
     def load(self, context: Context) -> "LoadedCnn":
         body = self.extractor.build()
-        body.load_state_dict(safetensors.torch.load(context.data(self.weights, "weights")))
+        fitting.load_weights(body, context, self.weights)
         return LoadedCnn(body, context.device)
 
 
@@ -183,5 +187,5 @@ class LoadedCnn:
 
     def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
         with torch.no_grad():
-            features: Tensor = self.body(torch.from_numpy(np.require(inputs, np.float32, ["C", "W"])).to(self.device))
+            features: Tensor = self.body(sent(np.require(inputs, np.float32, ["C", "W"]), self.device))
         return features.cpu().numpy()

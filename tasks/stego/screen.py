@@ -3,7 +3,6 @@
 import itertools
 from typing import Literal
 
-import safetensors.torch
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -13,6 +12,7 @@ from quintain.core import seeds
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Context, Output, Ref, Step
 from quintain.tasks import fitting
+from quintain.tasks.devices import sent
 from quintain.tasks.seeding import seeded
 from quintain.tasks.stego.extractor import as_features
 from quintain.tasks.stego.scale import Scale
@@ -68,7 +68,7 @@ class TrainScreen(Step, name="stego.train-screen"):
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, screen.rate, total_steps=updates)
 
         def update(rows: Tensor) -> Tensor:
-            batch = x[:, rows.to(device)]
+            batch = x[:, sent(rows, device)]
             logits = network(batch + screen.noise * torch.randn_like(batch[0]))[..., 0]
             loss = functional.softplus(logits[0]).mean() + functional.softplus(-logits[1:]).mean(1) @ weights
             return fitting.descend(loss, optimiser, schedule)
@@ -118,7 +118,7 @@ class Encode(Step, name="stego.encode"):
             x = scale.whiten(x)
         if encoder.screen and encoder.weights:
             network = encoder.screen.build(x.shape[1]).requires_grad_(False)
-            network.load_state_dict(safetensors.torch.load(context.data(encoder.weights, "weights")))
+            fitting.load_weights(network, context, encoder.weights)
             x = network[:-1](x) if encoder.inputs == "screened" else network(x)
             x = x.sigmoid() if encoder.inputs == "probability" else x
         return as_features(x.numpy())
