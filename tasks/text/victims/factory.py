@@ -11,6 +11,7 @@ from pydantic import Field
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.files import Fetcher, Files, import_code
 from quintain.core.steps import Array, Context, Model
+from quintain.tasks.devices import fetched
 from quintain.tasks.seeding import seeded
 from quintain.tasks.text.problems import TASKS, TaskName
 from quintain.tasks.text.victims.reader import Resident, boxed
@@ -80,10 +81,12 @@ class Factory(Victim, name="factory"):
 def _scores(model: Callable[[list[str]], Any], texts: Sequence[str], task: TaskName, options: int) -> list[Array]:
     """Each text's (K, C) scores, or (K, 1) where one score decides between two options."""
     with torch.inference_mode():
-        answers = model(list(texts))
-    rows = [np.asarray(row.float().cpu() if torch.is_tensor(row) else row, np.float32) for row in answers]
-    if len(rows) != len(texts):
-        raise QuintainError(f"The model gave {len(rows)} answers to {len(texts)} texts.")
+        answers = list(model(list(texts)))
+    if len(answers) != len(texts):
+        raise QuintainError(f"The model gave {len(answers)} answers to {len(texts)} texts.")
+    if any(map(torch.is_tensor, answers)):
+        answers = fetched([torch.as_tensor(row).float() for row in answers])
+    rows = [np.asarray(row, np.float32) for row in answers]
     counts = [TASKS[task].choices(text) for text in texts]
     for row, count in zip(rows, counts, strict=True):
         if row.size != count * options and (options, row.size) != (2, count):

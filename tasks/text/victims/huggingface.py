@@ -12,6 +12,7 @@ from torch.nn import functional
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Ref
+from quintain.tasks.devices import sent
 from quintain.tasks.text.corpus import Corpus
 from quintain.tasks.text.pretrained import BERT, Pretrained, token_limit
 from quintain.tasks.text.tables import key
@@ -44,24 +45,26 @@ class TokenReader(Reader):
         options = {"return_offsets_mapping": True} if blends else {}
         inputs = self.tokenizer(
             list(texts), padding=True, truncation=True, max_length=self.length, return_tensors="pt", **options
-        ).to(self.model.device)
+        )
+        offsets = inputs.pop("offset_mapping", None)
+        placed = {name: sent(values, self.model.device) for name, values in inputs.items()}
         if blends:
-            inputs["inputs_embeds"] = self._blended(inputs.pop("input_ids"), inputs.pop("offset_mapping"), blends)
-        logits: Tensor = self.model(**inputs).logits
+            placed["inputs_embeds"] = self._blended(placed.pop("input_ids"), offsets.numpy(), blends)
+        logits: Tensor = self.model(**placed).logits
         logits = functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
         return logits[:, list(self.order)] if self.order else logits
 
-    def _blended(self, ids: Tensor, offsets: Tensor, blends: Sequence[Blend]) -> Tensor:
+    def _blended(self, ids: Tensor, offsets: Array, blends: Sequence[Blend]) -> Tensor:
         table = self.model.get_input_embeddings()
-        rows = []
-        for own, spans, blend in zip(ids, offsets.cpu().numpy(), blends, strict=True):
-            tokens = np.flatnonzero(spans[:, 1] - spans[:, 0] == 1)
-            at, whole = spans[tokens, 0], torch.from_numpy(tokens).to(own.device)
-            others = torch.from_numpy(self._tokens(blend.codes[at])).to(own.device)
-            kept = torch.from_numpy(blend.codes[at] == blend.codes[at, :1]).to(own.device)
-            candidates = table(torch.where(kept | (others < 0), own[whole, None], others))
-            rows.append(table(own).index_put((whole,), torch.einsum("lk,lkd->ld", blend.weights[at], candidates)))
-        return torch.stack(rows)
+        rows, tokens = np.nonzero(offsets[..., 1] - offsets[..., 0] == 1)
+        # Where each of those tokens is among the characters of all the blends.
+        at = np.cumsum([0, *(len(blend.codes) for blend in blends)])[rows] + offsets[rows, tokens, 0]
+        codes = np.concatenate([blend.codes for blend in blends])[at]
+        others = sent(np.where(codes == codes[:, :1], -1, self._tokens(codes)), ids.device)
+        whole = sent(rows, ids.device), sent(tokens, ids.device)
+        candidates = table(torch.where(others < 0, ids[whole][:, None], others))
+        weights = torch.cat([blend.weights for blend in blends])[sent(at, ids.device)]
+        return torch.index_put(table(ids), whole, torch.einsum("lk,lkd->ld", weights, candidates))
 
     def _tokens(self, codes: Array) -> Array:
         """Each character's token, or a negative number if it takes several."""

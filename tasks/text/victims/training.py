@@ -13,6 +13,7 @@ from quintain.core import seeds
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
+from quintain.tasks.devices import sent, sized_by
 from quintain.tasks.fitting import Stateful, batch_count, descend, fit
 from quintain.tasks.querying.outcomes import read_samples
 from quintain.tasks.seeding import seeded
@@ -115,10 +116,11 @@ class Train(Step, name="text.train"):
             alike = (lengths * (1 + 0.3 * torch.rand(len(texts)))).argsort().tensor_split(count)
             return [alike[index] for index in torch.randperm(count)]
 
+        @sized_by("batch")
         def update(batch: Tensor) -> Tensor:
             rows = batch.tolist()
-            gold = torch.from_numpy(np.concatenate([targets[row] for row in rows])).to(device)
-            weight = torch.cat([torch.full((len(targets[row]),), weights[row]) for row in rows]).to(device)
+            gold = sent(np.concatenate([targets[row] for row in rows]), device)
+            weight = sent(torch.cat([torch.full((len(targets[row]),), weights[row]) for row in rows]), device)
             losses = functional.cross_entropy(reader([texts[row] for row in rows]), gold, reduction="none")
             return descend(losses @ weight / len(rows), optimiser, schedule)
 
