@@ -1,5 +1,6 @@
 """Transfer from a substitute model."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -17,14 +18,15 @@ from quintain.tasks.blackbox.descent import logit_loss
 from quintain.tasks.blackbox.meter import Meter
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.stealing import Copy, Steal
-from quintain.tasks.blackbox.threat import Access, Threat
-from quintain.tasks.gradients import Ball, pgd
+from quintain.tasks.blackbox.threat import Access
+from quintain.tasks.devices import sent, sized_by
+from quintain.tasks.gradients import Ball, gradient_of, pgd
 from quintain.tasks.victims.small_cnn import SmallCnn
 from quintain.tasks.victims.training import Trainable
 from quintain.tasks.victims.victim import count_weights, row_seconds
 
-Slope = Callable[[Array], Array]
-"""The gradient of the copy's loss at a batch."""
+Loss = Callable[[Tensor], Tensor]
+"""The copy's loss at each image of a batch."""
 
 _MOST_QUERIES = 10**7
 
@@ -107,48 +109,47 @@ class Substitute(Attack, name="substitute"):
         weights = setting.planner.add(step, f"train a substitute behind {setting.defense.title}", needs)
         return self.replace(trained=Copy(architecture=recipe, frame=frame, weights=weights))
 
+    @sized_by("shard")
     def craft(self, meter: Meter, context: Context) -> list[Array | None]:
         assert self.trained, "`prepare` schedules the copy."
         copy, threat = context.load(self.trained), meter.threat
+
+        def loss(goals: Tensor, done: float, x: Tensor) -> Tensor:
+            context.progress(done)
+            targeted, logits = threat.target is not None, copy.differentiable(x)
+            if self.method == "cw":
+                return logit_loss("margin", targeted, logits, goals).clamp_min(-self.confidence)
+            return logit_loss("cross-entropy", targeted, logits, goals)
+
+        descend = self.carlini_wagner if self.method == "cw" else self.momentum
         examples: list[Array | None] = []
         for rows in probes.blocks(len(meter.samples), meter.samples[0].image):
-            images = np.stack([sample.image for sample in meter.samples[rows]])
-            goals = torch.from_numpy(meter.goals[rows]).to(context.device)
-
-            def slope(x: Array, goals: Tensor = goals, done: float = rows.start / len(meter.samples)) -> Array:
-                context.progress(done)
-                inputs = torch.tensor(x, device=context.device, requires_grad=True)
-                kind: Any = "margin" if self.method == "cw" else "cross-entropy"
-                loss = logit_loss(kind, threat.target is not None, copy.differentiable(inputs), goals)
-                loss = loss.clamp_min(-self.confidence) if self.method == "cw" else loss
-                return torch.autograd.grad(loss.sum(), inputs)[0].cpu().numpy()
-
-            examples.extend((self.carlini_wagner if self.method == "cw" else self.momentum)(slope, images, threat))
+            images = sent(np.stack([sample.image for sample in meter.samples[rows]]), context.device)
+            own = functools.partial(loss, sent(meter.goals[rows], context.device), rows.start / len(meter.samples))
+            examples.extend(descend(own, Ball(images, threat.eps, threat.norm)).cpu().numpy())
         return examples
 
-    def momentum(self, slope: Slope, images: Array, threat: Threat) -> Array:
+    def momentum(self, loss: Loss, ball: Ball) -> Tensor:
         """MI-FGSM. With one step it is FGSM."""
         steps = 1 if self.method == "fgsm" else self.steps or 10
-        velocity = np.zeros_like(images)
+        velocity = torch.zeros_like(ball.centre)
 
         def heading(x: Tensor, step: int) -> Tensor:
-            gradient = slope(x.numpy())
-            mass = np.abs(gradient).sum(axis=(1, 2, 3), keepdims=True)
-            velocity[:] = self.decay * velocity + gradient / np.maximum(mass, 1e-37)
-            return torch.from_numpy(velocity)
+            gradient = gradient_of(loss, x)
+            return velocity.mul_(self.decay).add_(gradient / gradient.abs().sum((1, 2, 3), True).clamp_min(1e-37))
 
-        ball = Ball(torch.tensor(images), threat.eps, threat.norm)
-        return pgd(heading, ball, ball.centre, steps, threat.eps / steps).numpy()
+        return pgd(heading, ball, ball.centre, steps, ball.eps / steps)
 
-    def carlini_wagner(self, slope: Slope, images: Array, threat: Threat) -> Array:
+    def carlini_wagner(self, loss: Loss, ball: Ball) -> Tensor:
         """Adam on ‖x − image‖² + c·max(margin, −κ), where x = middle + half·tanh(w)."""
-        low, high = threat.box(images)
+        x = images = ball.centre
+        reach, rate = (ball.eps, 0.2) if ball.norm == "linf" else (1, 0.2 * ball.eps / images[0].numel() ** 0.5)
+        low, high = (images - reach).clamp_min(0), (images + reach).clamp_max(1)
         middle, half = (high + low) / 2, (high - low) / 2
-        w = torch.from_numpy(np.arctanh(np.clip((images - middle) / np.maximum(half, 1e-12), -0.99, 0.99)))
-        optimiser = torch.optim.Adam([w], 0.2 if threat.norm == "linf" else 0.2 * threat.eps / images[0].size ** 0.5)
-        x = images
+        w = ((images - middle) / half.clamp_min(1e-12)).clamp(-0.99, 0.99).atanh()
+        optimiser = torch.optim.Adam([w], rate)
         for _ in range(self.steps or 50):
-            w.grad = torch.from_numpy((2 * (x - images) + self.c * slope(x)) * half) * (1 - w.tanh() ** 2)
+            w.grad = (2 * (x - images) + self.c * gradient_of(loss, x)) * half * (1 - w.tanh() ** 2)
             optimiser.step()
-            x = threat.project(middle + half * w.tanh().numpy(), images)
+            x = ball.project(middle + half * w.tanh())
         return x

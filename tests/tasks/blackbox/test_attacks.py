@@ -21,6 +21,7 @@ from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.sandbox import Sandbox, weights
 from quintain.tasks.blackbox.stealing import augment
 from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.gradients import Ball
 from quintain.tasks.victims.classifier import Classifier
 
 W = weights()[0] - weights()[1]
@@ -188,7 +189,8 @@ def test_jacobian_augmentation_climbs_the_labels_probability():
 def test_attacks_on_a_linear_copy_reach_the_best_corner(method):
     substitute, images = attack("substitute", method=method, c=1000), sample().image[None]
     descend = substitute.carlini_wagner if method == "cw" else substitute.momentum
-    assert descend(lambda x: W[None], images, Threat(eps=0.05))[0] - 0.5 == pytest.approx(-0.05 * np.sign(W), abs=2e-3)
+    found = descend(lambda x: x * torch.tensor(W), Ball(torch.tensor(images), 0.05))
+    assert found[0].numpy() - 0.5 == pytest.approx(-0.05 * np.sign(W), abs=2e-3)
 
 
 @pytest.mark.parametrize(("norm", "eps", "dual"), [("linf", 0.02, 1), ("l2", 0.2, 2)])
