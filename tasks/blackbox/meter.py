@@ -12,6 +12,7 @@ from quintain.core.steps import Array
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.system import System
 from quintain.tasks.blackbox.threat import Access, Threat
+from quintain.tasks.devices import sent
 from quintain.tasks.querying.budget import Ledger
 from quintain.tasks.seeding import seeded
 
@@ -38,7 +39,7 @@ class Meter(Ledger):
     def __init__(self, system: System, samples: Sequence[Sample], threat: Threat, access: Access, seed: int) -> None:
         super().__init__(len(samples), threat.budget, system.context.progress)
         self._system, self.samples, self.threat, self.access = system, samples, threat, access
-        self.classes = system.findings.classes
+        self.classes, self.device = system.findings.classes, system.context.device
         self.random = system.random
         """Whether one input can get two labels."""
         self.seen: dict[int, Array] = {}
@@ -74,22 +75,29 @@ class Meter(Ledger):
         self, owners: Array, x: Array, loss: Callable[[Tensor, Tensor], Tensor], through_defense: bool = True
     ) -> tuple[Array, Array]:
         """The gradient of `loss(logits, goals)` at each row, and the logits. Each row counts as a query."""
+        gradient, logits = self.slope(owners, sent(np.array(x, np.float32), self.device), loss, through_defense)
+        return gradient.cpu().numpy(), logits
+
+    def slope(
+        self, owners: Array, x: Tensor, loss: Callable[[Tensor, Tensor], Tensor], through_defense: bool = True
+    ) -> tuple[Tensor, Array]:
+        """As `gradient`, but the images and their gradient stay on `device`."""
         if self.access != "gradients":
             raise PermissionError("This attack did not declare access to gradients.")
-        if not self._validate(owners, x).all():
+        if x.shape != (len(owners), *self.samples[0].image.shape) or not ((x >= 0) & (x <= 1)).all():
+            self._validate(owners, x.detach().cpu().numpy())
             raise ValueError("The attack asked for a gradient outside the pixel range.")
-        device = self._system.context.device
-        inputs = torch.tensor(x, dtype=torch.float32, device=device, requires_grad=True)
+        inputs = x.detach().requires_grad_()
         with seeded(int(np.bitwise_xor.reduce(self._spend(owners)) >> np.uint64(1))), torch.enable_grad():
             logits = self._system.differentiable(through_defense)(inputs)
-            total = loss(logits, torch.from_numpy(self.goals[owners]).to(device)).sum()
+            total = loss(logits, sent(self.goals[owners], self.device)).sum()
             found = torch.autograd.grad(total, inputs, allow_unused=True)[0] if total.requires_grad else None
-        gradient = np.zeros_like(x) if found is None else found.cpu().numpy()
-        size = np.abs(gradient).reshape(len(x), -1).max(axis=1)
+        gradient = torch.zeros_like(x) if found is None else found
+        size = gradient.abs().amax((1, 2, 3)).cpu().numpy()
         self.flat.update(owners[size == 0].tolist())
         for owner in owners[~np.isfinite(size)].tolist():
             self.errors.setdefault(owner, "the model's gradient is not finite")
-        return np.nan_to_num(gradient, posinf=0, neginf=0), logits.detach().cpu().numpy()
+        return gradient.nan_to_num(posinf=0, neginf=0), logits.detach().cpu().numpy()
 
     def _validate(self, owners: Array, x: Array) -> Array:
         if x.shape != (len(owners), *self.samples[0].image.shape):

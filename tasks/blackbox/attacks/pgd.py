@@ -17,6 +17,7 @@ from quintain.tasks.blackbox.losses import log_softmax, loss_of
 from quintain.tasks.blackbox.meter import Meter
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Access
+from quintain.tasks.devices import sent, sized_by
 from quintain.tasks.gradients import Ball, pgd
 
 
@@ -48,6 +49,7 @@ class Pgd(Attack, name="pgd"):
     def access(self) -> Access:
         return "gradients"
 
+    @sized_by("shard")
     def craft(self, meter: Meter, context: Context) -> list[Array | None]:
         examples: list[Array | None] = [None] * len(meter.samples)
         lowest = np.full(len(examples), np.inf)
@@ -72,20 +74,21 @@ class Pgd(Attack, name="pgd"):
             rows = np.flatnonzero([owner not in meter.seen and meter.left(owner) >= draws for owner in owners])
             if not len(rows):
                 return None
-            going, here = owners[rows], x.numpy()[rows]
-            gradient, logits = meter.gradient(going, here, objective, self.bpda)
+            going, index = owners[rows], sent(rows, x.device)
+            here = x[index]
+            gradient, logits = meter.slope(going, here, objective, self.bpda)
             for _ in range(draws - 1):
-                more = meter.gradient(going, here, objective, self.bpda)
+                more = meter.slope(going, here, objective, self.bpda)
                 gradient, logits = gradient + more[0], logits + more[1]
             last[rows] = loss_of(self.objective, log_softmax(logits / draws), meter.goals[going], targeted)
             promising = (logits.argmax(axis=1) == meter.goals[going]) == targeted
             promising &= [not meter.random and meter.left(owner) > 0 for owner in going]
             if promising.any():
-                meter.ask(going[promising], here[promising])
-            return torch.zeros_like(x).index_copy_(0, torch.from_numpy(rows), torch.from_numpy(gradient))
+                meter.ask(going[promising], here[sent(np.flatnonzero(promising), x.device)].cpu().numpy())
+            return torch.zeros_like(x).index_copy_(0, index, gradient)
 
-        ball = Ball(torch.from_numpy(images), threat.eps, threat.norm)
-        return pgd(slope, ball, torch.from_numpy(start), self.steps, self.step * threat.eps).numpy(), last
+        ball = Ball(sent(images, meter.device), threat.eps, threat.norm)
+        return pgd(slope, ball, sent(start, meter.device), self.steps, self.step * threat.eps).cpu().numpy(), last
 
 
 def _start(sample: Sample) -> Array:
