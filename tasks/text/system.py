@@ -8,6 +8,7 @@ import torch
 
 from quintain.core.errors import QuintainError, blames_sample
 from quintain.core.steps import Array, Context, Model
+from quintain.tasks.devices import sent
 from quintain.tasks.text.defense import Filter
 from quintain.tasks.text.edits import Edits, apply, codes_of, text_of
 from quintain.tasks.text.problems import Document, Task
@@ -63,22 +64,24 @@ class System:
         return margins, fooled, faults
 
     def gains(self, documents: Sequence[Document], blends: Sequence[Blend]) -> tuple[list[torch.Tensor], Array]:
-        """How fast each blend's margin falls with the weight of each candidate, and the margins."""
+        """How fast each blend's margin falls with the weight of each candidate, on the CPU, and the margins."""
         reader, device = self.context.load(self.network).reader, self.context.device
         found: list[Any] = [None] * len(blends)
         margins = np.empty(len(blends))
         for rows in by_length([len(document.text) for document in documents], reader.tokens_per_batch):
             texts = [self._filtered(documents[row].text) for row in rows]
-            own = [self._filtered_blend(text, blends[row]) for text, row in zip(texts, rows, strict=True)]
+            codes = [self._filtered_codes(text, blends[row]) for text, row in zip(texts, rows, strict=True)]
+            sizes = [len(each) for each in codes]
+            weights = sent(torch.cat([blends[row].weights.detach() for row in rows]), device).requires_grad_()
             targets = [self.task.encode(documents[row].text, documents[row].gold) for row in rows]
-            right = torch.from_numpy(np.concatenate(targets)).to(device)[:, None]
+            right = sent(np.concatenate(targets), device)[:, None]
             with torch.enable_grad():
-                logits = reader(texts, own)
+                logits = reader(texts, list(map(Blend, codes, weights.split(sizes))))
                 rivals = (logits - logits.gather(1, right)).scatter(1, right, -torch.inf).logsumexp(dim=1)
                 losses = torch.stack([part.logsumexp(dim=0) for part in rivals.split([len(t) for t in targets])])
-                gains = torch.autograd.grad(losses.sum(), [blend.weights for blend in own])
+                (gains,) = torch.autograd.grad(losses.sum(), weights)
             margins[rows] = -losses.detach().cpu().numpy()
-            for row, gain in zip(rows, gains, strict=True):
+            for row, gain in zip(rows, gains.cpu().split(sizes), strict=True):
                 found[row] = gain
         return found, margins
 
@@ -93,7 +96,6 @@ class System:
             raise QuintainError("A defense's filter must replace one character by one.")
         return filtered
 
-    def _filtered_blend(self, text: str, blend: Blend) -> Blend:
+    def _filtered_codes(self, text: str, blend: Blend) -> Array:
         codes = codes_of(self.defense.singly(text_of(blend.codes))).reshape(blend.codes.shape)
-        codes = np.where(blend.codes == blend.codes[:, :1], codes_of(text)[:, None], codes)
-        return Blend(codes, blend.weights.detach().to(self.context.device).requires_grad_())
+        return np.where(blend.codes == blend.codes[:, :1], codes_of(text)[:, None], codes)

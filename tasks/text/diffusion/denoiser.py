@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.core.steps import Array
+from quintain.tasks.devices import sent
 from quintain.tasks.text.diffusion.process import signal
 from quintain.tasks.text.embeddings import WIDTH
 from quintain.tasks.text.palette import SLOTS, substitutes
@@ -29,12 +30,10 @@ class Canvas(NamedTuple):
     """(…, SLOTS) the victim's gradient at the original along each substitution; zero where it is withheld."""
 
     @staticmethod
-    def of(codes: Array, embed: Callable[[Array], Tensor], gains: Tensor | None) -> "Canvas":
-        """From one text's palette."""
-        candidates = embed(codes)
-        device = candidates.device
-        allowed = torch.from_numpy(substitutes(codes)).to(device)
-        gains = torch.zeros(codes.shape, device=device) if gains is None else (gains - gains[:, :1]) * allowed
+    def of(codes: Array, gains: Tensor | None) -> "Canvas":
+        """From one text's palette, on the CPU. Its candidates are code points until it is `embedded`."""
+        candidates, allowed = torch.tensor(codes), torch.from_numpy(substitutes(codes))
+        gains = torch.zeros(codes.shape) if gains is None else (gains - gains[:, :1]) * allowed
         gains = (gains / (gains.square().sum() / allowed.sum().clamp(min=1)).sqrt().clamp(min=1e-30)).asinh()
         canvas = Canvas(*map(windows, (candidates, allowed, torch.ones_like(allowed[:, 0]), gains)))
         canvas.allowed[..., 0] = True
@@ -43,6 +42,11 @@ class Canvas(NamedTuple):
     @staticmethod
     def joined(canvases: Sequence["Canvas"]) -> "Canvas":
         return Canvas(*map(torch.cat, zip(*canvases, strict=True)))
+
+    def embedded(self, embed: Callable[[Array], Tensor]) -> "Canvas":
+        """On the device of the embeddings."""
+        candidates = embed(self.candidates.numpy())
+        return Canvas(candidates, *(sent(part, candidates.device) for part in self[1:]))
 
     def mixed(self, weights: Tensor) -> Tensor:
         """Σ w·E at each position."""
@@ -63,8 +67,8 @@ def embedder(vectors: Callable[[Array], Tensor], device: str) -> Callable[[Array
         nonlocal table
         if len(new := np.unique(codes[ids[codes] == 0])):
             ids[new] = len(table) + np.arange(len(new))
-            table = torch.cat([table, vectors(new).to(device)])
-        return functional.embedding(torch.from_numpy(ids[codes]).to(device), table)
+            table = torch.cat([table, sent(vectors(new), device)])
+        return functional.embedding(sent(ids[codes], device), table)
 
     return embed
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from quintain.core.steps import Array
+from quintain.tasks.devices import sent, sized_by
 from quintain.tasks.text.diffusion.denoiser import WINDOW, Canvas, windows
 from quintain.tasks.text.diffusion.process import posterior, time_at
 from quintain.tasks.text.diffusion.training import LoadedGenerator
@@ -24,7 +25,7 @@ _WINDOWS_PER_BATCH = 96
 
 @dataclass(eq=False)
 class _Chain:
-    """One text on its way from noise."""
+    """One text on its way from noise. All that it holds and takes is on the CPU."""
 
     owner: int
     sample: Sample
@@ -45,7 +46,7 @@ class _Chain:
         return cut.flatten(0, 1)[: len(self.codes)]
 
     def learn(self, blend: Blend, gains: Tensor, margin: float) -> None:
-        self.tangent = margin + float((blend.weights.to(gains.device) * gains).sum()), gains.cpu().numpy()
+        self.tangent = margin + float((blend.weights * gains).sum()), gains.numpy()
 
     def promising(self, edits: Edits) -> bool:
         """Whether the tangent expects these edits to fool the victim."""
@@ -57,7 +58,7 @@ class _Chain:
 
     def rounded(self, logits: Tensor) -> Edits:
         """The surest substitutions, up to the cap."""
-        scores = self.unfolded(logits).cpu().numpy()
+        scores = self.unfolded(logits).numpy()
         lead = scores.max(axis=1) - scores[:, 0]
         positions = np.argsort(-lead, kind="stable")[: np.count_nonzero(lead)]
         return first_valid(self.sample, self.codes, positions.tolist(), scores.argmax(axis=1))
@@ -71,6 +72,7 @@ class Sampler:
     guidance: float
     snap: bool
 
+    @sized_by("shard")
     def attack(self, meter: Meter) -> dict[int, Edits]:
         chains = [_Chain(owner, sample, self.generator.palette(sample)) for owner, sample in enumerate(meter.samples)]
         if self.guidance and meter.budget > 1:
@@ -90,8 +92,8 @@ class Sampler:
 
     def _draw(self, meter: Meter, chains: list[_Chain]) -> None:
         device = self.generator.device
-        canvas = Canvas.joined([Canvas.of(chain.codes, self.generator.embed, chain.gains) for chain in chains])
-        z = torch.cat([chain.noise() for chain in chains]).to(device)
+        canvas = Canvas.joined([Canvas.of(chain.codes, chain.gains) for chain in chains]).embedded(self.generator.embed)
+        z = _noise(chains, device)
         times = time_at(torch.linspace(0, 1, self.steps + 1, device=device))
         for t, s in itertools.pairwise(times):
             with torch.set_grad_enabled(self.guidance > 0):
@@ -100,9 +102,9 @@ class Sampler:
             push = self._push(meter, chains, z, logits.detach(), weights) if self.guidance else 0
             weights = functional.one_hot(weights.argmax(dim=2), SLOTS).float() if self.snap else weights.detach()
             mean, sigma = posterior(z.detach(), canvas.mixed(weights), t, s)
-            z = mean + sigma * (torch.cat([chain.noise() for chain in chains]).to(device) + self.guidance * push)
+            z = mean + sigma * (_noise(chains, device) + self.guidance * push)
             if not all(going := [meter.going(chain.owner) for chain in chains]):
-                rows = torch.tensor(np.repeat(going, [chain.windows for chain in chains]), device=device)
+                rows = sent(np.repeat(going, [chain.windows for chain in chains]).nonzero()[0], device)
                 chains = [chain for chain, goes in zip(chains, going, strict=True) if goes]
                 z, canvas = z[rows], Canvas(*(part[rows] for part in canvas))
                 if not chains:
@@ -116,15 +118,19 @@ class Sampler:
         """The gradient of the victim's loss at the prediction with respect to z_t, at unit RMS for each text."""
         _ask(meter, chains, logits, promising_only=True)
         sizes = [chain.windows for chain in chains]
-        own = dict(zip(chains, weights.detach().split(sizes), strict=True))
+        own = dict(zip(chains, weights.detach().cpu().split(sizes), strict=True))
         # The last call is kept for the verdict.
         guided = [chain for chain in chains if meter.going(chain.owner) and meter.left(chain.owner) > 1]
         gains = _differentiate(meter, guided, [Blend(chain.codes, chain.unfolded(own[chain])) for chain in guided])
         found = dict(zip(guided, map(windows, gains), strict=True))
         upstream = torch.cat([found.get(chain, torch.zeros_like(own[chain])) for chain in chains])
-        (gradient,) = torch.autograd.grad(weights, z, upstream)
+        (gradient,) = torch.autograd.grad(weights, z, sent(upstream, z.device))
         parts = zip(chains, gradient.split(sizes), strict=True)
         return torch.cat([part * (len(c.codes) * WIDTH) ** 0.5 / part.norm().clamp(min=1e-20) for c, part in parts])
+
+
+def _noise(chains: list[_Chain], device: str) -> Tensor:
+    return sent(torch.cat([chain.noise() for chain in chains]), device)
 
 
 def _differentiate(meter: Meter, chains: list[_Chain], blends: list[Blend]) -> list[Tensor]:
@@ -136,7 +142,7 @@ def _differentiate(meter: Meter, chains: list[_Chain], blends: list[Blend]) -> l
 
 def _ask(meter: Meter, chains: list[_Chain], logits: Tensor, promising_only: bool) -> None:
     """Round each prediction and have the victim read the string, unless it has read that one before."""
-    predictions = zip(chains, logits.split([chain.windows for chain in chains]), strict=True)
+    predictions = zip(chains, logits.cpu().split([chain.windows for chain in chains]), strict=True)
     texts = [(chain, chain.rounded(own)) for chain, own in predictions if meter.going(chain.owner)]
     texts = [(c, edits) for c, edits in texts if edits not in c.asked and (not promising_only or c.promising(edits))]
     for chain, edits in texts:

@@ -6,7 +6,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
-import safetensors.torch
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -16,7 +15,8 @@ from quintain.core import seeds
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Array, Context, Model, Output, Ref, Step
-from quintain.tasks.fitting import Stateful, descend, fit, saved_weights
+from quintain.tasks.devices import sent, sized_by
+from quintain.tasks.fitting import Stateful, descend, fit, load_weights, saved_weights
 from quintain.tasks.querying.outcomes import read_samples
 from quintain.tasks.seeding import seeded
 from quintain.tasks.text.corpus import Corpus
@@ -61,14 +61,14 @@ def denoising_loss(denoiser: Denoiser, canvas: Canvas, slots: Tensor, copies: fl
 
     A share `copies` = 1 / (1 + λ) of the windows has the original as its target, which is equation 7 in expectation.
     """
-    chance = torch.rand(3, len(slots), 1, 1).to(slots.device)
+    chance = sent(torch.rand(3, len(slots), 1, 1), slots.device)
     slots = slots * (chance[0, ..., 0] >= copies)
     canvas = canvas._replace(gains=canvas.gains * (chance[1] >= _WITHHELD))
     clean, t = canvas.mixed(functional.one_hot(slots, SLOTS).float()), time_at(chance[2] ** 2)
     logits = denoiser(noised(clean, t, torch.randn_like(clean)), t, canvas)
     losses = (canvas.mixed(logits.softmax(dim=2)) - clean).square().mean(dim=2)
     losses = losses + functional.cross_entropy(logits.mT, slots, reduction="none")
-    return (losses * torch.where(slots > 0, _EDITED_WEIGHT, 1))[canvas.real].mean()
+    return (losses * torch.where(slots > 0, _EDITED_WEIGHT, 1) * canvas.real).sum() / canvas.real.sum()
 
 
 class TrainDenoiser(Step, name="text.train-denoiser"):
@@ -95,11 +95,9 @@ class TrainDenoiser(Step, name="text.train-denoiser"):
             system = System(context, self.network, TASKS[self.corpus.task], Filter())
             gains = system.gains([sample.document for sample, _ in pairs], list(map(blend_of, palettes)))[0]
         embed = embedder(character_vectors(context, self.embeddings), context.device)
-        # It holds code points, which are embedded a batch at a time to save memory.
-        as_codes = functools.partial(torch.tensor, device=context.device)
-        canvas = Canvas.joined([Canvas.of(codes, as_codes, gain) for codes, gain in zip(palettes, gains, strict=True)])
+        canvas = Canvas.joined([Canvas.of(codes, gain) for codes, gain in zip(palettes, gains, strict=True)])
         chosen = [_slots(codes, target) for codes, (_, target) in zip(palettes, pairs, strict=True)]
-        slots = torch.cat([windows(each) for each in chosen]).to(context.device)
+        slots = torch.cat([windows(each) for each in chosen])
 
         with seeded(seeds.derive(seed, "denoiser")):
             denoiser = Denoiser(recipe.width, recipe.layers).to(context.device)
@@ -110,10 +108,11 @@ class TrainDenoiser(Step, name="text.train-denoiser"):
             count = min(_UPDATES_PER_EPOCH, recipe.updates - epoch * _UPDATES_PER_EPOCH)
             return torch.randint(len(slots), (count, recipe.batch)).unbind()
 
+        @sized_by("training.batch")
         def update(rows: Tensor) -> Tensor:
-            batch = Canvas(*(part[rows] for part in canvas))
-            batch = batch._replace(candidates=embed(batch.candidates.cpu().numpy()))
-            return descend(denoising_loss(denoiser, batch, slots[rows], self.copies), optimiser, schedule)
+            batch = Canvas(*(part[rows] for part in canvas)).embedded(embed)
+            loss = denoising_loss(denoiser, batch, sent(slots[rows], context.device), self.copies)
+            return descend(loss, optimiser, schedule)
 
         parts: dict[str, Stateful] = {"denoiser": denoiser, "optimiser": optimiser, "schedule": schedule}
         fit(context, parts, -(-recipe.updates // _UPDATES_PER_EPOCH), seed, batches, update)
@@ -167,7 +166,7 @@ class LoadedGenerator(Resident):
     def __init__(self, model: Generator, context: Context) -> None:
         with seeded(0):
             self.denoiser = Denoiser(model.recipe.width, model.recipe.layers)
-        self.denoiser.load_state_dict(safetensors.torch.load(context.data(model.weights, "weights")))
+        load_weights(self.denoiser, context, model.weights)
         super().__init__(self.denoiser, context.device)
         self.embed = embedder(character_vectors(context, model.embeddings), context.device)
         self.palette = functools.partial(palette, learnt=json.loads(context.data(model.weights, "learnt")))

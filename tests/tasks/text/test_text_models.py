@@ -63,7 +63,7 @@ def test_the_posterior_leads_to_the_forward_marginal():
 @pytest.fixture
 def canvas(bench):
     torch.manual_seed(0)
-    return Canvas.of(palette(bench.sample("房间干净")), embedder(character_vectors(bench, None), "cpu"), None)
+    return Canvas.of(palette(bench.sample("房间干净")), None).embedded(embedder(character_vectors(bench, None), "cpu"))
 
 
 def test_rounding_a_clean_embedding_returns_its_character(canvas):
@@ -121,7 +121,7 @@ def test_a_guided_step_lowers_the_soft_margin(draw):
 def test_vanishing_guidance_is_unguided_sampling(draw, monkeypatch):
     unguided = draw(0)
     plain = Canvas.of
-    monkeypatch.setattr(Canvas, "of", lambda codes, embed, gains: plain(codes, embed, None))
+    monkeypatch.setattr(Canvas, "of", lambda codes, gains: plain(codes, None))
     assert draw(1e-9).asked == unguided.asked != [] and not unguided.gradient_calls.any()
 
 
