@@ -58,7 +58,9 @@ class Pretrained(Spec):
 
     def weights(self, loader: str, fetcher: Fetcher, purpose: str | None = None, **options: Any) -> Any:
         """The model in float32. With a `purpose`, every weight that it needs must be in its files."""
-        model, report = self.read(loader, fetcher, output_loading_info=True, weights_only=True, **options)
+        # On a GPU, `use_kernels` would fetch compiled layers from the Hub and run them.
+        options |= {"output_loading_info": True, "weights_only": True, "use_kernels": False}
+        model, report = self.read(loader, fetcher, **options)
         if purpose and report["missing_keys"]:
             missing = min(report["missing_keys"])
             raise QuintainError(f"{self.model or 'The folder'} has no weights for {missing}, so it is no {purpose}.")

@@ -125,7 +125,8 @@ class HuggingFaceNetwork(Network, name="huggingface"):
     bgr: bool
 
     def build(self, context: Context) -> nn.Module:
-        options = {"output_loading_info": True, "weights_only": True}
+        # On a GPU, `use_kernels` would fetch compiled layers from the Hub and run them.
+        options = {"output_loading_info": True, "weights_only": True, "use_kernels": False}
         model, report = self.victim.read("AutoModelForImageClassification", context, **options)
         if missing := sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")):
             raise QuintainError(f"{self.victim.title} has no weights for {missing[0]}, so it is no trained classifier.")
