@@ -15,6 +15,7 @@ from quintain.core.campaign import Planner
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
 from quintain.tasks import fitting
+from quintain.tasks.devices import sent, sized_by
 from quintain.tasks.packing import pack
 from quintain.tasks.seeding import seeded
 from quintain.tasks.stego.detector import MOST_IMAGES, Detector, Lesson
@@ -91,13 +92,14 @@ class TrainDetector(Step, name="stego.train-detector"):
         guilty = (torch.arange(2 * spec.bags, device=device) >= spec.bags).float()
         hidden = (torch.tensor(lesson.shares) * spec.images).round().clamp_min(1)
 
+        @sized_by("bags")
         def update(_: int) -> Tensor:
             shape = (spec.bags, spec.images)
             covers = torch.randint(vectors.shape[1], shape)
             rows = torch.cat([covers, covers if spec.paired else torch.randint(vectors.shape[1], shape)])
             carries = torch.rand(shape).argsort(1) < hidden[torch.randint(len(hidden), (spec.bags, 1))]
             payloads = carries * torch.randint(1, len(vectors), (spec.bags, 1))
-            bags = vectors[torch.cat([torch.zeros_like(payloads), payloads]).to(device), rows.to(device)]
+            bags = vectors[sent(torch.cat([torch.zeros_like(payloads), payloads]), device), sent(rows, device)]
             return fitting.descend(spec.loss(network(bags), guilty), optimiser, schedule)
 
         fitting.fit(context, parts, spec.epochs, lesson.seed, lambda _: range(spec.batches), update)
