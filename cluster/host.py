@@ -1,10 +1,11 @@
 """What runs in Ray's workers: hosts that keep models loaded, and stateless tasks that query them."""
 
 import contextlib
-import threading
+import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 import ray
@@ -12,6 +13,8 @@ import ray
 from quintain.cluster.merging import Merger
 from quintain.core.errors import Interrupted, Lost
 from quintain.core.work import Assignment, Failure, Json, Receipt, Runner
+
+T = TypeVar("T")
 
 MakeRunner = Callable[[float], Runner]
 """Takes the share of a GPU that the process may use."""
@@ -22,17 +25,19 @@ class Host:
 
     def __init__(self, make_runner: MakeRunner, gpu_share: float) -> None:
         self._runner = make_runner(gpu_share)
-        self._merger = Merger(self._runner.forward, merge=self._runner.device != "cpu")
+        self._merger = Merger(functools.partial(self._in_turn, self._runner.forward), self._runner.device != "cpu")
         self._stopped: int | None = None
-        self._turn = threading.Lock()
+        self._thread = ThreadPoolExecutor(1)
+
+    def _in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Always on one thread, since each would keep its own freed memory and its own compiled kernels."""
+        return self._thread.submit(work, *arguments).result()
 
     def warm(self, planner: bool = False) -> None:
-        with self._turn:
-            self._runner.warm(planner)
+        self._in_turn(self._runner.warm, planner)
 
     def plan(self, request: Json) -> Json:
-        with self._turn:
-            return self._runner.plan(request)
+        return self._in_turn(self._runner.plan, request)
 
     def run(self, ticket: int, assignment: Assignment, supervisor: Any) -> Receipt | Failure:
         send = _throttled(supervisor, assignment.key)
@@ -42,16 +47,13 @@ class Host:
                 raise Interrupted
             send(fraction)
 
-        with self._turn:
-            return self._runner.run(assignment, report, None)
+        return self._in_turn(self._runner.run, assignment, report, None)
 
     def interrupt(self, ticket: int) -> None:
         self._stopped = ticket
 
     def forward(self, reference: str, inputs: Any, seeds: Any, arguments: Json) -> Any:
         """The answer, or the exception as a value, so that the task sees it as it was raised."""
-        with self._turn:
-            pass  # Wait out the warm-up.
         try:
             return self._merger(reference, inputs, seeds, arguments)
         except Exception as error:

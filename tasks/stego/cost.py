@@ -1,12 +1,16 @@
 """What a detector costs, apart from its features and its per-image classifier."""
 
+from typing import cast
+
 import numpy as np
+import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from quintain.core import metrics
 from quintain.core.steps import Context, Output, Step
 from quintain.core.summary import Metric, Summary
 from quintain.tasks.fitting import clock_for
+from quintain.tasks.stego.networks import BagDetector
 from quintain.tasks.stego.trials import Lineup
 
 _TIMED_TRIALS = 10
@@ -22,9 +26,11 @@ class Cost(Step, name="stego.cost"):
         vectors, covers = self.lineup.vectors(context)
         counts = {}
         if deployed.model:
-            counts["parameters"] = sum(each.numel() for each in context.load(deployed.model).network.parameters())
-            with FlopCounterMode(display=False) as counter:
-                deployed.profiles(context, vectors, dealer.deal(0, covers).bags[:1])
+            # A network of its own, since the counter does not know the packed layers of a loaded one.
+            network = cast(BagDetector, deployed.detector).build(vectors.shape[1]).eval()
+            counts["parameters"] = sum(each.numel() for each in network.parameters())
+            with FlopCounterMode(display=False) as counter, torch.no_grad():
+                network(torch.from_numpy(vectors[dealer.deal(0, covers).bags[:1]]))
             counts["flops_per_user"] = counter.get_total_flops()
         clock, times = clock_for(context.device), []
         for number in range(1 + _TIMED_TRIALS):

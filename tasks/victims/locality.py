@@ -44,6 +44,11 @@ class Layer:
     reach: Reach | None = None
     """None where each output depends on the same place alone."""
 
+    @property
+    def in_place(self) -> bool:
+        """Whether it mixes channels at most, as a 1×1 convolution does."""
+        return not self.reach or (self.reach.span == self.reach.stride == (1, 1) and not any(self.reach.padding))
+
 
 def local_layers(network: fx.GraphModule, example: Tensor) -> dict[fx.Node, Layer]:
     """The input and every local node, in the order of the graph."""

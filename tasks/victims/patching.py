@@ -105,7 +105,7 @@ class Patcher:
         if not any(layer.reach for layer in layers.values()):
             raise Unfusable("it does not begin with convolutions")
         # A layer that follows one source place by place needs only that source's patch.
-        following = {node for node, layer in layers.items() if not layer.reach and len(layer.sources) == 1}
+        following = {node for node, layer in layers.items() if layer.in_place and len(layer.sources) == 1}
         stored = [node for node in layers if not following.issuperset(node.users)]
         each = example.element_size() * sum(math.prod(layers[node].shape) for node in stored) + 8 * example[0].numel()
         self._room = min(_LANES, _BYTES // each - rows)
@@ -124,7 +124,7 @@ class Patcher:
     def forget(self) -> None:
         """Start again with empty lanes."""
         self._edits: list[tuple[dict[fx.Node, _Patch], int]] = []
-        """For each lane, the patches of its last call, and its row in them."""
+        """For each lane, the patches of its last call unless they are kept already, and its row in them."""
 
     def __call__(self, x: Array) -> Any:
         """The network's output, or None if these queries do not fit the lanes."""
@@ -141,7 +141,7 @@ class Patcher:
         if known.any():
             boxes[known] = self._catch_up(x[known], lanes[known])
         output, patches = self._run(x, lanes, boxes)
-        self._edits += [(patches, 0)] * int((~known).sum())
+        self._edits += [({}, 0)] * int((~known).sum())
         for row, lane in enumerate(lanes.tolist()):
             self._edits[lane] = patches, row
         self._last[lanes], self._marks[lanes] = x, marks
@@ -176,6 +176,8 @@ class Patcher:
             rows = np.array([self._edits[lane][1] for lane in group])
             for node, patch in self._edits[group[0]][0].items():
                 self._stores[node].keep(np.array(group), patch, rows)
+        for lane in lanes.tolist():
+            self._edits[lane] = {}, 0
 
     def _run(self, x: Array, lanes: Array, boxes: Array) -> tuple[Any, dict[fx.Node, _Patch]]:
         interpreter = fx.Interpreter(self._network)
@@ -227,7 +229,11 @@ class Patcher:
                 values[node] = getattr(patches[node.args[0]].values, node.args[1])
             else:
                 values[node] = call(node, whole)
-        return values[node], {node: patches[node] for node in self._stores}
+            for spent in interpreter.user_to_last_uses.get(node, ()):
+                values.pop(spent, None)
+                if spent not in self._stores:
+                    patches.pop(spent, None)
+        return values[node], patches
 
     def _check(self, example: Tensor) -> None:
         """Compare it with the network on edits at the corners and inside, some kept and some undone."""
