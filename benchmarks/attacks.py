@@ -67,14 +67,12 @@ def time_peer(peer: Peer, model: nn.Module, x: Tensor, y: Tensor, threat: Threat
     x, y = x[correct], y[correct]
     counted = Counted(model).eval()
     torch.manual_seed(0), np.random.seed(0)
-    start = time.process_time()
+    start, began = time.process_time(), time.perf_counter()
     found = peer(counted, x, y, threat)
-    seconds = time.process_time() - start
-    inside = (threat.distance(found.numpy(), x.numpy()) <= threat.radius) & (found.clamp(0, 1) == found).flatten(1).all(
-        1
-    ).numpy()
-    broken = inside & (model(found).argmax(1) != y).numpy()
-    return {"seconds": seconds, "rows": counted.rows, "hits": int(broken.sum()), "n": len(x)}
+    seconds, wall = time.process_time() - start, time.perf_counter() - began
+    wrong = (found.clamp(0, 1) == found).flatten(1).all(1) & (model(found).argmax(1) != y)
+    broken = wrong.numpy() & (threat.distance(found.numpy(), x.numpy()) <= threat.radius)
+    return {"seconds": seconds, "wall": wall, "rows": counted.rows, "hits": int(broken.sum()), "n": len(x)}
 
 
 def time_quintain(match: Match, test: Path, work: Path, images: int, shard: int | None) -> dict[str, Any]:

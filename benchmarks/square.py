@@ -71,7 +71,7 @@ def time_peer(peer: Callable[..., Tensor], model: nn.Module, x: Tensor, y: Tenso
     return {"seconds": seconds, "rows": counted.rows, "hits": int(broken.sum()), "n": int(correct.sum())}
 
 
-def time_quintain(campaign: dict[str, Any], placement: str) -> dict[str, Any]:
+def time_quintain(campaign: dict[str, Any], placement: str = "auto") -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as home:
 
         def quintain(*words: str) -> str:
@@ -92,7 +92,7 @@ def time_quintain(campaign: dict[str, Any], placement: str) -> dict[str, Any]:
     outcomes = [sample["outcome"] for sample in samples]
     hits = outcomes.count("success")
     queries = sum(sample["queries"] for sample in samples)
-    return {"seconds": seconds, "rows": queries, "hits": hits, "n": hits + outcomes.count("failure")}
+    return {"seconds": seconds, "rows": queries, "hits": hits, "n": hits + outcomes.count("failure"), "metrics": rows}
 
 
 def main() -> None:

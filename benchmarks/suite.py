@@ -2,7 +2,7 @@
 
     python benchmarks/suite.py DATA [--only text stego] [--peers]
 
-DATA holds the folders that cases.py names. Models are trained first and the cluster is up; nothing else is cached.
+DATA holds the folders that cases.py names. The cluster is up and its hosts hold the models; no result is cached.
 Each run stands beside its baseline, on all cores, and beside its model's best bare rate. A second table says where
 the cores' time went. `--peers` then runs the other comparisons with peers.
 """
@@ -33,6 +33,8 @@ PEERS = [
     ["square.py", "cnn", "cifar10"],
     ["square.py", "resnet18", PHOTOS, "--peers", "torchattacks"],
     ["attacks.py", "cifar10"],
+    ["campaign.py", "cifar10"],
+    ["shortcuts.py"],
     ["retrieval_map.py"],
     ["retrieval_sampler.py", "cifar10"],
     ["stego.py", "bossbase-128"],
@@ -66,6 +68,7 @@ class Trial:
         assert warm.status()["state"] == "done", warm.logs()["message"].to_pylist()
         keys = sa.select(schema.steps.c.key).join(schema.campaigns)
         self._own = keys.where(schema.campaigns.c.name == name).except_(keys.where(schema.campaigns.c.id == warm.id))
+        client.run(self.file, {self.case.key: 2 * self.case.small})  # Now every host has the model.
         self._holder = psutil.Process(client.cluster.status()["pid"])
 
     def _forget(self) -> None:

@@ -33,8 +33,8 @@ class Host:
         """Always on one thread, since each would keep its own freed memory and its own compiled kernels."""
         return self._thread.submit(work, *arguments).result()
 
-    def warm(self, planner: bool = False) -> None:
-        self._in_turn(self._runner.warm, planner)
+    def warm(self, fully: bool) -> None:
+        self._in_turn(self._runner.warm, fully)
 
     def plan(self, request: Json) -> Json:
         return self._in_turn(self._runner.plan, request)

@@ -52,7 +52,7 @@ class RayPool:
         calls = [self._planning_host().warm.remote(True)] if fully else []
         if node := self._placement.nodes.get(ray.get_runtime_context().get_node_id()):
             berths = ([berth for berth in node.berths if berth.gpu_share] or node.berths)[: 8 if fully else 2]
-            calls += [self._host(berth).warm.remote() for berth in berths]
+            calls += [self._host(berth).warm.remote(fully) for berth in berths]
             if fully:
                 calls += [_warm_task.options(**_on(node)).remote(self._make_runner) for _ in berths]
         return calls

@@ -63,7 +63,8 @@ class Runner(Remote, Protocol):
 
     def plan(self, request: Json) -> Json: ...
 
-    def warm(self, planner: bool) -> None: ...
+    def warm(self, fully: bool) -> None:
+        """Import the methods and, if `fully`, the libraries that they would otherwise import on first use."""
 
 
 class Pool(Protocol):

@@ -49,10 +49,10 @@ class Worker:
         self._models: OrderedDict[str, Batcher] = OrderedDict()
         keep_freed_memory()
 
-    def warm(self, planner: bool) -> None:
+    def warm(self, fully: bool) -> None:
         for method in registry.everything():
             method.model_rebuild()
-            if planner and issubclass(method, Method):
+            if fully and issubclass(method, Method):
                 method.warm()
         gc.freeze()  # Or each full collection during a step would walk all that was imported.
 

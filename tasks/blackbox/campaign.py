@@ -50,7 +50,7 @@ class Blackbox(Campaign, family="blackbox"):
     attacks: Annotated[tuple[Attack, ...], OneOrMore] = Field(min_length=1)
     defenses: Annotated[tuple[Defense, ...], OneOrMore] = Field((Undefended(),), min_length=1)
     shard: int | None = Field(None, ge=1, le=4096)
-    """Images per step. By default 8 for a large model, 32 to 128 for a very small one, otherwise 32."""
+    """Images per step. By default 4 to 8 for a large model, 32 to 128 for a very small one, otherwise 32."""
 
     def expand(self, planner: Planner) -> Iterator[Cell]:
         check_labels("victims", self.victims)
@@ -154,10 +154,10 @@ class Blackbox(Campaign, family="blackbox"):
         victim, threat, planner = setting.victim, setting.threat, setting.planner
         large = victim.seconds > _LARGE_SECONDS
         cheap = victim.seconds < _CHEAP_SECONDS and victim.frame.height * victim.frame.width <= 64**2
-        first = self.shard or (8 if large else 32)
+        sizes = (self.shard, self.shard) if self.shard else (4, 8) if large else (32, 128 if cheap else 32)
         *smaller, budget = budgets
         refs = {}
-        for start, rows in cut(setting.rows, first, 128 if cheap and not self.shard else first).items():
+        for start, rows in cut(setting.rows, *sizes).items():
             step = (functools.partial(Sweep, smaller=smaller) if smaller else Shard)(
                 network=victim.network,
                 check=setting.check,

@@ -11,17 +11,18 @@ from torch import Tensor, fx, nn
 
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array
+from quintain.tasks.devices import sent
 from quintain.tasks.seeding import seeded
 from quintain.tasks.victims.fusion import Unfusable, Untraced, fuse
 from quintain.tasks.victims.graphs import Graphed
 from quintain.tasks.victims.noise import row_noise
-from quintain.tasks.victims.patching import Patcher
+from quintain.tasks.victims.patching import LANES, Patcher
 
 Shortcut = Literal["bf16", "cuda-graphs"]
 Optimize = bool | Shortcut | tuple[Shortcut, ...]
 
-_PATCHED_SIDE = 96
-"""On smaller images, finding what to recompute costs as much as it saves."""
+_PATCHED = "edits recomputed locally"
+_FEWEST_ROWS = 8
 _CLOSE_CALL = 0.05
 """In bf16, a row whose two best scores are nearer than this share of its largest is answered again in full."""
 
@@ -35,7 +36,8 @@ class Classifier:
         self.device = device
         self.notes: list[str] = []
         tensors = [*module.parameters(), *module.buffers()]
-        self.nbytes = sum(tensor.nbytes for tensor in tensors) * (1 if not optimize else 3 if device == "cpu" else 2)
+        copies = 1 if not optimize else 3 if device == "cpu" else 2
+        self.nbytes = self._weight_bytes = copies * sum(tensor.nbytes for tensor in tensors)
         self._dtype = next((tensor.dtype for tensor in module.parameters()), torch.float32)
         self._fused: nn.Module | None = None
         self._to_fuse = bool(optimize)
@@ -46,9 +48,8 @@ class Classifier:
         self._same_gradient: bool | None = None
 
     def batch_size(self, inputs: Array) -> int:
-        # On a CPU, activations that outgrow the cache cost more than a larger batch saves.
-        values = 2**17 if self.device == "cpu" else 2**25
-        return max(8, values // int(inputs[0].size))
+        size = int(inputs[0].size)
+        return max(_FEWEST_ROWS, min(LANES, 2**19 // size) if self.device == "cpu" else 2**25 // size)
 
     def logits(self, x: Tensor, output: str = "logits", fused: bool = False) -> Tensor:
         """(N, classes) logits, whatever form the module answers in."""
@@ -89,25 +90,31 @@ class Classifier:
         say that each row is likely to be a small edit of an earlier one.
         """
         fused, output = seeds is None and not arguments.get("original"), arguments.get("output", "logits")
-        x = torch.from_numpy(np.require(inputs, np.float32, ["C", "W"]))
-        x = x if self.device == "cpu" else x.pin_memory().to(self.device, non_blocking=True)
+        x = sent(np.require(inputs, np.float32, ["C", "W"]), self.device)
         if fused and self._to_fuse:
             self._fuse(x)
         if self._patcher and not fused:
             self._patcher.forget()  # The judge opens every shard, so no shard's last bits depend on an earlier one.
-        with (
-            torch.no_grad(),
-            row_noise(seeds),
-            contextlib.nullcontext() if seeds is None else seeded(zlib.crc32(seeds.tobytes())),
-        ):
+        with torch.no_grad():
             answer = self._patched(x) if fused and arguments.get("edits") else None
-            logits = self.logits(x, output, fused) if answer is None else self._read(answer, x, output)
+            logits = self._whole(x, seeds, output, fused) if answer is None else self._read(answer, x, output)
             if fused and self._fused and self._fused_dtype != self._dtype and logits.shape[1] > 1:
                 best = logits.topk(2).values
                 close = best[:, 0] - best[:, 1] < _CLOSE_CALL * logits.abs().amax(1).clamp(1, 20)
                 if close.any():  # Otherwise an attack would stop at successes that the judge then denies.
                     logits[close] = self.logits(x[close], output)
             return logits.cpu().numpy()
+
+    def _whole(self, x: Tensor, seeds: Array | None, output: str, fused: bool) -> Tensor:
+        # On a CPU, activations that outgrow the cache cost more than a larger batch saves.
+        parts = -(-len(x) // max(_FEWEST_ROWS, 2**17 // x[0].numel())) if x.is_cpu else 1
+        if seeds is None:
+            return torch.cat([self.logits(part, output, fused) for part in x.tensor_split(parts)])
+        answers = []
+        for part, own in zip(x.tensor_split(parts), np.array_split(seeds, parts), strict=True):
+            with row_noise(own), seeded(zlib.crc32(own.tobytes())):
+                answers.append(self.logits(part, output))
+        return torch.cat(answers)
 
     def _fuse(self, x: Tensor) -> None:
         self._to_fuse = False
@@ -127,13 +134,17 @@ class Classifier:
             self.notes.append("CUDA graphs")
 
     def _patched(self, x: Tensor) -> Tensor | None:
-        if self._to_patch and isinstance(self._fused, fx.GraphModule) and min(x.shape[2:]) >= _PATCHED_SIDE:
+        if self._to_patch and isinstance(self._fused, fx.GraphModule):
             self._to_patch = False
             with contextlib.suppress(Unfusable):
-                self._patcher = Patcher(self._fused, x.to(self._fused_dtype), self.batch_size(x.numpy()))
-                self.notes.append("edits recomputed locally")
-                self.nbytes += self._patcher.nbytes
-        return self._patcher(x.numpy()) if self._patcher else None
+                self._patcher = Patcher(self._fused, x.to(self._fused_dtype))
+        if not self._patcher or len(x) < self._patcher.fewest:
+            return None
+        if _PATCHED not in self.notes:
+            self.notes.append(_PATCHED)
+        answer: Tensor | None = self._patcher(x.numpy())
+        self.nbytes = self._weight_bytes + self._patcher.nbytes
+        return answer
 
 
 def _in_training(part: nn.Module) -> bool:

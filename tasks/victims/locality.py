@@ -26,7 +26,7 @@ _SPREAD = 0.8
 
 @dataclass(frozen=True)
 class Reach:
-    """A sliding layer. Each field but the last two has a value for the height and one for the width."""
+    """A sliding layer. Each of the first three fields has a value for the height and one for the width."""
 
     span: tuple[int, ...]
     stride: tuple[int, ...]
@@ -34,6 +34,8 @@ class Reach:
     fill: float
     """What it pads with."""
     unpadded: Callable[[Tensor], Tensor]
+    products: int = 0
+    """The multiplications behind each output."""
 
 
 @dataclass(frozen=True)
@@ -100,4 +102,5 @@ def _reach(module: Any) -> Reach | None:
         return functional.max_pool2d(x, module.kernel_size, module.stride, 0, module.dilation)
 
     span = tuple(d * (k - 1) + 1 for k, d in zip(_pair(module.kernel_size), _pair(module.dilation), strict=True))
-    return Reach(span, _pair(module.stride), _pair(module.padding), 0 if convolves else -torch.inf, unpadded)
+    fill, products = (0, module.weight[0].numel()) if convolves else (-torch.inf, 0)
+    return Reach(span, _pair(module.stride), _pair(module.padding), fill, unpadded, products)

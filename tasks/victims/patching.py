@@ -19,10 +19,11 @@ from quintain.tasks.victims.fusion import Unfusable
 from quintain.tasks.victims.locality import Layer, Reach, local_layers
 
 _BYTES = 2**30
-_LANES = 64
+LANES = 128
 _MARKS = 64
 """The values by which a query finds its lane."""
-_SIBLING_MARKS = 60
+_LAYER_COST, _VALUE_COST = 2.5e7, 80
+"""What patching adds for a sliding layer in each call, and for each value of that layer, in multiplications."""
 
 
 @dataclass
@@ -42,11 +43,11 @@ class _Patch:
 class _Store:
     """One layer's activations in every lane, a row per position. Room for a call's patches and the padding follows."""
 
-    def __init__(self, shape: torch.Size, lanes: int, rows: int, dtype: torch.dtype) -> None:
+    def __init__(self, shape: torch.Size, lanes: int, dtype: torch.dtype) -> None:
         channels, self.height, self.width = shape
         self._area = self.height * self.width
         self._scratch = lanes * self._area
-        self._values = torch.empty(self._scratch + rows * self._area + 1, channels, dtype=dtype)
+        self._values = torch.empty(2 * self._scratch + 1, channels, dtype=dtype)
 
     def _places(self, lanes: Array, corner: Array, size: Array) -> tuple[Array, Array, Array]:
         down, across = (corner[:, axis, None] + np.arange(size[axis]) for axis in (0, 1))
@@ -96,28 +97,35 @@ def _covering(first: Array, beyond: Array, limit: Any) -> tuple[Array, Array]:
     return np.minimum(first, limit - size), size
 
 
-class Patcher:
-    """A traced network for at most `rows` queries at a time, on the CPU."""
+def _nearly_equal(x: Array, y: Array) -> Array:
+    return (x != y).mean(axis=(1, 2, 3)) < 0.01  # type: ignore[no-any-return]
 
-    def __init__(self, network: fx.GraphModule, example: Tensor, rows: int) -> None:
-        self._network, self._dtype = network, example.dtype
+
+class Patcher:
+    """A traced network on the CPU."""
+
+    def __init__(self, network: fx.GraphModule, example: Tensor) -> None:
+        self._network, self._dtype, self._shape = network, example.dtype, example.shape[1:]
         self._layers = layers = local_layers(network, example)
-        if not any(layer.reach for layer in layers.values()):
+        gains = [(each.reach.products - _VALUE_COST) * math.prod(each.shape) for each in layers.values() if each.reach]
+        if not gains:
             raise Unfusable("it does not begin with convolutions")
+        self.fewest = _LAYER_COST * len(gains) / max(1, sum(gains))
+        """The rows that a call needs to gain anything."""
         # A layer that follows one source place by place needs only that source's patch.
         following = {node for node, layer in layers.items() if layer.in_place and len(layer.sources) == 1}
         stored = [node for node in layers if not following.issuperset(node.users)]
-        each = example.element_size() * sum(math.prod(layers[node].shape) for node in stored) + 8 * example[0].numel()
-        self._room = min(_LANES, _BYTES // each - rows)
+        values = sum(math.prod(layers[node].shape) for node in stored)
+        self._lane_bytes = example.element_size() * values + 8 * example[0].numel()
+        self._room = min(LANES, _BYTES // self._lane_bytes // 2)
         if self._room < 2:
             raise Unfusable("its activations are too large to keep")
-        self._shape, self._rows = example.shape[1:], rows
-        self.nbytes = 2 * rows * each
-        """With a lane for each row. A lane takes no memory until it is used."""
-        self._stores = {node: _Store(layers[node].shape, self._room, rows, self._dtype) for node in stored}
+        self._stores = {node: _Store(layers[node].shape, self._room, self._dtype) for node in stored}
         self._kept, self._last = np.empty((2, self._room, *self._shape), np.float32)
         self._marked = np.random.default_rng(0).integers(example[0].numel(), size=_MARKS)
         self._marks = np.empty((self._room, _MARKS), np.float32)
+        self.nbytes = 0
+        """It grows as lanes are first used."""
         self.forget()
         self._check(example)
 
@@ -128,35 +136,38 @@ class Patcher:
 
     def __call__(self, x: Array) -> Any:
         """The network's output, or None if these queries do not fit the lanes."""
-        if x.shape[1:] != self._shape or len(x) > self._rows:
+        if x.shape[1:] != self._shape:
             return None
         marks = x.reshape(len(x), -1)[:, self._marked]
-        lanes, known = self._lanes(marks)
-        siblings = x[~known & ((marks == marks[known.argmin()]).sum(axis=1) >= _SIBLING_MARKS)]
-        if len(siblings) > 2:  # They are edits of an image that has no lane yet. It is the median of any three.
+        lanes, known = self._lanes(x, marks)
+        fresh = x[~known]
+        if len(fresh) > 2 and len(siblings := fresh[_nearly_equal(fresh, fresh[0])]) > 2:
+            # They are edits of an image that has no lane yet. It is the median of any three.
             return None if self(np.median(siblings[:3], axis=0)[None]) is None else self(x)
-        if lanes.max() >= self._room:
+        if max(lanes.max() + 1, len(x)) > self._room:
             return None
         boxes = np.tile([(0, 0), x.shape[2:]], (len(x), 1, 1))
         if known.any():
-            boxes[known] = self._catch_up(x[known], lanes[known])
+            boxes[known] = self._catch_up(x if known.all() else x[known], lanes[known])
         output, patches = self._run(x, lanes, boxes)
-        self._edits += [({}, 0)] * int((~known).sum())
+        self._edits += [({}, 0)] * len(fresh)
+        self.nbytes = max(self.nbytes, 2 * len(self._edits) * self._lane_bytes)
         for row, lane in enumerate(lanes.tolist()):
             self._edits[lane] = patches, row
         self._last[lanes], self._marks[lanes] = x, marks
         self._keep(lanes[~known])
         return output
 
-    def _lanes(self, marks: Array) -> tuple[Array, Array]:
-        """Each row's lane, and whether that is in use already. Only rows that are nearly the same share one."""
+    def _lanes(self, x: Array, marks: Array) -> tuple[Array, Array]:
+        """Each row's lane, and whether that is in use already. Only rows that are nearly equal share one."""
         used = len(self._edits)
-        lanes, known = np.zeros(len(marks), int), np.zeros(len(marks), bool)
+        lanes, known = np.zeros(len(x), int), np.zeros(len(x), bool)
         if used:
-            alike = (marks[:, None] == self._marks[:used]).sum(axis=2)
+            alike = (marks[:, None] == self._marks[:used]).sum(axis=2, dtype=np.uint8)
             lanes = alike.argmax(axis=1)
             known[np.unique(lanes, return_index=True)[1]] = True
-            known = alike.max(axis=1) >= np.where(known, _MARKS // 4, _SIBLING_MARKS)
+            known[~known] = _nearly_equal(x[~known], self._last[lanes[~known]])
+            known &= alike.max(axis=1) >= _MARKS // 4
         lanes[~known] = used + np.arange((~known).sum())
         return lanes, known
 

@@ -61,7 +61,7 @@ def edited(rng, x, most):
 def test_recomputing_an_edit_gives_every_output_of_the_whole_network(names, seed):
     rng, module = np.random.default_rng(seed), network(names)
     x = rng.random((4, 3, 37, 44), np.float32)
-    patcher = Patcher(fuse(module, torch.tensor(x)), torch.tensor(x), rows=4)
+    patcher = Patcher(fuse(module, torch.tensor(x)), torch.tensor(x))
     for _ in range(12):
         rows = rng.integers(4, size=rng.integers(1, 5))  # In any order, some absent and some twice.
         query = edited(rng, x[rows], rng.choice([2, 6, 37]))
@@ -73,7 +73,7 @@ def test_recomputing_an_edit_gives_every_output_of_the_whole_network(names, seed
 def test_edits_of_one_image_share_its_lane():
     rng, module = np.random.default_rng(0), network(["residual"])
     x = rng.random((2, 3, 37, 44), np.float32)
-    patcher = Patcher(fuse(module, torch.tensor(x)), torch.tensor(x), rows=6)
+    patcher = Patcher(fuse(module, torch.tensor(x)), torch.tensor(x))
     for rows in ([0, 0, 0, 1, 1, 1], [1, 0, 1, 0], [0], [0] * 6):
         x[0, :, :9] += len(rows) == 1  # The image itself moves, as at a step of ZOO.
         query = edited(rng, x[rows], 1)
@@ -82,6 +82,7 @@ def test_edits_of_one_image_share_its_lane():
 
 
 def test_only_a_window_is_computed_whether_the_last_edit_was_kept_or_undone(monkeypatch):
+    monkeypatch.setattr("quintain.tasks.victims.patching._LAYER_COST", 0)
     rng, areas, convolve = np.random.default_rng(0), [], PackedConv2d.convolve
     classifier, x = Classifier(network(["residual"]), "cpu", True), rng.random((3, 3, 96, 96), np.float32)
     classifier(x, edits=True)
@@ -95,10 +96,18 @@ def test_only_a_window_is_computed_whether_the_last_edit_was_kept_or_undone(monk
     assert len(areas) == 12 and max(areas) == 11**2
 
 
+@pytest.mark.parametrize(("width", "rows", "patched"), [(4, 64, False), (128, 1, False), (128, 8, True)])
+def test_only_calls_with_enough_work_are_patched(width, rows, patched):
+    module = nn.Sequential(nn.Conv2d(3, width, 3), nn.ReLU(), nn.Conv2d(width, width, 3), nn.Flatten())
+    classifier = Classifier(module, "cpu", True)
+    classifier(np.random.default_rng(0).random((rows, 3, 16, 16), np.float32), edits=True)
+    assert ("edits recomputed locally" in classifier.notes) == patched
+
+
 def test_a_network_with_nothing_local_is_refused():
     x = torch.rand(2, 3, 8, 8)
     with pytest.raises(Unfusable, match="convolutions"):
-        Patcher(fuse(nn.Sequential(nn.Flatten(), nn.Linear(192, 3)).eval(), x), x, rows=2)
+        Patcher(fuse(nn.Sequential(nn.Flatten(), nn.Linear(192, 3)).eval(), x), x)
 
 
 def test_bf16_changes_scores_a_little_and_no_label():
