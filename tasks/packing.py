@@ -42,7 +42,8 @@ class _Affine(torch.autograd.Function):
 
 
 def _suits(x: Tensor, weight: Tensor) -> bool:
-    return x.is_cpu and x.dtype == weight.dtype == torch.float32 and not weight.requires_grad and x.numel() > 0
+    single = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return x.is_cpu and single and not weight.requires_grad and x.numel() > 0
 
 
 class PackedLinear(nn.Linear):

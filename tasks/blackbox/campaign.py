@@ -152,8 +152,8 @@ class Blackbox(Campaign, family="blackbox"):
     def _shards(self, setting: Setting, attack: Attack, budgets: list[int], title: str) -> tuple[Ref, ...]:
         """One step serves all the `budgets`, which ascend."""
         victim, threat, planner = setting.victim, setting.threat, setting.planner
-        large = victim.seconds > _LARGE_SECONDS
-        cheap = victim.seconds < _CHEAP_SECONDS and victim.frame.height * victim.frame.width <= 64**2
+        large = setting.seconds > _LARGE_SECONDS
+        cheap = setting.seconds < _CHEAP_SECONDS and victim.frame.height * victim.frame.width <= 64**2
         sizes = (self.shard, self.shard) if self.shard else (4, 8) if large else (32, 128 if cheap else 32)
         *smaller, budget = budgets
         refs = {}
@@ -169,7 +169,7 @@ class Blackbox(Campaign, family="blackbox"):
                 seed=self.seed,
             )
             # About half the budget is spent, since skipped and broken samples stop early.
-            needs = Needs(seconds=len(rows) * budget * victim.seconds / 2, large=large, resident=attack.resident)
+            needs = Needs(seconds=len(rows) * budget * setting.seconds / 2, large=large, resident=attack.resident)
             named = f"{title}, images {start + 1}-{start + len(rows)}"
             refs[start] = planner.add(step, named, needs)
             if threat.budget < budget:
@@ -198,7 +198,7 @@ def _cost(setting: Setting, shards: tuple[Ref, ...], place: dict[str, Any], para
         rows=tuple(setting.rows),
         seed=setting.seed,
     )
-    needs = Needs(seconds=(len(setting.rows) + 2000) * setting.victim.seconds, resident=True)
+    needs = Needs(seconds=(len(setting.rows) + 2000) * setting.seconds, resident=True)
     summary = setting.planner.add(step, f"cost of {place['victim']} + {place['defense']}", needs)
     params = {**params, "attack": NoAttack().dump(), "threat": setting.threat.dump()}
     return Cell(coordinates=place, knowledge="oblivious", params=params, summary=summary, samples=shards)

@@ -11,6 +11,7 @@ from quintain.core.errors import QuintainError
 from quintain.core.spec import Entry
 from quintain.core.steps import Array, Context
 from quintain.tasks.images.data import ImageData
+from quintain.tasks.images.split import Frame
 from quintain.tasks.victims.committee import convene
 from quintain.tasks.victims.hardening import Hardening
 from quintain.tasks.victims.training import Trainable
@@ -60,6 +61,10 @@ class Defense(Entry):
     def needs_training(self) -> bool:
         """Whether it is nothing without its `hardening`, and so refuses a pretrained victim."""
         return bool(self.hardening)
+
+    def seconds(self, frame: Frame) -> float:
+        """Roughly what it adds to an image's time on one CPU core."""
+        return 0
 
     def companions(self, victim: Victim) -> tuple[Victim, ...]:
         """Other models whose probabilities are averaged with the victim's."""

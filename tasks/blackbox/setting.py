@@ -23,3 +23,8 @@ class Setting:
     threat: Threat
     test: Split
     rows: list[int]
+
+    @property
+    def seconds(self) -> float:
+        """A rough time per query on one CPU core."""
+        return self.victim.seconds + self.defense.seconds(self.victim.frame)

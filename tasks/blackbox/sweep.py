@@ -23,7 +23,8 @@ class Sweep(Shard, name="blackbox.sweep"):
     smaller: tuple[int, ...]
 
     def run(self, context: Context) -> Output:
-        system, output = self.system(context, _Remembering), {}
+        system = self.system(context, _Remembering)
+        output: dict[str, Any] = {}
         for budget in self.smaller:
             tables = self.replace(threat=self.threat.replace(budget=budget)).attack_on(system)
             output |= {f"{name}-{budget}": table for name, table in tables.items()}

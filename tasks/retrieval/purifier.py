@@ -77,7 +77,6 @@ class Purifier(RandomDefense):
         raise NotImplementedError
 
     def seconds(self, frame: Frame) -> float:
-        """A rough time per image on one CPU core."""
         return 2e-5 * frame.height * frame.width
 
     def shortened(self, calls: int) -> Self:

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
-from pydantic import Field, field_validator
+from pydantic import Field
 from torch import Tensor
 
 from quintain.core.errors import QuintainError
@@ -65,13 +65,6 @@ class Substitute(Attack, name="substitute"):
     confidence: Number = Field(20, ge=0)
     """κ, the margin that `cw` aims for. Larger ones transfer better."""
     trained: Copy | None = Field(None, repr=False)
-
-    @field_validator("architecture")
-    @classmethod
-    def _check_trainable(cls, victim: Any) -> Any:
-        if not isinstance(victim, Trainable):
-            raise ValueError(f"must be a victim that can be trained, such as small-cnn, not {victim.name}.")
-        return victim
 
     @property
     def access(self) -> Access:

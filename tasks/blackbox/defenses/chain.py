@@ -11,6 +11,7 @@ from quintain.core.steps import Context
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.defense import Defense, Differentiable, Scorer
 from quintain.tasks.images.data import ImageData
+from quintain.tasks.images.split import Frame
 from quintain.tasks.victims.hardening import Hardening
 from quintain.tasks.victims.victim import Deployed, Victim
 
@@ -57,6 +58,9 @@ class Chain(Defense, name="chain"):
     @property
     def needs_training(self) -> bool:
         return any(member.needs_training for member in self.of)
+
+    def seconds(self, frame: Frame) -> float:
+        return sum(member.seconds(frame) for member in self.of)
 
     def companions(self, victim: Victim) -> tuple[Victim, ...]:
         return tuple(other for member in self.of for other in member.companions(victim))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -13,7 +13,7 @@ from quintain.core.spec import Number
 from quintain.tasks.devices import sent
 from quintain.tasks.gradients import perturbed
 from quintain.tasks.retrieval.data import RetrievalData
-from quintain.tasks.retrieval.hasher import Encoder, Hasher
+from quintain.tasks.retrieval.hasher import Encoder
 from quintain.tasks.retrieval.hashers.pairwise import Dph, Pairs, Pairwise
 from quintain.tasks.retrieval.lessons import Lesson, cosines, held, quantisation, sign, similar
 from quintain.tasks.retrieval.prototypes import LabelPrototype
@@ -26,7 +26,7 @@ class Hardened(Recipe):
     stepped = True
     momentum = 0.9
 
-    base: Hasher = Field("dpsh")  # type: ignore[assignment]
+    base: Pairwise = Field("dpsh")  # type: ignore[assignment]
     """The model to start from: dpsh, dph or hashnet. `bits` and `backbone` may also be written beside `base`."""
     eps: Number = Field(8 / 255, gt=0, lt=1)
     """The L∞ radius of the examples that it trains on."""
@@ -47,13 +47,6 @@ class Hardened(Recipe):
             data = {key: value for key, value in data.items() if key not in given}
             data["base"] = {**(base if isinstance(base, dict) else {"name": base}), **given}
         return handler(data)
-
-    @field_validator("base")
-    @classmethod
-    def _check_base(cls, base: Hasher) -> Hasher:
-        if not isinstance(base, Pairwise):
-            raise ValueError("should be dpsh, dph or hashnet.")
-        return base
 
     def deploy(self, planner: Planner, data: RetrievalData, seed: int) -> Encoder:
         return self.train(planner, data, self.base.deploy(planner, data, seed), seed, cost=2 + self.steps / 2)

@@ -88,7 +88,7 @@ def test_art_is_cut_off_at_the_budget(evaluate, toy, name, settings):
         ("rays", {"target": "next"}, "rays cannot aim"),
         ("one-pixel", {}, "works under l0"),
         ("standard", {"norm": "l0", "eps": 1, "access": "label"}, "No attack of the suite"),
-        ({"name": "substitute", "architecture": "timm/resnet18"}, {}, "can be trained"),
+        ({"name": "substitute", "architecture": "timm/resnet18"}, {}, "'timm' does not fit here. Choose from: alexnet"),
         ({"name": "art", "attack": "HopSkipJmp"}, {}, "Did you mean 'HopSkipJump'"),
         ({"name": "art", "attack": "HopSkipJump", "settings": {"max_itr": 1}}, {}, "Did you mean 'max_iter'"),
         ({"name": "art", "attack": "HopSkipJump", "settings": {"max_iter": -1}}, {}, "ART refused"),

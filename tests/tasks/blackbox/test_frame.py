@@ -1,14 +1,18 @@
 """The rules of evaluation, seen from outside: the meter, the judge, outcomes and random streams."""
 
+import gc
 import runpy
 
 import numpy as np
 import pytest
 import torch
 from scipy.special import softmax
+from torch import fx
 
+from quintain.jobs import Client
 from quintain.tasks.blackbox.defenses.sat import Sat
 from quintain.tasks.blackbox.losses import log_softmax, loss_of
+from quintain.tasks.victims.classifier import Classifier
 
 CHEATS = """
 import numpy as np
@@ -189,3 +193,19 @@ def test_the_scale_free_loss_cancels_sats_epsilon():
     scores = sat(np.tile([2.0, 1.5, -1.0, 0.0], (100, 1)))
     assert np.ptp(loss_of("margin", scores, np.zeros(100, int), False)) > 0.1
     assert np.ptp(loss_of("scale-free", scores, np.zeros(100, int), False)) < 1e-9
+
+
+def test_an_evicted_model_is_freed_at_once(campaign, victim, tmp_path):
+    def alive():
+        return sum(type(each) is Classifier or issubclass(type(each), fx.GraphModule) for each in gc.get_objects())
+
+    client = Client(home=tmp_path, executor="inline", model_memory=1e-9)
+    victims = [victim(f"# {n}\nnumber = {n}", label=str(n)) for n in range(3)]
+    gc.collect()
+    before = alive()
+    gc.disable()
+    try:
+        client.run(campaign(victims=victims, threat={"eps": 0.04, "budget": 2}))
+        assert 0 < alive() - before <= 3  # The last one's classifier, its fused copy and the trace that made it.
+    finally:
+        gc.enable()

@@ -239,7 +239,7 @@ def test_a_purifier_defends_a_classifier_too(evaluate, retpur, campaign):
         ({"attacks": [{"name": "dhta", "source": "dpsj"}]}, r"attacks\[0\].*Did you mean 'dpsh'"),
         ({"attacks": ["ta-dch"]}, "use pros-gan"),
         ({"threat": {"eps": 8}}, "Try 8/255"),
-        ({"victims": [{"name": "saat", "base": "dadh"}]}, "should be dpsh, dph or hashnet"),
+        ({"victims": [{"name": "saat", "base": "dadh"}]}, "Choose from: dph, dpsh, hashnet"),
         ({"defenses": [{"name": "retpur", "prior": "a/b", "kernel": 4}]}, "should be odd"),
     ],
 )
