@@ -34,11 +34,11 @@ PEERS = [
     ["square.py", "resnet18", PHOTOS, "--peers", "torchattacks"],
     ["attacks.py", "cifar10"],
     ["campaign.py", "cifar10"],
-    ["shortcuts.py"],
+    ["shortcuts.py", "--compile"],
     ["retrieval_map.py"],
     ["retrieval_sampler.py", "cifar10"],
     ["stego.py", "bossbase-128"],
-    ["text.py", "chnsenticorp/ChnSentiCorp_htl_all.csv", "--text", "review"],
+    ["text.py", "chnsenticorp/ChnSentiCorp_htl_all.csv", "--text", "review", "--limit", "300", "--rankings", "delete"],
 ]
 SPEED = (
     "command, s",
