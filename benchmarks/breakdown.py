@@ -70,7 +70,8 @@ def stacks(workers: Collection[int], run: Callable[[], object]) -> Counter[str]:
             spy.wait()
         for line in (line for file in Path(folder).iterdir() for line in file.read_text().splitlines()):
             stack, _, count = line.rpartition(" ")
-            seen[stack] += int(count)
+            if "main_loop" not in stack.rpartition(";")[2]:  # It wakes often, and then mostly waits for a core.
+                seen[stack] += int(count)
     return seen
 
 

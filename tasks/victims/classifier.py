@@ -136,7 +136,7 @@ class Classifier:
     def _patched(self, x: Tensor) -> Tensor | None:
         if self._to_patch and isinstance(self._fused, fx.GraphModule):
             self._to_patch = False
-            with contextlib.suppress(Unfusable):
+            with contextlib.suppress(Exception):  # Its trial run is of a stranger's code, which can raise anything.
                 self._patcher = Patcher(self._fused, x.to(self._fused_dtype))
         if not self._patcher or len(x) < self._patcher.fewest:
             return None

@@ -192,6 +192,7 @@ class Patcher:
 
     def _run(self, x: Array, lanes: Array, boxes: Array) -> tuple[Any, dict[fx.Node, _Patch]]:
         interpreter = fx.Interpreter(self._network)
+        interpreter.args_iter = iter(())  # Any parameter after the image takes its default.
         patches: dict[fx.Node, _Patch] = {}
         values: dict[fx.Node, Any] = {}
 

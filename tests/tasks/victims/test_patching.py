@@ -81,6 +81,15 @@ def test_edits_of_one_image_share_its_lane():
     assert len(patcher._edits) == 2
 
 
+def test_a_forward_with_optional_parameters_is_patched():
+    class Optional(nn.Sequential):
+        def forward(self, x, scale=2.0):
+            return scale * super().forward(x)
+
+    module, x = Optional(*network(["residual"])), np.random.default_rng(0).random((2, 3, 20, 20), np.float32)
+    torch.testing.assert_close(Patcher(fuse(module, torch.tensor(x)), torch.tensor(x))(x), module(torch.tensor(x)))
+
+
 def test_only_a_window_is_computed_whether_the_last_edit_was_kept_or_undone(monkeypatch):
     monkeypatch.setattr("quintain.tasks.victims.patching._LAYER_COST", 0)
     rng, areas, convolve = np.random.default_rng(0), [], PackedConv2d.convolve
