@@ -172,12 +172,12 @@ class _Expansion:
     def _craft(self, attack: HashAttack, known: Quarry, shards: list[Queries], title: str) -> list[Queries]:
         prepared = attack.replace(source=None).prepare(self.planner, self.campaign.data, known)
         each = known.encoder.seconds + (known.purifier.seconds(known.encoder.frame) if known.purifier else 0)
-        crafted = []
-        for shard in shards:
+        refs = {}
+        for shard in sorted(shards, key=lambda shard: -len(shard.rows)):  # As `cut` orders them.
             needs = Needs(seconds=0.1 + 3 * len(shard.rows) * attack.gradients(known) * each, resident=True)
             step = Craft(attack=prepared, quarry=known, queries=shard)
-            crafted.append(shard.replace(step=self.planner.add(step, f"{title}, from query {shard.rows[0]}", needs)))
-        return crafted
+            refs[shard.rows] = self.planner.add(step, f"{title}, from query {shard.rows[0]}", needs)
+        return [shard.replace(step=refs[shard.rows]) for shard in shards]
 
     def _purify(self, purifier: Purifier | None, shards: list[Queries], title: str) -> tuple[Route, ...]:
         routes = []
