@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from quintain.core.errors import QuintainError, require
 from quintain.core.files import Fetcher, Files
-from quintain.tasks.packing import pack
 
 
 class Prior(nn.Module):
@@ -17,7 +16,6 @@ class Prior(nn.Module):
     def __init__(self, unet: Any, scheduler: Any) -> None:
         super().__init__()
         self.unet = unet.to(memory_format=torch.channels_last)
-        pack(unet)
         self.signal: list[float] = [1.0, *(1 - scheduler.betas.double()).cumprod(0).tolist()]
         """ᾱ at each level."""
         self.channels: int = unet.config.in_channels

@@ -18,6 +18,7 @@ from quintain.tasks.diffusion.sampler import Noise
 from quintain.tasks.diffusion.vgg import Vgg
 from quintain.tasks.fitting import clock_for
 from quintain.tasks.images.split import Frame
+from quintain.tasks.packing import pack
 from quintain.tasks.victims.noise import RowNoise
 from quintain.tasks.victims.victim import Network
 
@@ -45,6 +46,8 @@ class Workshop:
     def __init__(self, prior: Prior | None, vgg: Vgg | None, restorer: nn.Module | None, device: str) -> None:
         self.prior, self.vgg, self.restorer, self.device = prior, vgg, restorer, device
         parts = nn.ModuleList(filter(None, (prior, vgg, restorer))).to(device).eval().requires_grad_(False)
+        if prior and device == "cpu":  # Not VGG: an adaptive attack differentiates it twice.
+            pack(prior)
         self.nbytes = sum(weight.nbytes for weight in parts.parameters())
         self.notes: list[str] = []
 
