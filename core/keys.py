@@ -12,7 +12,8 @@ from quintain.core.spec import Spec
 
 
 def key_of(spec: Spec) -> str:
-    modules = {cls.__module__ for part in spec.walk() for cls in type(part).__mro__ if issubclass(cls, Spec)}
+    kinds = set(map(type, spec.walk()))
+    modules = {cls.__module__ for kind in kinds for cls in kind.__mro__ if issubclass(cls, Spec)}
     return digest([_without_paths(spec.dump()), sorted(map(_code_digest, modules))])
 
 

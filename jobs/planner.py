@@ -1,5 +1,7 @@
 """The planner: from a campaign file's content to steps and cells, or to a message that says what is wrong."""
 
+import contextlib
+import hashlib
 import re
 import typing
 from pathlib import Path
@@ -17,17 +19,20 @@ from quintain.core.work import Json
 from quintain.jobs import sweeps
 
 MAX_STEPS = 200_000
-_TOO_MANY = f"A campaign may have at most {MAX_STEPS:,} steps. Split it, or raise `shard`."
-_TELLING_POINTS = 10
+_COUNTED_PAST = 1_000
 
 
 class _Wanted(Exception):
     """The client has yet to ship some files."""
 
 
+class _Full(Exception):
+    """A planner has as many steps as it takes."""
+
+
 class _Steps:
-    def __init__(self, fetcher: Fetcher) -> None:
-        self._fetcher = fetcher
+    def __init__(self, fetcher: Fetcher, most: int) -> None:
+        self._fetcher, self._most = fetcher, most
         self.steps: dict[str, Json] = {}
         self.notes: dict[str, None] = {}
 
@@ -38,18 +43,48 @@ class _Steps:
         self.notes[text] = None
 
     def add(self, step: Step, title: str, needs: Needs | None = None) -> Ref:
-        key = key_of(step)
+        key = self._key(step)
         if key not in self.steps:
-            if len(self.steps) >= MAX_STEPS:
-                raise QuintainError(_TOO_MANY)
-            job = {
-                "spec": step.dump(),
-                "reads": list(dict.fromkeys(ref.key for ref in step.parts(Ref))),
-                "models": list(dict.fromkeys(map(key_of, step.parts(Model)))),
-                "needs": (needs or Needs()).dump(),
-            }
-            self.steps[key] = {"key": key, "title": title, "job": job}
+            if len(self.steps) >= self._most:
+                raise _Full
+            self.steps[key] = {"key": key, "title": title, "job": self._job(step, needs)}
         return Ref(key=key)
+
+    def cells(self, campaigns: list[tuple[Campaign, Json]]) -> list[tuple[Cell, Json]]:
+        return [(cell, swept) for campaign, swept in campaigns for cell in campaign.expand(self)]
+
+    def _key(self, step: Step) -> str:
+        return key_of(step)
+
+    def _job(self, step: Step, needs: Needs | None) -> Json:
+        parts = list(step.walk())
+        return {
+            "spec": step.dump(),
+            "reads": list(dict.fromkeys(part.key for part in parts if isinstance(part, Ref))),
+            "models": list(dict.fromkeys(key_of(part) for part in parts if isinstance(part, Model))),
+            "needs": (needs or Needs()).dump(),
+        }
+
+
+class _Count(_Steps):
+    """Only tells steps apart, which takes a fraction of the time."""
+
+    def _key(self, step: Step) -> str:
+        return hashlib.sha256(step.model_dump_json().encode()).hexdigest()
+
+    def _job(self, step: Step, needs: Needs | None) -> Json:
+        return {}
+
+
+def _expand(campaigns: list[tuple[Campaign, Json]], fetcher: Fetcher) -> tuple[_Steps, list[tuple[Cell, Json]]]:
+    """Planning up to the limit takes a minute, so a large campaign's steps are counted first."""
+    with contextlib.suppress(_Full):
+        return (steps := _Steps(fetcher, _COUNTED_PAST)), steps.cells(campaigns)
+    try:
+        _Count(fetcher, MAX_STEPS).cells(campaigns)
+        return (steps := _Steps(fetcher, MAX_STEPS)), steps.cells(campaigns)
+    except _Full:
+        raise QuintainError(f"A campaign may have at most {MAX_STEPS:,} steps. Split it, or raise `shard`.") from None
 
 
 def plan(request: Json, fetcher: Fetcher) -> Json:
@@ -77,16 +112,7 @@ def _plan(content: Json, shipment: Shipment, fetcher: Fetcher, origins: dict[str
     if shipment.wanted:
         raise _Wanted
 
-    steps = _Steps(fetcher)
-    cells: list[tuple[Cell, Json]] = []
-    fewest = MAX_STEPS
-    for done, (campaign, swept) in enumerate(campaigns, 1):
-        before = len(steps.steps)
-        cells += [(cell, swept) for cell in campaign.expand(steps)]
-        # Planning up to the limit takes a minute, so the rest of a sweep is reckoned from its smallest point so far.
-        fewest = min(fewest, len(steps.steps) - before)
-        if done >= _TELLING_POINTS and len(steps.steps) + fewest * (len(campaigns) - done) > MAX_STEPS:
-            raise QuintainError(_TOO_MANY)
+    steps, cells = _expand(campaigns, fetcher)
     first = campaigns[0][0]
     if any((c.name, c.priority, c.execution) != (first.name, first.priority, first.execution) for c, _ in campaigns):
         raise QuintainError("`name`, `priority` and `execution` cannot be swept.")

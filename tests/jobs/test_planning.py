@@ -1,11 +1,13 @@
 """Campaign files: mistakes, sweeps, overrides, and what a cache key does and does not depend on."""
 
 import shutil
+from unittest import mock
 
 import pytest
 from engine_kit import write
 
 from quintain.core.errors import QuintainError
+from quintain.jobs import planner
 from quintain.jobs.document import Document
 
 
@@ -91,12 +93,19 @@ def test_grids_label_entries_and_add_coordinates(client, campaign):
         client.plan(campaign(attacks=[{"name": "nes", **{key: {"grid": [*range(1, 100)]} for key in "abcd"}}]))
 
 
-def test_a_sweep_of_too_many_steps_is_refused_before_it_is_all_planned(client, campaign):
-    # The model does not fit the second size, which planning would say if it came to that half of the sweep.
-    data = {**campaign()["data"], "size": {"grid": [8, 9]}}
-    swept = campaign(data=data, shard=1, seed={"grid": [*range(2000)]})
-    with pytest.raises(QuintainError, match="at most 200,000 steps"):
+def test_the_limit_counts_a_shared_step_once_and_refuses_before_planning(client, campaign, monkeypatch):
+    # Tags are no part of a step, so the last three quarters of this sweep add none.
+    swept = campaign(tags={"grid": [*"abcd"]}, seed={"grid": [*range(12)]}, shard=4)
+    steps = client.plan(swept)["steps"]
+    monkeypatch.setattr(planner, "_COUNTED_PAST", 5)
+    monkeypatch.setattr(planner, "MAX_STEPS", steps)
+    assert client.plan(swept)["steps"] == steps
+
+    monkeypatch.setattr(planner, "MAX_STEPS", steps - 1)
+    monkeypatch.setattr(planner, "key_of", keyed := mock.Mock(wraps=planner.key_of))
+    with pytest.raises(QuintainError, match=f"at most {steps - 1} steps"):
         client.plan(swept)
+    assert keyed.call_count < 20 < steps
 
 
 def test_keys_follow_contents_and_not_paths_or_labels(client, toy, tmp_path):
