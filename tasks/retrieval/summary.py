@@ -13,7 +13,7 @@ from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.core.summary import Curve, Metric, Summary
 
 _WORST = {"map": min, "t_map": max, "i2t_map": min, "i2t_t_map": max}
-_MEANS = (*_WORST, "psnr", "ssim", "purify_ms")
+_MEANS = (*_WORST, "psnr", "ssim")
 _RESAMPLES = 2000
 
 SAMPLES = pa.schema(
@@ -24,7 +24,7 @@ SAMPLES = pa.schema(
         "distance": pa.float64(),
         "attacked": pa.bool_(),
         "target": pa.int64(),
-        **dict.fromkeys((*_MEANS, "squared_change"), pa.float64()),
+        **dict.fromkeys((*_MEANS, "purify_ms", "squared_change"), pa.float64()),
         "error": pa.string(),
     }
 )
@@ -40,12 +40,22 @@ def bootstrap(name: str, values: Array) -> Metric:
     return Metric(metric=name, value=float(values.mean()), low=low, high=high, n=n)
 
 
+def timing(name: str, values: Array) -> Metric:
+    """A mean time. The queries of a batch share one reading, so Student's interval counts batches and not queries."""
+    readings, sizes = np.unique(values, return_counts=True)
+    centre = float(values.mean())
+    spread = metrics.mean(name, (centre + (readings - centre) * sizes / sizes.mean()).tolist())
+    return spread.replace(value=centre, low=spread.low and max(0, spread.low), n=len(values))
+
+
 def summarise(
     table: pa.Table, curves: Sequence[Curve] = (), warnings: Iterable[str] = (), pictures: Sequence[Picture] = ()
 ) -> Output:
     outcomes, warnings = Counter(table["outcome"].to_pylist()), list(warnings)
     names = [name for name in _MEANS if table[name].null_count < len(table)]
     found = [bootstrap(name, table[name].drop_null().to_numpy()) for name in names]
+    if len(times := table["purify_ms"].drop_null().to_numpy()):
+        found.append(timing("purify_ms", times))
     if judged := outcomes["success"] + outcomes["failure"]:
         found.append(metrics.rate("success_rate", outcomes["success"], judged))
     if len(changes := table["squared_change"].drop_null().to_numpy()):

@@ -1,12 +1,14 @@
 import itertools
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from quintain.core.summary import Summary
 from quintain.tasks.retrieval.ranking import Convention, Ties, distances, packed, sharing
-from quintain.tasks.retrieval.summary import bootstrap
+from quintain.tasks.retrieval.summary import SAMPLES, bootstrap, summarise
 from quintain.tasks.retrieval.threat import Threat
 
 CONVENTIONS = ("all", "top-k", "first-k")
@@ -62,6 +64,20 @@ def test_packed_distances_and_labels_are_the_plain_ones(bits):
     assert Ties.of(found, found == bits).hits[-1] == (found == bits).sum()
     sparse = rng.random((50, bits)) < bits**-0.5
     assert sharing(packed(sparse), packed(sparse)[:, 0]).tolist() == (sparse & sparse[0]).any(axis=1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("batches", "interval"),
+    # Student's t is 3.1824 at three degrees of freedom, and the standard error of the four readings is √(5/12).
+    [([10.0], (None, None)), ([10.0, 11.0, 12.0, 13.0], (9.4457, 13.5543))],
+)
+def test_a_purifiers_time_counts_each_batch_as_one_reading(batches, interval):
+    rows = [{"sample": i, "outcome": "skipped", "purify_ms": ms} for i, ms in enumerate(batches * 8)]
+    output = summarise(pa.Table.from_pylist(rows, SAMPLES))
+    [found] = Summary.model_validate_json(output["summary"]).metrics
+    assert (found.value, found.n) == (np.mean(batches), len(rows))
+    assert (found.low, found.high) == pytest.approx(interval, abs=1e-3)
+    assert "purify_ms" not in output["scores"].column_names, "`compare` would pair the queries as independent"
 
 
 def test_the_bootstrap_interval_has_the_width_of_the_normal_one():
