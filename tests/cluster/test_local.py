@@ -74,7 +74,9 @@ def test_a_default_run_stays_on_loopback_and_leaves_nothing_running(tmp_path, ca
 
 def test_ctrl_c_cancels_and_ends_the_cluster(fresh, tmp_path):
     file = write(tmp_path / "c.yaml", probe({"number": 1, "gate": str(tmp_path / "never"), "trace": str(tmp_path)}))
-    run = subprocess.Popen([QUINTAIN, "run", file], env=fresh.settings.environment())
+    # A shell's background job ignores SIGINT, and so would its children.
+    command = ["env", "--default-signal=INT", QUINTAIN, "run", file]
+    run = subprocess.Popen(command, env=fresh.settings.environment())
     until(lambda: list(tmp_path.glob("step-*")))
     processes = family_of(fresh)
     run.send_signal(signal.SIGINT)
