@@ -50,7 +50,7 @@ class Blackbox(Campaign, family="blackbox"):
     attacks: Annotated[tuple[Attack, ...], OneOrMore] = Field(min_length=1)
     defenses: Annotated[tuple[Defense, ...], OneOrMore] = Field((Undefended(),), min_length=1)
     shard: int | None = Field(None, ge=1, le=4096)
-    """Images per step. By default 4 to 8 for a large model, 32 to 128 for a very small one, otherwise 32."""
+    """Images per step. By default 1 to 8 for a large model, 32 to 128 for a very small one, otherwise 32."""
 
     def expand(self, planner: Planner) -> Iterator[Cell]:
         check_labels("victims", self.victims)
@@ -154,7 +154,8 @@ class Blackbox(Campaign, family="blackbox"):
         victim, threat, planner = setting.victim, setting.threat, setting.planner
         large = setting.seconds > _LARGE_SECONDS
         cheap = setting.seconds < _CHEAP_SECONDS and victim.frame.height * victim.frame.width <= 64**2
-        sizes = (self.shard, self.shard) if self.shard else (4, 8) if large else (32, 128 if cheap else 32)
+        fewest = 4 if attack.edits_locally(threat) else 1  # Recomputing edits locally pays only in a batch.
+        sizes = (self.shard, self.shard) if self.shard else (fewest, 8) if large else (32, 128 if cheap else 32)
         *smaller, budget = budgets
         refs = {}
         for start, rows in cut(setting.rows, *sizes).items():

@@ -32,7 +32,7 @@ from quintain.tasks.retrieval.shards import Craft, Purify, Queries
 from quintain.tasks.retrieval.summary import WorstCase
 from quintain.tasks.retrieval.threat import Threat
 
-_CHEAP_SECONDS = 0.001
+_CHEAP_SECONDS = 0.005
 
 
 class Retrieval(Campaign, family="retrieval"):
@@ -48,7 +48,7 @@ class Retrieval(Campaign, family="retrieval"):
     metric: Convention = Convention()
     """Which definition of MAP."""
     shard: int | None = Field(None, ge=1, le=4096)
-    """Queries per step that attacks or purifies. By default 8, or up to 16 for a small model. A GPU wants 64."""
+    """Queries per step that attacks or purifies. By default 8, or up to 32 for a small model. A GPU wants 64."""
 
     def expand(self, planner: Planner) -> Iterator[Cell]:
         check_labels("victims", self.victims)
@@ -123,7 +123,7 @@ class _Expansion:
         known = self.quarry(source).replace(purifier=purifier if attack.adaptive else None)
         if known.encoder.frame.shape != quarry.encoder.frame.shape:
             raise QuintainError(f"{source.title} and {victim.title} take images of different sizes. Set `data.size`.")
-        most = campaign.shard or (16 if known.encoder.seconds < _CHEAP_SECONDS and not known.purifier else 8)
+        most = campaign.shard or (32 if known.encoder.seconds < _CHEAP_SECONDS and not known.purifier else 8)
         cuts = cut(self.rows, campaign.shard or 8, most)
         clean = [Queries(split=quarry.collection.queries, rows=cuts[start]) for start in sorted(cuts)]
         share = 0 if isinstance(attack, Clean) else campaign.threat.share
