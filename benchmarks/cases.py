@@ -26,6 +26,7 @@ from quintain.tasks.text.system import System
 from quintain.tasks.victims.classifier import Classifier
 
 MNIST = {"train": "mnist/train.parquet", "test": "mnist/test.parquet"}
+CIFAR = {"train": "cifar10/train-00000-of-00002.parquet", "test": "cifar10/test.parquet"}
 PHOTOS = "imagenet-sample/images.parquet"
 
 
@@ -162,26 +163,18 @@ class Texts(Case):
             self.model(block)
 
 
-def _on_mnist(attack: str, peer: Any) -> Images:
-    victim = {"name": "resnet18", "width": 8, "epochs": 1}
-    campaign = {"data": MNIST, "victims": [victim], "threat": {"eps": 0.1, "budget": 300}, "attacks": [attack]}
-    return Images({"family": "blackbox", **campaign}, 64, peer=peer)
+def _blackbox(attack: str, victim: Any, data: dict[str, str], eps: float, budget: int, small: int) -> Images:
+    campaign = {"data": data, "victims": [victim], "threat": {"eps": eps, "budget": budget}, "attacks": [attack]}
+    peer = {"square": peers.torchattacks_square, "nes": peers.foolbox_nes}[attack]
+    return Images({"family": "blackbox", **campaign}, small, peer=peer)
 
 
-CASES = {
-    "square": _on_mnist("square", peers.torchattacks_square),
-    "nes": _on_mnist("nes", peers.foolbox_nes),
-    "square-224": Images(
-        {
-            "family": "blackbox",
-            "data": {"test": PHOTOS},
-            "victims": ["timm/resnet50.a1_in1k"],
-            "threat": {"eps": "4/255", "budget": 30},
-            "attacks": ["square"],
-        },
-        6,
-        peer=peers.torchattacks_square,
-    ),
+_NARROW = {"name": "resnet18", "width": 8, "epochs": 1}
+
+TUNED = {
+    "square": _blackbox("square", _NARROW, MNIST, 0.1, 300, 64),
+    "nes": _blackbox("nes", _NARROW, MNIST, 0.1, 300, 64),
+    "square-224": _blackbox("square", "timm/resnet50.a1_in1k", {"test": PHOTOS}, 4 / 255, 30, 6),
     "retrieval": Hashing(
         {
             "family": "retrieval",
@@ -213,3 +206,41 @@ CASES = {
         32,
     ),
 }
+"""The cases that were profiled to make Quintain faster."""
+
+HELD_OUT = {
+    "square-vgg": _blackbox("square", {"name": "vgg19", "width": 16, "epochs": 2}, CIFAR, 2 / 255, 300, 48),
+    "nes-224": _blackbox("nes", "timm/mobilenetv3_small_100.lamb_in1k", {"test": PHOTOS}, 4 / 255, 120, 8),
+    "retrieval-news": Hashing(
+        {
+            "family": "retrieval",
+            "data": {"train": "web-news/train.parquet", "test": "web-news/test.parquet", "size": 48},
+            "victims": [{"name": "dph", "bits": 32, "epochs": 1, "backbone": {**_NARROW, "name": "resnet50"}}],
+            "attacks": [{"name": "dhta", "steps": 100}],
+        },
+        24,
+    ),
+    "stego-gcn": Trials(
+        {
+            "family": "stego",
+            "data": {"covers": "bossbase-128"},
+            "train": {"embedder": "hill", "payloads": [0.4]},
+            "detectors": [{"name": "gcn", "epochs": 1}],
+            "trials": {"users": 100, "images": 100},
+        },
+        150,
+    ),
+    "text-bilstm": Texts(
+        {
+            "family": "text",
+            "data": {"path": "chnsenticorp/ChnSentiCorp_htl_all.csv", "text": "review"},
+            "victims": [{"name": "bilstm", "epochs": 1}],
+            "threat": {"budget": 200},
+            "attacks": ["whd"],
+        },
+        32,
+    ),
+}
+"""Other models and data. Once a case has guided a change, replace it."""
+
+CASES = TUNED | HELD_OUT

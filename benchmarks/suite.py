@@ -62,7 +62,8 @@ class Trial:
 
     def __init__(self, client: Client, name: str) -> None:
         self.client, self.case, self.file = client, CASES[name], client.settings.home / f"{name}.yaml"
-        data = {part: str(Path(path).absolute()) for part, path in self.case.campaign["data"].items()}
+        data = self.case.campaign["data"]
+        data = data | {part: str(Path(path).absolute()) for part, path in data.items() if Path(path).exists()}
         self.file.write_text(json.dumps({**self.case.campaign, "data": data}))
         warm = client.run(self.file, {self.case.key: 2})
         assert warm.status()["state"] == "done", warm.logs()["message"].to_pylist()
