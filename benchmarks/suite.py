@@ -3,7 +3,7 @@
     python benchmarks/suite.py DATA [--only text stego] [--peers]
 
 DATA holds the folders that cases.py names. The cluster is up and its hosts hold the models; no result is cached.
-Each run stands beside its baseline, on all cores, and beside its model's best bare rate. A second table says where
+Each run stands beside its baseline, on all cores, and beside its model's best bare rate. The last columns say where
 the cores' time went. `--peers` then runs the other comparisons with peers.
 """
 
@@ -63,7 +63,7 @@ class Trial:
     def __init__(self, client: Client, name: str) -> None:
         self.client, self.case, self.file = client, CASES[name], client.settings.home / f"{name}.yaml"
         data = self.case.campaign["data"]
-        data = data | {part: str(Path(path).absolute()) for part, path in data.items() if Path(path).exists()}
+        data = data | {part: str(Path(path).absolute()) for part, path in data.items() if Path(str(path)).exists()}
         self.file.write_text(json.dumps({**self.case.campaign, "data": data}))
         warm = client.run(self.file, {self.case.key: 2})
         assert warm.status()["state"] == "done", warm.logs()["message"].to_pylist()
@@ -85,8 +85,8 @@ class Trial:
         ran = rows(self.client.database, sa.select(schema.cache.c.provenance).where(schema.cache.c.key.in_(self._own)))
         return {step["provenance"][key] for step in ran for key in ("pid", "host_pid")} & set(psutil.pids())
 
-    def measure(self, size: int) -> tuple[list[str], list[str]]:
-        """The cells of its row in each table."""
+    def measure(self, size: int) -> list[str]:
+        """The cells of its row."""
         case, sized = self.case, {self.case.key: size}
         self._forget()
         before, own = breakdown.cpu_seconds(self._holder), breakdown.children_seconds()
@@ -110,7 +110,7 @@ class Trial:
         torch.set_num_threads(bare.CORES)
         baseline = timed(lambda: case.baseline(size))
         figures = [f"{each:.1f}" for each in (command, python, baseline, baseline / command, baseline / least)]
-        return [*figures, f"{least / command:.0%}", f"{peak[0] / 2**20:,.0f}"], [f"{x:.0%}" for x in shares.values()]
+        return [*figures, f"{least / command:.0%}", f"{peak[0] / 2**20:,.0f}", *(f"{x:.0%}" for x in shares.values())]
 
 
 @contextlib.contextmanager
@@ -141,17 +141,13 @@ def main() -> None:
     for name in [name for name in os.environ if name.startswith(("QUINTAIN", "MLFLOW_TRACKING"))]:
         del os.environ[name]
 
-    print(heading(*SPEED))
-    profiles = [heading(*breakdown.PARTS)]
+    print(heading(*SPEED, *breakdown.PARTS))
     with tempfile.TemporaryDirectory() as scratch:
         for name in given.only:
             with cluster(given.home or scratch) as client, contextlib.chdir(given.data):
                 trial = Trial(client, name)
                 for size in (trial.case.small, 10 * trial.case.small):
-                    speed, profile = trial.measure(size)
-                    print(line(name, size, *speed), flush=True)
-                    profiles.append(line(name, size, *profile))
-    print(*profiles, sep="\n")
+                    print(line(name, size, *trial.measure(size)), flush=True)
     for script, *words in PEERS * given.peers:
         print(f"\n{script}", flush=True)
         arguments = [given.data / word if (given.data / word).exists() else word for word in words]
