@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quintain.jobs.worker import keep_freed_memory
-from quintain.tasks.victims.fusion import fuse
+from quintain.jobs.runtime.worker import keep_freed_memory
+from quintain.tasks.nn.accelerate.fusion import fuse
 
 CORES = len(os.sched_getaffinity(0))
 

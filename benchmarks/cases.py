@@ -19,11 +19,11 @@ import torch
 from torch.nn import functional
 
 from quintain.tasks.blackbox.threat import Threat
-from quintain.tasks.images.split import Split
+from quintain.tasks.images.data.split import Split
+from quintain.tasks.images.victims.classifier import Classifier
 from quintain.tasks.stego.networks import LoadedNetwork
 from quintain.tasks.text.edits import apply
 from quintain.tasks.text.system import System
-from quintain.tasks.victims.classifier import Classifier
 
 MNIST = {"train": "mnist/train.parquet", "test": "mnist/test.parquet"}
 CIFAR = {"train": "cifar10/train-00000-of-00002.parquet", "test": "cifar10/test.parquet"}

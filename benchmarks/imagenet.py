@@ -18,9 +18,9 @@ from torch import nn
 
 from quintain.core.metrics import rate
 from quintain.jobs import Client
-from quintain.tasks.images.parquet import ParquetReader
-from quintain.tasks.images.split import Frame
-from quintain.tasks.victims.layers import Normalise
+from quintain.tasks.images.data.parquet import ParquetReader
+from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.victims.layers import Normalise
 
 MODEL, EPS, P_INIT = "resnet50.a1_in1k", 0.05, 0.05
 PUBLISHED = {10: 0.495, 100: 0.823, 1000: 0.988}

@@ -14,7 +14,7 @@ import torch
 
 from quintain.core.metrics import difference
 from quintain.jobs import Client
-from quintain.tasks.retrieval.purifier import Equipment, Purifier
+from quintain.tasks.images.purifiers.purifier import Equipment, Purifier
 
 PRIOR, DEPTH, CALLS = "google/ddpm-cifar10-32", 45, 5
 

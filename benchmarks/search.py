@@ -16,18 +16,18 @@ from pathlib import Path
 
 from quintain.cluster import local
 from quintain.core.metrics import difference
-from quintain.core.work import Assignment, Receipt
+from quintain.core.work import Assignment, StepResult
 from quintain.db import queue
 from quintain.jobs import Client
-from quintain.jobs.outfit import Outfit
+from quintain.jobs.runtime.worker_config import WorkerConfig
 from quintain.jobs.search import measuring
-from quintain.jobs.search.bench import Bench
+from quintain.jobs.search.trial_runner import TrialRunner
 
 
 def plain_trial(config, settings, search, trained):
     """Load the models, then run every step that the objective needs but training."""
-    worker = Outfit.of(settings)(0)
-    bench = Bench(settings, search, "", worker.plan)
+    worker = WorkerConfig.of(settings)(0)
+    bench = TrialRunner(settings, search, "", worker.plan)
     plan = measuring.narrowed(bench.plan(config, "validation"), bench.search)
     outputs, summaries = dict(trained), {}
     for step in (step for step in plan["steps"] if step["key"] not in trained):
@@ -35,7 +35,7 @@ def plain_trial(config, settings, search, trained):
         reads = {key: outputs[key] for key in job["reads"]}
         work = Assignment(step["key"], job["spec"], reads, job["models"], job["needs"], resolved["execution"], [])
         receipt = worker.run(work, lambda _: None, None)
-        assert isinstance(receipt, Receipt), receipt
+        assert isinstance(receipt, StepResult), receipt
         outputs[step["key"]], summaries[step["key"]] = receipt.outputs, receipt.summary
     cells = [{**cell, **summaries[cell["summary_key"]], "state": "done", "scores": {}} for cell in plan["cells"]]
     return {"value": measuring.values_of(bench.search, cells)[bench.search.names[0]]}
@@ -110,7 +110,7 @@ def main():
             client.cluster.down()
         found, (submitted, first_ends) = handle.findings(), log_times(client, handle.id)
         seconds = (first_ends[-1] - submitted).total_seconds()
-        bench = Bench(client.settings, handle.id, "")
+        bench = TrialRunner(client.settings, handle.id, "")
         plain_seconds, plain_best = plain_search(bench, trained)
 
         here = Client(home=client.settings.home, executor="inline")

@@ -17,11 +17,11 @@ import torch
 from torch import nn
 
 from quintain.core.steps import Array
-from quintain.jobs.worker import keep_freed_memory
-from quintain.tasks.images.split import Frame
-from quintain.tasks.victims.classifier import Classifier
-from quintain.tasks.victims.fusion import fuse
-from quintain.tasks.victims.resnet import ResNet18
+from quintain.jobs.runtime.worker import keep_freed_memory
+from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.victims.classifier import Classifier
+from quintain.tasks.images.victims.resnet import ResNet18
+from quintain.tasks.nn.accelerate.fusion import fuse
 
 
 def models() -> Iterator[tuple[str, nn.Module, int, int]]:

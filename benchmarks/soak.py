@@ -26,7 +26,7 @@ from quintain.db.campaigns import rows as rows_of
 from quintain.jobs import Client
 
 FAULTS = {"task": 12, "host": 12, "supervisor": 8, "cancel": 14, "raylet": 2, "everything": 2}
-TITLES = {"task": "ray::run_task", "host": "ray::Host", "supervisor": "ray::Resident", "raylet": "raylet"}
+TITLES = {"task": "ray::run_task", "host": "ray::Host", "supervisor": "ray::SupervisorActor", "raylet": "raylet"}
 
 
 def strike(client: Client, fault: str, rng: random.Random, cancelled: set[str]) -> bool:

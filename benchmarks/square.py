@@ -25,9 +25,9 @@ import torch
 from torch import Tensor, nn
 
 from quintain.core.metrics import rate
-from quintain.tasks.images.parquet import ParquetReader
-from quintain.tasks.images.split import Frame
-from quintain.tasks.victims.layers import Normalise
+from quintain.tasks.images.data.parquet import ParquetReader
+from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.victims.layers import Normalise
 
 P_INIT = 0.3
 

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 import ray
 
-from quintain.cluster.merging import Merger
+from quintain.cluster.dynamic_batching import DynamicBatcher
 from quintain.core.errors import Interrupted, Lost
-from quintain.core.work import Assignment, Failure, Json, Receipt, Runner
+from quintain.core.work import Assignment, Failure, Json, Runner, StepResult
 
 T = TypeVar("T")
 
@@ -25,7 +25,9 @@ class Host:
 
     def __init__(self, make_runner: MakeRunner, gpu_share: float) -> None:
         self._runner = make_runner(gpu_share)
-        self._merger = Merger(functools.partial(self._in_turn, self._runner.forward), self._runner.device != "cpu")
+        self._merger = DynamicBatcher(
+            functools.partial(self._in_turn, self._runner.forward), self._runner.device != "cpu"
+        )
         self._stopped: int | None = None
         self._thread = ThreadPoolExecutor(1)
 
@@ -39,7 +41,7 @@ class Host:
     def plan(self, request: Json) -> Json:
         return self._in_turn(self._runner.plan, request)
 
-    def run(self, ticket: int, assignment: Assignment, supervisor: Any) -> Receipt | Failure:
+    def run(self, ticket: int, assignment: Assignment, supervisor: Any) -> StepResult | Failure:
         send = _throttled(supervisor, assignment.key)
 
         def report(fraction: float) -> None:
@@ -82,7 +84,7 @@ class HostLink:
         return dict(_get(self._host.describe.remote(references)))
 
 
-def run_task(make_runner: MakeRunner, assignment: Assignment, host: Any, supervisor: Any) -> Receipt | Failure:
+def run_task(make_runner: MakeRunner, assignment: Assignment, host: Any, supervisor: Any) -> StepResult | Failure:
     return make_runner(0).run(assignment, _throttled(supervisor, assignment.key), HostLink(host) if host else None)
 
 

@@ -15,7 +15,7 @@ _LONGEST_SHUN_SECONDS = 8
 
 
 @dataclass(eq=False)
-class Berth:
+class HostSlot:
     """The place of one host: a CPU slot or a share of a GPU. Its actor starts when it is first needed."""
 
     node: "Node"
@@ -33,7 +33,7 @@ class Node:
     id: str
     resources: dict[str, float]
     busy: int = 0
-    berths: list[Berth] = field(default_factory=list)
+    berths: list[HostSlot] = field(default_factory=list)
     losses: int = 0
     """Steps lost on it in a row."""
     shunned_until: float = 0.0
@@ -47,12 +47,12 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Allocation:
     """Where a step runs: in its berth's host if `beside`, otherwise as a task on `node`."""
 
     node: Node
     slots: int
-    berth: Berth | None
+    berth: HostSlot | None
     beside: bool
 
 
@@ -60,7 +60,7 @@ class Placement:
     def __init__(self, gpu_share: float) -> None:
         self.gpu_share = gpu_share
         self.nodes: dict[str, Node] = {}
-        self.reserved: set[Node | Berth] = set()
+        self.reserved: set[Node | HostSlot] = set()
         """Kept free for steps ahead in line that did not fit."""
 
     def new_round(self, now: float) -> None:
@@ -68,7 +68,7 @@ class Placement:
         shunned = [node for node in self.nodes.values() if node.shunned_until > now]
         self.reserved = {*shunned, *(berth for node in shunned for berth in node.berths)}
 
-    def record(self, seat: Seat, lost: bool, now: float) -> None:
+    def record(self, seat: Allocation, lost: bool, now: float) -> None:
         """Shun a node that keeps losing steps. Ray takes seconds to call one dead; retries must not run out first."""
         for node in {seat.node, seat.berth.node if seat.berth else seat.node}:
             node.losses = node.losses + 1 if lost else 0
@@ -80,7 +80,9 @@ class Placement:
     def _node(self, name: str, resources: dict[str, float]) -> Node:
         node = Node(name, resources)
         shares = int(resources.get("GPU", 0)) * int(1 / self.gpu_share + 1e-9)
-        node.berths = [Berth(node, 0) for _ in range(node.slots)] + [Berth(node, self.gpu_share) for _ in range(shares)]
+        node.berths = [HostSlot(node, 0) for _ in range(node.slots)] + [
+            HostSlot(node, self.gpu_share) for _ in range(shares)
+        ]
         return node
 
     def refusal(self, execution: Json) -> str | None:
@@ -89,7 +91,7 @@ class Placement:
             return None
         return f"No node of the cluster has {', '.join(f'{amount:g} {name}' for name, amount in wanted.items())}."
 
-    def take(self, step: Assignment) -> Seat | None:
+    def take(self, step: Assignment) -> Allocation | None:
         seat = self._find(step)
         if seat:
             seat.node.busy += seat.slots
@@ -99,13 +101,13 @@ class Placement:
                 berth.models = list(dict.fromkeys(step.models + berth.models))[:_REMEMBERED_MODELS]
         return seat
 
-    def release(self, seat: Seat) -> None:
+    def release(self, seat: Allocation) -> None:
         seat.node.busy -= seat.slots
         if berth := seat.berth:
             berth.running = False
             berth.tasks -= not seat.beside
 
-    def _find(self, step: Assignment) -> Seat | None:
+    def _find(self, step: Assignment) -> Allocation | None:
         needs, execution = step.needs, step.execution
         nodes = [node for node in self.nodes.values() if node.slots and node.offers(execution["resources"])]
         hosted = bool(step.models) or needs["resident"]
@@ -134,9 +136,9 @@ class Placement:
         berth = max(idle, key=lambda b: (self._holds(b, step), b.actor is not None, room(b.node)), default=None)
         node = berth.node if berth else max(fitting, key=room)
         # A task and its CPU host take turns, so together they fill one slot.
-        return Seat(node, min(needs["threads"], node.slots), berth, beside and berth is not None)
+        return Allocation(node, min(needs["threads"], node.slots), berth, beside and berth is not None)
 
-    def _on_gpu(self, step: Assignment, nodes: list[Node], beside: bool) -> Seat | None:
+    def _on_gpu(self, step: Assignment, nodes: list[Node], beside: bool) -> Allocation | None:
         berths = [b for node in nodes for b in node.berths if b.gpu_share and not b.running and b not in self.reserved]
         fitting = [berth for berth in berths if berth.tasks < (1 if beside else TASKS_PER_GPU_HOST)]
         if not fitting:
@@ -146,12 +148,14 @@ class Placement:
         # A model stays on one host until that has two tasks more than another, which then loads a replica.
         berth = min(fitting, key=lambda b: b.tasks + (0 if self._holds(b, step) else 1.5))
         if beside:
-            return Seat(berth.node, 0, berth, True)
+            return Allocation(berth.node, 0, berth, True)
         free = [node for node in nodes if node.busy < node.slots and node not in self.reserved]
         if not free:
             return None
-        return Seat(berth.node if berth.node in free else max(free, key=lambda n: n.slots - n.busy), 1, berth, False)
+        return Allocation(
+            berth.node if berth.node in free else max(free, key=lambda n: n.slots - n.busy), 1, berth, False
+        )
 
     @staticmethod
-    def _holds(berth: Berth, step: Assignment) -> bool:
+    def _holds(berth: HostSlot, step: Assignment) -> bool:
         return all(model in berth.models for model in step.models)

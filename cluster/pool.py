@@ -14,8 +14,8 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from quintain.cluster.host import Host, MakeRunner, run_task, warm_task
-from quintain.cluster.placement import TASKS_PER_GPU_HOST, Berth, Node, Placement, Seat
-from quintain.core.work import Assignment, Event, Failure, Json, Receipt
+from quintain.cluster.placement import TASKS_PER_GPU_HOST, Allocation, HostSlot, Node, Placement
+from quintain.core.work import Assignment, Event, Failure, Json, StepResult
 
 _GRACE_SECONDS = 2.0
 _IDLE_HOST_SECONDS = 900.0
@@ -26,9 +26,9 @@ _warm_task: Any = ray.remote(num_cpus=0, max_retries=0)(warm_task)
 
 
 @dataclass
-class _Flight:
+class _RunningStep:
     ticket: int
-    seat: Seat
+    seat: Allocation
     actor: Any
     result: Any
     stopped: bool = False
@@ -40,7 +40,7 @@ class RayPool:
         """`supervisor` is the actor whose `report` method passes progress on to this pool's."""
         self._make_runner, self._supervisor = make_runner, supervisor
         self._placement = Placement(gpu_share)
-        self._flights: dict[str, _Flight] = {}
+        self._flights: dict[str, _RunningStep] = {}
         self._news: queue.SimpleQueue[tuple[str, Future[Any] | float]] = queue.SimpleQueue()
         self._tickets = itertools.count()
         self._planner: Any = None
@@ -79,7 +79,7 @@ class RayPool:
             result = actor.run.remote(ticket, assignment, self._supervisor)  # type: ignore[union-attr]
         else:
             result = _run_task.options(**_on(seat.node)).remote(self._make_runner, assignment, actor, self._supervisor)
-        self._flights[assignment.key] = _Flight(ticket, seat, actor, result)
+        self._flights[assignment.key] = _RunningStep(ticket, seat, actor, result)
         result.future().add_done_callback(lambda future: self._news.put((assignment.key, future)))
         return True
 
@@ -141,11 +141,11 @@ class RayPool:
         if self._planner:
             ray.kill(self._planner)
 
-    def _land(self, key: str, future: Future[Any]) -> Receipt | Failure:
+    def _land(self, key: str, future: Future[Any]) -> StepResult | Failure:
         flight = self._flights.pop(key)
         self._placement.release(flight.seat)
         try:
-            result: Receipt | Failure = future.result()
+            result: StepResult | Failure = future.result()
         except ray.exceptions.TaskCancelledError:
             result = Failure("stopped", "It was stopped.")
         except Exception as error:
@@ -173,7 +173,7 @@ class RayPool:
                 if idle and (berth.gpu_share or node.id != here):  # Others may want the GPU or the node.
                     self._retire(berth)
 
-    def _host(self, berth: Berth) -> Any:
+    def _host(self, berth: HostSlot) -> Any:
         berth.last_used = time.monotonic()
         if berth.actor is None:
             options = {"num_cpus": 0, "num_gpus": berth.gpu_share, "max_concurrency": TASKS_PER_GPU_HOST + 4}
@@ -187,7 +187,7 @@ class RayPool:
         return self._planner
 
     @staticmethod
-    def _retire(berth: Berth) -> None:
+    def _retire(berth: HostSlot) -> None:
         if berth.actor is not None:
             ray.kill(berth.actor)
             berth.actor, berth.models = None, []

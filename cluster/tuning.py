@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from ray import tune
 from ray.tune.search import Searcher
 
-from quintain.cluster.resident import HEAD
+from quintain.cluster.supervisor_actor import HEAD
 from quintain.core.work import Json
 
 

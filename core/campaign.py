@@ -109,7 +109,7 @@ def worst_case(rivals: Sequence[Cell], params: dict[str, Any], summary: Ref) -> 
     )
 
 
-def cut(rows: Sequence[T], first: int, most: int) -> dict[int, tuple[T, ...]]:
+def shard_rows(rows: Sequence[T], first: int, most: int) -> dict[int, tuple[T, ...]]:
     """Shards by the position of their first row, with the largest first so that no worker ends alone with one.
 
     Sizes grow from `first` to `most`, as 32, 32, 64, 128, 128, …: a cheap model wants large batches, and a small

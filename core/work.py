@@ -23,7 +23,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Receipt:
+class StepResult:
     """A finished step. Its artifacts are already stored."""
 
     outputs: Outputs
@@ -40,7 +40,7 @@ class Failure:
     message: str
 
 
-Event = tuple[str, Receipt | Failure | float]
+Event = tuple[str, StepResult | Failure | float]
 """A step's key, with its end or its progress."""
 
 
@@ -58,7 +58,7 @@ class Runner(Remote, Protocol):
 
     device: str
 
-    def run(self, assignment: Assignment, report: Callable[[float], None], host: Remote | None) -> Receipt | Failure:
+    def run(self, assignment: Assignment, report: Callable[[float], None], host: Remote | None) -> StepResult | Failure:
         """Run a step. `report` takes its progress, and raises `Interrupted` to stop it."""
 
     def plan(self, request: Json) -> Json: ...

@@ -11,12 +11,13 @@ from quintain.core.pictures import PICTURES, Chart, Matrix, Passage
 from quintain.core.work import Json
 from quintain.dashboards import charts, searches
 from quintain.dashboards.pages import Site
-from quintain.db import activity, records, results
+from quintain.db import activity, results
 from quintain.db.campaigns import rows, statuses
-from quintain.db.figures import ATTACKERS, DEFENDERS, NOTHING, place
-from quintain.db.records import Record
+from quintain.db.history import records
+from quintain.db.history.formatting import ATTACKERS, DEFENDERS, NOTHING, place
+from quintain.db.history.records import Record
+from quintain.db.history.verdicts import Verdict, value_of, verdicts
 from quintain.db.schema import SEARCH, campaigns, cells
-from quintain.db.verdicts import Verdict, value_of, verdicts
 
 MOST_CELLS = 600
 """A page shows no more. The rest are for `results` and `query`."""

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 from quintain.core.pictures import Chart, Matrix
 from quintain.core.work import Json
-from quintain.db import figures
-from quintain.db.figures import WORST_CASE, place, words
-from quintain.db.records import Record
-from quintain.db.verdicts import Verdict, value_of
+from quintain.db.history import formatting
+from quintain.db.history.formatting import WORST_CASE, place, words
+from quintain.db.history.records import Record
+from quintain.db.history.verdicts import Verdict, value_of
 
 T = TypeVar("T")
 
@@ -46,11 +46,11 @@ class Figure:
 
 
 def plain(text: Any) -> str:
-    return html.escape(figures.text(text), quote=False)
+    return html.escape(formatting.text(text), quote=False)
 
 
 def axis(title: str, metric: str = "", /, **options: Any) -> Json:
-    share = {"tickformat": ".0%", "hoverformat": ".1%"} if figures.is_share(metric) else {}
+    share = {"tickformat": ".0%", "hoverformat": ".1%"} if formatting.is_share(metric) else {}
     return {"title": {"text": plain(words(title))}, **share, **options}
 
 
@@ -111,7 +111,7 @@ def curves(cells: Sequence[Record], stored: dict[int, list[Json]]) -> dict[str, 
         layout = {"xaxis": axis(kind[0][1]["x_label"], **span_for(xs) or scale_for(xs)), "yaxis": up}
         facets = grouped(kind, lambda pair: (apart(pair[0].conditions, varying), names(pair[0])[0]))
         for (conditions, subject), facet in facets.items():
-            title = f"{figures.heading(name)}: {subject}".removesuffix(": ")
+            title = f"{formatting.heading(name)}: {subject}".removesuffix(": ")
             found[conditions].append(Figure(title, [trace(*pair) for pair in facet], layout))
     return found
 

@@ -12,10 +12,10 @@ from urllib.parse import urlencode, urlsplit
 import jinja2
 
 from quintain.core.work import Json
-from quintain.db import figures
 from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
-from quintain.db.records import flatten
+from quintain.db.history import formatting
+from quintain.db.history.records import flatten
 
 STATIC = Path(__file__).with_name("static")
 
@@ -93,7 +93,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    filters = figures.text, figures.interval, figures.place, figures.words, figures.heading, flatten
+    filters = formatting.text, formatting.interval, formatting.place, formatting.words, formatting.heading, flatten
     environment.filters.update({each.__name__: each for each in filters}, duration=_duration)
-    environment.globals.update(number=figures.number, link=_link, KNOWLEDGE=KNOWLEDGE, place_of=figures.place_of)
+    environment.globals.update(number=formatting.number, link=_link, KNOWLEDGE=KNOWLEDGE, place_of=formatting.place_of)
     return environment

@@ -7,7 +7,7 @@ from quintain.core.work import Json
 from quintain.dashboards.charts import COLOURS, GREY, Figure, axis, grouped, plain, scale_for, span_for
 from quintain.dashboards.pages import Site
 from quintain.db import searches
-from quintain.db.figures import words
+from quintain.db.history.formatting import words
 
 _MARKERS = {
     "stopped early": {"color": GREY, "symbol": "circle-open", "size": 8},

@@ -17,9 +17,9 @@ from quintain.core.errors import QuintainError, redact
 from quintain.dashboards import campaign, guard, queue
 from quintain.dashboards.pages import STATIC, Leaf, Site, plotly_script
 from quintain.dashboards.report import report
-from quintain.db import comparison, history, records, verdicts
 from quintain.db.campaigns import cancel, rows
 from quintain.db.database import Unavailable
+from quintain.db.history import comparison, lookup, records, verdicts
 from quintain.db.schema import SEARCH, campaigns, metrics
 
 Number = Annotated[int, Query(ge=1)]
@@ -122,11 +122,11 @@ def _add_campaign(app: FastAPI, site: Site) -> None:
 
 
 def _add_history(app: FastAPI, site: Site) -> None:
-    def form(request: Request, template: str, answer: Callable[[history.Question], Any], **values: Any) -> Response:
+    def form(request: Request, template: str, answer: Callable[[lookup.Filter], Any], **values: Any) -> Response:
         """A page that answers the question in its address. A mistake in that is shown under the form."""
         given = {key: value.strip() for key, value in request.query_params.items()}
         filters: dict[str, Any] = {key: given[key] for key in _FILTERS if given.get(key)}
-        question = history.Question(**filters, where=_conditions(given, "where"), strongest="strongest" in given)
+        question = lookup.Filter(**filters, where=_conditions(given, "where"), strongest="strongest" in given)
         families = sa.select(campaigns.c.family).distinct().order_by(campaigns.c.family)
         values |= {"given": given, "families": [row["family"] for row in rows(site.database, families)]}
         try:
@@ -138,23 +138,21 @@ def _add_history(app: FastAPI, site: Site) -> None:
 
     @app.get("/campaigns")
     def listing(request: Request, page: Number = 1, q: str = "", state: str = "") -> Response:
-        def answer(question: history.Question) -> Leaf:
+        def answer(question: lookup.Filter) -> Leaf:
             heads = records.heads(site.database, *question.scope(), campaigns.c.state == state if state else sa.true())
             sought = f"*{q.strip()}*"
-            named = (
-                h for h in heads if any(history.matches(sought, text) for text in (h["name"], h["id"], *h["tags"]))
-            )
+            named = (h for h in heads if any(lookup.matches(sought, text) for text in (h["name"], h["id"], *h["tags"])))
             return Leaf(list(filter(question.admits, named)), page, 50)
 
         return form(request, "campaigns", answer)
 
     @app.get("/history")
     def past(request: Request, page: Number = 1) -> Response:
-        return form(request, "history", lambda asked: Leaf(history.ask(site.database, asked, False), page, 100))
+        return form(request, "history", lambda asked: Leaf(lookup.ask(site.database, asked, False), page, 100))
 
     @app.get("/leaderboard")
     def leaderboard(request: Request, page: Number = 1) -> Response:
-        def answer(question: history.Question) -> Leaf:
+        def answer(question: lookup.Filter) -> Leaf:
             found = records.records(site.database, *question.scope(), metric=metrics.c.metric == campaigns.c.headline)
             return Leaf(verdicts.leaderboard(cell for cell in found if question.admits(cell.head)), page, 10)
 
@@ -162,7 +160,7 @@ def _add_history(app: FastAPI, site: Site) -> None:
 
     @app.get("/compare")
     def compare(request: Request, a: str = "", b: str = "") -> Response:
-        def answer(_: history.Question) -> Any:
+        def answer(_: lookup.Filter) -> Any:
             in_a, in_b = (_conditions(dict(request.query_params), key) for key in ("in_a", "in_b"))
             return comparison.compare(site.database, site.artifacts, a, b, in_a, in_b) if a and b else None
 

@@ -65,7 +65,7 @@ def _mirror_paused(database: Database, doomed: sa.ColumnElement[bool]) -> Iterat
 
 
 @dataclass
-class Haul:
+class CollectionReport:
     removed: list[str] = field(default_factory=list)
     bytes: int = 0
     spared: int = 0
@@ -73,7 +73,7 @@ class Haul:
     spared_bytes: int = 0
 
 
-def collect(database: Database, artifacts: Artifacts, dry_run: bool = False, grace: float = GRACE) -> Haul:
+def collect(database: Database, artifacts: Artifacts, dry_run: bool = False, grace: float = GRACE) -> CollectionReport:
     """Forget the cached steps that no campaign holds, then remove the files that nothing refers to."""
     started = time.time()
     idle = not statuses(database, active=True, limit=1)
@@ -92,7 +92,7 @@ def collect(database: Database, artifacts: Artifacts, dry_run: bool = False, gra
     wanted = {"objects": _referred(database, artifacts, ~unheld if dry_run else sa.true())}
     unfinished = sa.select(steps.c.key).where(steps.c.state != "done")
     wanted["checkpoints"] = {row["key"] for row in rows(database, unfinished)}
-    haul = Haul()
+    haul = CollectionReport()
     for folder, names in wanted.items():
         for file in artifacts.files(folder):
             if file.base_name in names:

@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from quintain.core.work import Json, Receipt
+from quintain.core.work import Json, StepResult
 from quintain.db.campaigns import log, rows
 from quintain.db.database import Database, now, storable
 from quintain.db.leases import Lease
@@ -22,7 +22,7 @@ _CELL = cells.update().where(cells.c.campaign_id == sa.bindparam("of"), cells.c.
 class Changes:
     """All that one round of the supervisor has to record."""
 
-    steps: list[tuple[str, str, int, Receipt | str | None]] = field(default_factory=list)
+    steps: list[tuple[str, str, int, StepResult | str | None]] = field(default_factory=list)
     """Campaign, key, attempts, and a receipt, an error, or None for a step that will be tried again."""
     cells: list[tuple[str, int, Json | str]] = field(default_factory=list)
     """Campaign, cell, and a summary or an error."""
@@ -33,13 +33,13 @@ class Changes:
         return bool(self.steps or self.cells or self.campaigns or self.logs)
 
 
-def cached(database: Database, keys: Iterable[str]) -> dict[str, Receipt]:
+def cached(database: Database, keys: Iterable[str]) -> dict[str, StepResult]:
     found = {}
     pending = iter(keys)
     while batch := list(itertools.islice(pending, 500)):
         for row in rows(database, sa.select(cache).where(cache.c.key.in_(batch))):
             key = row.pop("key")
-            found[key] = Receipt(**row)
+            found[key] = StepResult(**row)
     return found
 
 
@@ -92,14 +92,14 @@ class Queue:
         updates, results = [], {}
         for campaign, key, attempts, result in changes.steps:
             values: dict[str, Any] = dict.fromkeys(("outputs", "flawed", "seconds", "provenance", "error"))
-            if isinstance(result, Receipt):
+            if isinstance(result, StepResult):
                 values |= {name: getattr(result, name) for name in ("outputs", "flawed", "seconds", "provenance")}
                 if attempts and not result.flawed:
                     fields = (each.name for each in dataclasses.fields(result) if each.name != "flawed")
                     results[key] = {"key": key, **{name: getattr(result, name) for name in fields}}
             elif result:
                 values["error"] = storable(result)
-            state = "done" if isinstance(result, Receipt) else "failed" if result else "pending"
+            state = "done" if isinstance(result, StepResult) else "failed" if result else "pending"
             updates.append({"of": campaign, "at": key, "state": state, "attempts": attempts, **values})
         if results:
             connection.execute(self.database.insert_new(cache), [results[key] for key in sorted(results)])

@@ -13,12 +13,12 @@ from quintain.db import campaigns, leases, queue, results, searches
 from quintain.db.database import Database
 from quintain.db.schema import ACTIVE, SEARCH
 from quintain.jobs import export
-from quintain.jobs.deployment import Deployment
-from quintain.jobs.document import Document, Source, write_yaml
-from quintain.jobs.executors import Executor, InlineExecutor, RayExecutor
 from quintain.jobs.history import History
+from quintain.jobs.planning.document import Document, Source, write_yaml
+from quintain.jobs.planning.shipping import ship
+from quintain.jobs.runtime.deployment import Deployment
+from quintain.jobs.runtime.executors import Executor, InlineExecutor, RayExecutor
 from quintain.jobs.settings import Settings
-from quintain.jobs.shipping import ship
 
 Rows = list[Json]
 Overrides = Mapping[str, Any] | None
@@ -161,7 +161,7 @@ class Client(History):
     @staticmethod
     def methods(name: str | None = None) -> Rows:
         """Everything registered, with its settings and citation."""
-        from quintain.jobs.catalogue import catalogue
+        from quintain.jobs.planning.catalogue import catalogue
 
         return catalogue(name)
 
@@ -224,15 +224,15 @@ class Client(History):
             raise
 
     def _search_here(self, search: str, turn: Callable[[Json], None], watch: Watcher) -> None:
-        from quintain.jobs.search.bench import Bench
-        from quintain.jobs.search.conductor import conduct
+        from quintain.jobs.search.controller import conduct
+        from quintain.jobs.search.trial_runner import TrialRunner
 
         def watched(status: Json) -> None:
             turn(status)
             if watch:
                 watch(self.status(search))
 
-        conduct(Bench(self.settings, search, self._here.queue(search), self._here.ask, watched))
+        conduct(TrialRunner(self.settings, search, self._here.queue(search), self._here.ask, watched))
 
 
 def _campaign(source: Source, overrides: Overrides) -> Document:

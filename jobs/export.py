@@ -12,8 +12,8 @@ from typing import Any
 import pyarrow as pa
 
 from quintain.core.work import Json
-from quintain.db import figures
-from quintain.jobs import sweeps
+from quintain.db.history import formatting
+from quintain.jobs.planning import sweeps
 
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 # An underscore inside a word and brackets that make no link are safe as they are, and read better so.
@@ -114,7 +114,7 @@ def columns_of(rows: Sequence[Json]) -> list[str]:
 
 def _lines(rows: Sequence[Json]) -> list[list[str]]:
     def cell(value: Any) -> str:
-        plain = figures.text(value) if isinstance(value, float) else "" if value is None else str(value)
+        plain = formatting.text(value) if isinstance(value, float) else "" if value is None else str(value)
         return re.sub(r"[\s\x00-\x1f\x7f]+", " ", plain)
 
     columns = columns_of(rows)

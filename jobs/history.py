@@ -13,10 +13,11 @@ import sqlalchemy as sa
 
 from quintain.core.errors import QuintainError, redact
 from quintain.core.work import Json
-from quintain.db import cleanup, history, records
+from quintain.db import cleanup
 from quintain.db.artifacts import Artifacts
 from quintain.db.campaigns import rows
 from quintain.db.database import Database
+from quintain.db.history import lookup, records
 from quintain.db.schema import SEARCH, campaigns
 from quintain.jobs import export
 from quintain.jobs.settings import Settings
@@ -38,15 +39,15 @@ class History:
         The filters are `family`, `name`, `victim`, `attack`, `defense`, `where` (such as `"threat.eps<=8/255"`),
         `tag`, `since`, `until`, `metric`, `strongest` and `trials`, as on the command line.
         """
-        question = history.Question(**filters)
-        found = history.ask(self.database, question)[:limit]
-        return export.table_of(history.metric_rows(found, question.metric), COLUMNS)
+        question = lookup.Filter(**filters)
+        found = lookup.ask(self.database, question)[:limit]
+        return export.table_of(lookup.metric_rows(found, question.metric), COLUMNS)
 
     def compare(
         self, a: str, b: str, in_a: Sequence[str] = (), in_b: Sequence[str] = (), tolerance: float = 0
     ) -> pa.Table:
         """B − A for each metric of each cell that both have. It warns where the data or the threat differ."""
-        from quintain.db.comparison import compare
+        from quintain.db.history.comparison import compare
 
         found = compare(self.database, self.artifacts, a, b, in_a, in_b, tolerance)
         for warning in found.warnings:
@@ -55,13 +56,13 @@ class History:
 
     def query(self, sql: str, parameters: Any = None) -> pa.Table:
         """One SELECT over the stable views. `parameters` fills its `?` or `$name` marks."""
-        from quintain.db.views import query
+        from quintain.db.history.views import query
 
         return query(self.database, self.artifacts, sql, parameters)
 
     def export(self, campaign: str, as_written: bool = False) -> Json:
         """A campaign that `run` takes, with every setting and the stored inputs. Of a search, its winner's."""
-        from quintain.jobs.rerun import resolved_file
+        from quintain.jobs.planning.rerun import resolved_file
 
         chosen = campaigns.c.id == self._id(campaign)
         [row] = rows(self.database, sa.select(*campaigns.c["family", "document", "resolved", "findings"]).where(chosen))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from quintain.core.campaign import Execution
 from quintain.core.steps import Needs
-from quintain.core.work import Receipt
+from quintain.core.work import StepResult
 
 QUINTAIN = str(Path(sys.executable).with_name("quintain"))
 PROBE = Path(__file__).with_name("probe_family.py")
@@ -65,7 +65,7 @@ def receipt(value=0.5, flawed=False):
         "curves": [{"name": "success_by_queries", "x_label": "queries", "x": [1, 10], "y": [0, value]}],
         "warnings": [],
     }
-    return Receipt({"summary": f"artifact-{value}"}, 0.0, {}, summary, flawed)
+    return StepResult({"summary": f"artifact-{value}"}, 0.0, {}, summary, flawed)
 
 
 class HandPool:

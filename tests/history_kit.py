@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from quintain.core import metrics
 from quintain.core.files import digest
 from quintain.core.summary import Curve, Summary
-from quintain.core.work import Receipt
+from quintain.core.work import StepResult
 from quintain.db import campaigns, schema
 from quintain.db.leases import Lease
 from quintain.db.queue import Changes, Queue
@@ -47,7 +47,9 @@ def store(client, results, name="study", victim="cnn", eps=8 / 255, when=None, p
             found = json.loads(outputs[1]["summary"])
             for key, output in zip((shard, summary), outputs, strict=True):
                 stored = {name: client.artifacts.put(content) for name, content in output.items()}
-                changes.steps.append((campaign, key, 1, Receipt(stored, 1.0, {"node": "n1", "device": "cpu"}, found)))
+                changes.steps.append(
+                    (campaign, key, 1, StepResult(stored, 1.0, {"node": "n1", "device": "cpu"}, found))
+                )
             changes.cells.append((campaign, number, found))
 
     planned = plan(steps)

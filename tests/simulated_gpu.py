@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from quintain.jobs.worker import Worker
+from quintain.jobs.runtime.worker import Worker
 
 CUDA = torch.device("cuda", 0)
 PLACE = {"device": CUDA, "is_cuda": True, "is_cpu": False}
@@ -76,7 +76,7 @@ class Gpu(TorchFunctionMode):
         with (
             mock.patch("torch.Generator", Generator),
             mock.patch("torch.nn.RNNBase.flatten_parameters"),  # It calls cuDNN.
-            mock.patch("quintain.tasks.victims.graphs.torch", cuda=cuda, channels_last=torch.channels_last),
+            mock.patch("quintain.tasks.nn.accelerate.cuda_graphs.torch", cuda=cuda, channels_last=torch.channels_last),
             self,
         ):
             yield self

@@ -7,8 +7,8 @@ import sys
 import typer
 
 from quintain.core.errors import QuintainError, redact
-from quintain.jobs import display
 from quintain.jobs.cli import campaigns, history, rank, reference, services
+from quintain.jobs.output import display
 
 app = typer.Typer(
     help="Attack and defense evaluation, on a laptop or a cluster.",

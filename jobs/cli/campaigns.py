@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from quintain.jobs import display
 from quintain.jobs.cli.options import AsJson, File, Id, Inline, Sets, connect, overrides_of
 from quintain.jobs.cli.output import Output, writes_a_table
+from quintain.jobs.output import display
 
 if TYPE_CHECKING:
     from quintain.jobs.client import Client

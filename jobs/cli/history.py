@@ -8,9 +8,9 @@ import typer
 
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.work import Json
-from quintain.jobs import display
 from quintain.jobs.cli.options import AsJson, Id, connect
 from quintain.jobs.cli.output import FORMATS, Output, writes_a_table
+from quintain.jobs.output import display
 
 app = typer.Typer()
 
@@ -42,18 +42,18 @@ def history(
     limit: Annotated[int | None, typer.Option(min=1, help="At most this many cells.")] = None,
 ) -> None:
     """Find results across campaigns, newest first."""
-    from quintain.db import history
-    from quintain.jobs import tables
+    from quintain.db.history import lookup
     from quintain.jobs.history import COLUMNS
+    from quintain.jobs.output import tables
 
     out.check()
-    question = history.Question(
+    question = lookup.Filter(
         family, name, victim, attack, defense, where or (), tag or (), since, until, metric, strongest, trials
     )
-    found = history.ask(connect().database, question, every_metric=out.for_programs)
+    found = lookup.ask(connect().database, question, every_metric=out.for_programs)
     shown = found[: limit or (None if out.format else _SCREEN)]
     if out.for_programs:
-        out.write(history.metric_rows(shown, metric), COLUMNS)
+        out.write(lookup.metric_rows(shown, metric), COLUMNS)
     else:
         out.present(tables.history(shown, metric))
     if not found:
@@ -77,8 +77,8 @@ def compare(
     tolerance: Annotated[float, typer.Option(min=0, help="A fall that is no regression, such as 0.02.")] = 0,
 ) -> None:
     """Set B against A, cell by cell and sample by sample."""
-    from quintain.db import comparison
-    from quintain.jobs import tables
+    from quintain.db.history import comparison
+    from quintain.jobs.output import tables
 
     out.check()
     client = connect()
@@ -125,7 +125,7 @@ def export(
     as_written: Annotated[bool, typer.Option("--as-written", help="The file as it was submitted.")] = False,
 ) -> None:
     """Write a campaign's resolved file, to run it again; or, in a table's format, its results."""
-    from quintain.jobs.document import write_yaml
+    from quintain.jobs.planning.document import write_yaml
 
     client = connect()
     if not out.format:

@@ -24,7 +24,7 @@ def connect(inline: bool = False, **settings: Any) -> "Client":
 
 
 def overrides_of(sets: list[str] | None, named: dict[str, Any] | None = None) -> dict[str, Any]:
-    from quintain.jobs.document import read_yaml
+    from quintain.jobs.planning.document import read_yaml
 
     overrides = {key: value for key, value in (named or {}).items() if value is not None}
     for each in sets or ():

@@ -12,7 +12,7 @@ import typer
 
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
-from quintain.jobs import display
+from quintain.jobs.output import display
 
 if TYPE_CHECKING:
     from quintain.jobs.client import Client
@@ -46,7 +46,7 @@ class Output:
 
     def present(self, rows: list[Json]) -> None:
         """A table for people."""
-        from quintain.jobs.tables import split_off_shared
+        from quintain.jobs.output.tables import split_off_shared
 
         if not self.format:
             line, rows = split_off_shared(rows)
@@ -56,8 +56,9 @@ class Output:
 
     def results(self, client: "Client", campaign: str) -> None:
         """A campaign's metrics, or a search's trials."""
-        from quintain.db import records, schema
-        from quintain.jobs import tables
+        from quintain.db import schema
+        from quintain.db.history import records
+        from quintain.jobs.output import tables
 
         if self.for_programs or client.status(campaign)["family"] == schema.SEARCH:
             return self.write(client.results(campaign))

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from quintain.core.errors import QuintainError
-from quintain.jobs import display
 from quintain.jobs.cli.options import AsJson, Inline, Sets, connect, overrides_of
+from quintain.jobs.output import display
 
 app = typer.Typer()
 
@@ -25,7 +25,7 @@ def rank(
     as_json: AsJson = False,
 ) -> None:
     """Rank real users by how much their images look like steganography. A rank is no proof."""
-    from quintain.jobs.document import Document
+    from quintain.jobs.planning.document import Document
 
     if not folder.is_dir():
         raise QuintainError(f"{folder} is not a folder. Give one that holds a folder of images for each user.")

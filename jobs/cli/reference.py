@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from quintain.jobs import display
 from quintain.jobs.cli.options import AsJson
+from quintain.jobs.output import display
 
 app = typer.Typer()
 
@@ -27,7 +27,7 @@ def init(
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of campaign and search files."""
-    from quintain.jobs.schema import schema
+    from quintain.jobs.planning.schema import schema
 
     display.as_json(schema())
 
@@ -39,7 +39,7 @@ def methods(
     as_json: AsJson = False,
 ) -> None:
     """List everything registered, or show one method's settings and citation."""
-    from quintain.jobs.catalogue import catalogue, reference
+    from quintain.jobs.planning.catalogue import catalogue, reference
 
     entries = catalogue(name)
     if as_json:

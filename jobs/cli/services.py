@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from quintain.core.errors import QuintainError, require
-from quintain.jobs import display
 from quintain.jobs.cli.options import AsJson, connect
+from quintain.jobs.output import display
 
 app = typer.Typer()
 cluster = typer.Typer(help="Keep a cluster in the background.", no_args_is_help=True)

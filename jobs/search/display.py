@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from quintain.jobs import display
+from quintain.jobs.output import display
 
 if TYPE_CHECKING:
     from quintain.jobs.client import Client

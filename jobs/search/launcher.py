@@ -5,22 +5,22 @@ import functools
 import threading
 from collections import Counter
 
-from quintain.cluster.errands import Errands
+from quintain.cluster.detached_calls import DetachedCalls
 from quintain.db import searches
 from quintain.db.database import Database, Unavailable
 from quintain.db.leases import CLUSTER
-from quintain.jobs.search.bench import Bench
+from quintain.jobs.search.trial_runner import TrialRunner
 from quintain.jobs.settings import Settings
 
 
 def _conduct(settings: Settings, search: str) -> None:
-    from quintain.jobs.search.conductor import conduct  # It imports SciPy, which the supervisor can do without.
+    from quintain.jobs.search.controller import conduct  # It imports SciPy, which the supervisor can do without.
 
-    conduct(Bench(settings, search, CLUSTER))
+    conduct(TrialRunner(settings, search, CLUSTER))
 
 
 def keep_searching(settings: Settings, database: Database, over: threading.Event) -> None:
-    errands = Errands()
+    errands = DetachedCalls()
     deaths: Counter[str] = Counter()
     try:
         while not over.wait(0.2):

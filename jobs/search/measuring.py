@@ -11,8 +11,8 @@ from typing import Any
 from quintain.core.errors import QuintainError, SettingError, suggest
 from quintain.core.spec import read_fraction
 from quintain.core.work import Json
+from quintain.jobs.planning.sweeps import text
 from quintain.jobs.search.spec import Measure, Search
-from quintain.jobs.sweeps import text
 
 
 class NoSuchMetric(QuintainError):

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from quintain.core.campaign import OneOrMore
 from quintain.core.spec import Number, Spec
 from quintain.core.work import Json
-from quintain.jobs.sweeps import text
+from quintain.jobs.planning.sweeps import text
 
 MAX_TRIALS = 2000
 

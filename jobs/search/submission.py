@@ -16,8 +16,8 @@ from quintain.core.work import Json
 from quintain.db import searches
 from quintain.db.database import Database
 from quintain.db.schema import SEARCH
-from quintain.jobs.document import Document, Source, overridden
-from quintain.jobs.planner import explain
+from quintain.jobs.planning.document import Document, Source, overridden
+from quintain.jobs.planning.planner import explain
 from quintain.jobs.search import measuring
 from quintain.jobs.search.spec import Range, Search
 

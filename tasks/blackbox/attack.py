@@ -8,14 +8,14 @@ from pydantic import Field, ValidationError
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Entry
 from quintain.core.steps import Array, Context, Ref
-from quintain.tasks.blackbox.driver import Answer, drive
-from quintain.tasks.blackbox.losses import Loss, loss_of
+from quintain.tasks.blackbox.harness.driver import Answer, drive
+from quintain.tasks.blackbox.harness.losses import Loss, loss_of
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import ACCESS, Access, Norm, Threat
 
 if TYPE_CHECKING:
-    from quintain.tasks.blackbox.meter import Meter
-    from quintain.tasks.blackbox.setting import Setting
+    from quintain.tasks.blackbox.harness.meter import Meter
+    from quintain.tasks.blackbox.planning.setting import Setting
 
 Search = Generator[Array, Answer, Array | None]
 """Yields candidates (N, C, H, W) in [0, 1] and receives their `Answer`. It may return a last image to judge."""

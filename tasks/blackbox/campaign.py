@@ -15,26 +15,26 @@ from quintain.core.campaign import (
     OneOrMore,
     Planner,
     check_labels,
-    cut,
+    shard_rows,
     worst_case,
 )
 from quintain.core.errors import QuintainError, blame
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.attacks.none import NoAttack
-from quintain.tasks.blackbox.checks import Check
-from quintain.tasks.blackbox.cost import Cost
 from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.defenses.none import Undefended
-from quintain.tasks.blackbox.pictures import illustrated
-from quintain.tasks.blackbox.preflight import preflight
-from quintain.tasks.blackbox.setting import Setting
-from quintain.tasks.blackbox.shard import Shard
-from quintain.tasks.blackbox.summary import Summarise, WorstCase
-from quintain.tasks.blackbox.sweep import Excerpt, Sweep
+from quintain.tasks.blackbox.planning.preflight import preflight
+from quintain.tasks.blackbox.planning.setting import Setting
+from quintain.tasks.blackbox.steps.checks import Check
+from quintain.tasks.blackbox.steps.cost import Cost
+from quintain.tasks.blackbox.steps.pictures import illustrated
+from quintain.tasks.blackbox.steps.shard import Shard
+from quintain.tasks.blackbox.steps.summary import Summarise, WorstCase
+from quintain.tasks.blackbox.steps.sweep import Excerpt, Sweep
 from quintain.tasks.blackbox.threat import Threat
-from quintain.tasks.images.data import ImageData
-from quintain.tasks.victims.victim import Victim
+from quintain.tasks.images.data.section import ImageData
+from quintain.tasks.images.victims.victim import Victim
 
 _CHEAP_SECONDS = 0.001
 _LARGE_SECONDS = 0.005
@@ -158,7 +158,7 @@ class Blackbox(Campaign, family="blackbox"):
         sizes = (self.shard, self.shard) if self.shard else (fewest, 8) if large else (32, 128 if cheap else 32)
         *smaller, budget = budgets
         refs = {}
-        for start, rows in cut(setting.rows, *sizes).items():
+        for start, rows in shard_rows(setting.rows, *sizes).items():
             step = (functools.partial(Sweep, smaller=smaller) if smaller else Shard)(
                 network=victim.network,
                 check=setting.check,

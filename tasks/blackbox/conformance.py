@@ -16,13 +16,13 @@ from quintain.core import registry
 from quintain.core.steps import Array
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import Attack, QueryAttack, Search
-from quintain.tasks.blackbox.judge import Judge
-from quintain.tasks.blackbox.meter import Meter
+from quintain.tasks.blackbox.harness.judge import Judge
+from quintain.tasks.blackbox.harness.meter import Meter
+from quintain.tasks.blackbox.harness.sandbox import IMAGES, Sandbox
 from quintain.tasks.blackbox.sample import Sample
-from quintain.tasks.blackbox.sandbox import IMAGES, Sandbox
 from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.querying.budget import BudgetSpent
-from quintain.tasks.seeding import seeded
 
 _EPS = {"linf": 0.04, "l2": 0.5, "l0": 2}
 _SMALL_BUDGETS = (1, 2, 3, 7, 50)

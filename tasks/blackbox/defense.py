@@ -10,12 +10,12 @@ from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Entry
 from quintain.core.steps import Array, Context
-from quintain.tasks.images.data import ImageData
-from quintain.tasks.images.split import Frame
-from quintain.tasks.victims.committee import convene
-from quintain.tasks.victims.hardening import Hardening
-from quintain.tasks.victims.training import Trainable
-from quintain.tasks.victims.victim import Deployed, Victim
+from quintain.tasks.images.data.section import ImageData
+from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.victims.ensemble import ensemble_of
+from quintain.tasks.images.victims.hardening import Hardening
+from quintain.tasks.images.victims.training import Trainable
+from quintain.tasks.images.victims.victim import Deployed, Victim
 
 if TYPE_CHECKING:
     from quintain.tasks.blackbox.attack import Attack
@@ -85,7 +85,7 @@ class Defense(Entry):
                 )
             else:
                 made.append(member.deploy(planner, data, own))
-        return convene(made) if len(made) > 1 else made[0]
+        return ensemble_of(made) if len(made) > 1 else made[0]
 
     def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> "Defense":
         """Schedule any steps that must come first, and return the defense that reads them."""

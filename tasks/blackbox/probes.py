@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 import numpy as np
 
 from quintain.core.steps import Array
-from quintain.tasks.blackbox.driver import Answer
+from quintain.tasks.blackbox.harness.driver import Answer
 from quintain.tasks.blackbox.sample import Sample
 
 _BLOCK_VALUES = 2**21

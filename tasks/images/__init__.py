@@ -1,1 +1,1 @@
-"""Labelled images: where they come from and how they become arrays."""
+"""What the families on images share: data, victims and purifiers."""

@@ -11,7 +11,7 @@ class BudgetSpent(Exception):
     """An attack asked for more queries than a sample has left. None of them was answered."""
 
 
-class Ledger:
+class QueryCounter:
     """The part of a meter that knows nothing of what is asked.
 
     `owners` arguments give, for each row, the index of its sample.

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 from quintain.core.errors import blames_sample
-from quintain.tasks.querying.budget import Ledger
+from quintain.tasks.querying.budget import QueryCounter
 
 _BATCH_BYTES = 2**25
 
@@ -23,7 +23,7 @@ class Driver(Generic[Block, Example]):
     """Advances the searches in turn and holds each to its budget. A family says how a batch is asked."""
 
     def __init__(
-        self, ledger: Ledger, searches: Iterable[Generator[Block, Any, Example | None]], repeats: int = 1
+        self, ledger: QueryCounter, searches: Iterable[Generator[Block, Any, Example | None]], repeats: int = 1
     ) -> None:
         self._ledger = ledger
         self.repeats = min(repeats, ledger.budget)

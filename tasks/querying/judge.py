@@ -20,7 +20,7 @@ Example = TypeVar("Example")
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Judgement:
     prediction: Any = None
     """The commonest answer over the draws."""
     correct: bool = False
@@ -30,13 +30,13 @@ class Verdict:
     error: str | None = None
 
 
-class Bench(Generic[Sample, Example]):
+class BaseJudge(Generic[Sample, Example]):
     """The part of a judge that knows nothing of what it grades."""
 
     def __init__(self, seed: int, draws: int = 1) -> None:
         self.seed, self.draws = seed, draws
 
-    def ask(self, samples: Sequence[Sample], examples: Sequence[Example], role: str) -> list[Verdict]:
+    def ask(self, samples: Sequence[Sample], examples: Sequence[Example], role: str) -> list[Judgement]:
         """A verdict on each example, from draws of a stream that `role` names and no attack has seen."""
         if not samples:
             return []
@@ -48,7 +48,9 @@ class Bench(Generic[Sample, Example]):
             votes.append(answers)
             faults |= broken
         return [
-            Verdict(error=faults[row]) if row in faults else self._count(sample, example, [draw[row] for draw in votes])
+            Judgement(error=faults[row])
+            if row in faults
+            else self._count(sample, example, [draw[row] for draw in votes])
             for row, (sample, example) in enumerate(zip(samples, examples, strict=True))
         ]
 
@@ -62,5 +64,5 @@ class Bench(Generic[Sample, Example]):
         """The model's answer to each example, and why any rows have none."""
         raise NotImplementedError
 
-    def _count(self, sample: Sample, example: Example, votes: list[Any]) -> Verdict:
+    def _count(self, sample: Sample, example: Example, votes: list[Any]) -> Judgement:
         raise NotImplementedError

@@ -12,12 +12,12 @@ from torch import Tensor
 from quintain.core.campaign import Planner
 from quintain.core.spec import Entry, Spec
 from quintain.core.steps import Context
-from quintain.tasks.gradients import Ball
+from quintain.tasks.images.purifiers.purifier import Purifier
+from quintain.tasks.nn.gradients import Ball
+from quintain.tasks.nn.objectives import sign
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.database import Codes, Collection
 from quintain.tasks.retrieval.hasher import Encoder, Hasher
-from quintain.tasks.retrieval.lessons import sign
-from quintain.tasks.retrieval.purifier import Purifier
 
 _Source = Annotated[
     Annotated[str, Tag("label")] | Annotated[Hasher, Tag("victim")],
@@ -25,7 +25,7 @@ _Source = Annotated[
 ]
 
 
-class Quarry(Spec):
+class Target(Spec):
     """What the attacker knows."""
 
     encoder: Encoder
@@ -42,7 +42,7 @@ class Batch:
     """Some queries to attack."""
 
     context: Context
-    quarry: Quarry
+    quarry: Target
     rows: tuple[int, ...]
     ball: Ball
 
@@ -77,11 +77,11 @@ class HashAttack(Entry):
         """Whether it keeps to the threat's radius."""
         return True
 
-    def gradients(self, quarry: Quarry) -> int:
+    def gradients(self, quarry: Target) -> int:
         """How many gradients of the hash model it takes for one query."""
         return 0
 
-    def prepare(self, planner: Planner, data: RetrievalData, quarry: Quarry) -> Self:
+    def prepare(self, planner: Planner, data: RetrievalData, quarry: Target) -> Self:
         """Schedule any steps that must come first, and return the attack that reads them."""
         return self
 

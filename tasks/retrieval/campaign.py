@@ -14,18 +14,18 @@ from quintain.core.campaign import (
     OneOrMore,
     Planner,
     check_labels,
-    cut,
+    shard_rows,
     worst_case,
 )
 from quintain.core.errors import QuintainError, SettingError, blame, suggest
 from quintain.core.steps import Needs
 from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.defenses.none import Undefended
-from quintain.tasks.retrieval.attack import Clean, HashAttack, Quarry
+from quintain.tasks.images.purifiers.purifier import Purifier
+from quintain.tasks.retrieval.attack import Clean, HashAttack, Target
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.database import Collection, encode
 from quintain.tasks.retrieval.hasher import Hasher
-from quintain.tasks.retrieval.purifier import Purifier
 from quintain.tasks.retrieval.ranking import Convention
 from quintain.tasks.retrieval.score import Route, Score
 from quintain.tasks.retrieval.shards import Craft, Purify, Queries
@@ -77,9 +77,9 @@ class _Expansion:
     rows: list[int]
 
     def __post_init__(self) -> None:
-        self._quarries: list[tuple[Hasher, Quarry]] = []
+        self._quarries: list[tuple[Hasher, Target]] = []
 
-    def quarry(self, victim: Hasher) -> Quarry:
+    def quarry(self, victim: Hasher) -> Target:
         """A hash model with its encoded database."""
         for known, quarry in self._quarries:
             if known == victim:
@@ -96,11 +96,11 @@ class _Expansion:
         collection.targets(planner, self.rows[:1])
         codes = encode(planner, encoder, collection.database, f"the database with {victim.title}")
         threat = campaign.threat
-        quarry = Quarry(encoder=encoder, codes=codes, collection=collection, norm=threat.norm, eps=threat.eps)
+        quarry = Target(encoder=encoder, codes=codes, collection=collection, norm=threat.norm, eps=threat.eps)
         self._quarries.append((victim, quarry))
         return quarry
 
-    def cells(self, victim: Hasher, quarry: Quarry, defense: Defense) -> list[Cell]:
+    def cells(self, victim: Hasher, quarry: Target, defense: Defense) -> list[Cell]:
         """One defense's cells, led by the worst case over the attacks that keep to the threat."""
         campaign, cells, rivals = self.campaign, [], []
         for index, attack in enumerate(campaign.attacks):
@@ -115,7 +115,7 @@ class _Expansion:
         ref = self.planner.add(worst, f"worst case on {victim.title} + {defense.title}")
         return [worst_case(rivals, params, ref), *cells]
 
-    def _cell(self, victim: Hasher, quarry: Quarry, attack: HashAttack, defense: Defense) -> Cell:
+    def _cell(self, victim: Hasher, quarry: Target, attack: HashAttack, defense: Defense) -> Cell:
         campaign, planner = self.campaign, self.planner
         purifier = defense if isinstance(defense, Purifier) else None
         title = f"{attack.title} on {victim.title} + {defense.title}"
@@ -124,7 +124,7 @@ class _Expansion:
         if known.encoder.frame.shape != quarry.encoder.frame.shape:
             raise QuintainError(f"{source.title} and {victim.title} take images of different sizes. Set `data.size`.")
         most = campaign.shard or (32 if known.encoder.seconds < _CHEAP_SECONDS and not known.purifier else 8)
-        cuts = cut(self.rows, campaign.shard or 8, most)
+        cuts = shard_rows(self.rows, campaign.shard or 8, most)
         clean = [Queries(split=quarry.collection.queries, rows=cuts[start]) for start in sorted(cuts)]
         share = 0 if isinstance(attack, Clean) else campaign.threat.share
         crafted = self._craft(attack, known, clean, f"{attack.title} on {source.title}") if share else []
@@ -169,11 +169,11 @@ class _Expansion:
             )
         return victims[attack.source]
 
-    def _craft(self, attack: HashAttack, known: Quarry, shards: list[Queries], title: str) -> list[Queries]:
+    def _craft(self, attack: HashAttack, known: Target, shards: list[Queries], title: str) -> list[Queries]:
         prepared = attack.replace(source=None).prepare(self.planner, self.campaign.data, known)
         each = known.encoder.seconds + (known.purifier.seconds(known.encoder.frame) if known.purifier else 0)
         refs = {}
-        for shard in sorted(shards, key=lambda shard: -len(shard.rows)):  # As `cut` orders them.
+        for shard in sorted(shards, key=lambda shard: -len(shard.rows)):  # As `shard_rows` orders them.
             needs = Needs(seconds=0.1 + 3 * len(shard.rows) * attack.gradients(known) * each, resident=True)
             step = Craft(attack=prepared, quarry=known, queries=shard)
             refs[shard.rows] = self.planner.add(step, f"{title}, from query {shard.rows[0]}", needs)

@@ -9,11 +9,11 @@ from torch import nn
 from quintain.core.campaign import Planner
 from quintain.core.errors import SettingError
 from quintain.core.spec import Number
+from quintain.tasks.images.victims.victim import Victim
+from quintain.tasks.nn.objectives import TrainingObjective
 from quintain.tasks.retrieval.data import RetrievalData
-from quintain.tasks.retrieval.lessons import Lesson
-from quintain.tasks.retrieval.training import Course, Learned
+from quintain.tasks.retrieval.training import Learned, TrainingData
 from quintain.tasks.retrieval.words import text_size
-from quintain.tasks.victims.victim import Victim
 
 
 class CrossModal(Learned):
@@ -32,8 +32,8 @@ class CrossModal(Learned):
         return text_size(data, planner, "train", self.words)
 
 
-class Paired(Lesson):
-    def __init__(self, course: Course) -> None:
+class Paired(TrainingObjective):
+    def __init__(self, course: TrainingData) -> None:
         super().__init__()
         self.course, self.image, self.text = course, course.image, course.text
 

@@ -7,10 +7,10 @@ from pydantic import field_validator
 
 from quintain.core.campaign import Planner
 from quintain.core.errors import SettingError, blame
-from quintain.tasks.images.classes import classes_to_learn, plain
-from quintain.tasks.images.data import ImageData
-from quintain.tasks.images.source import Source
-from quintain.tasks.images.split import Frame, Split
+from quintain.tasks.images.data.classes import classes_to_learn, plain
+from quintain.tasks.images.data.section import ImageData
+from quintain.tasks.images.data.source import Source
+from quintain.tasks.images.data.split import Frame, Split
 
 
 class RetrievalData(ImageData):

@@ -12,7 +12,7 @@ from quintain.core.errors import QuintainError, SettingError
 from quintain.core.files import Fetcher
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Needs, Output, Ref, Step
-from quintain.tasks.images.split import Split
+from quintain.tasks.images.data.split import Split
 from quintain.tasks.retrieval.hasher import Encoder
 from quintain.tasks.retrieval.threat import TargetRule
 from quintain.tasks.retrieval.words import vectors

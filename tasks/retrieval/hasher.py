@@ -2,8 +2,8 @@
 
 from quintain.core.campaign import Planner
 from quintain.core.spec import Entry, Spec
+from quintain.tasks.images.victims.victim import Deployed, Network
 from quintain.tasks.retrieval.data import RetrievalData
-from quintain.tasks.victims.victim import Deployed, Network
 
 
 class TextSide(Spec):

@@ -11,10 +11,10 @@ import torch
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Output, Step
 from quintain.core.summary import Curve
-from quintain.tasks.diffusion.filters import ssim
+from quintain.tasks.images.diffusion.filters import ssim
 from quintain.tasks.retrieval.database import Codes, Collection
-from quintain.tasks.retrieval.gallery import Shown, pictures_of
 from quintain.tasks.retrieval.hasher import Encoder
+from quintain.tasks.retrieval.pictures import Shown, pictures_of
 from quintain.tasks.retrieval.ranking import Convention, Ties, distances, packed, sharing
 from quintain.tasks.retrieval.shards import Queries
 from quintain.tasks.retrieval.summary import SAMPLES, summarise

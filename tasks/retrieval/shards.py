@@ -7,10 +7,10 @@ import torch
 from quintain.core import seeds
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Output, Ref, Step
-from quintain.tasks.gradients import Ball
-from quintain.tasks.images.split import Split
-from quintain.tasks.retrieval.attack import Batch, HashAttack, Quarry
-from quintain.tasks.retrieval.purifier import Purifier
+from quintain.tasks.images.data.split import Split
+from quintain.tasks.images.purifiers.purifier import Purifier
+from quintain.tasks.nn.gradients import Ball
+from quintain.tasks.retrieval.attack import Batch, HashAttack, Target
 
 
 class Queries(Spec):
@@ -33,7 +33,7 @@ class Queries(Spec):
 
 class Craft(Step, name="retrieval.craft"):
     attack: HashAttack
-    quarry: Quarry
+    quarry: Target
     queries: Queries
 
     def run(self, context: Context) -> Output:

@@ -14,22 +14,22 @@ from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number
 from quintain.core.steps import Context, Needs, Output, Ref, Step
-from quintain.tasks.devices import sent
-from quintain.tasks.fitting import batch_count, images_of, load_weights, saved_weights
-from quintain.tasks.images.split import Frame, Split
+from quintain.tasks.images.data.split import Frame, Split
+from quintain.tasks.images.victims.training import Trainable, augmented
+from quintain.tasks.images.victims.victim import Network, Victim
+from quintain.tasks.nn.devices import to_device
+from quintain.tasks.nn.fitting import batch_count, images_of, load_weights, saved_weights
+from quintain.tasks.nn.objectives import TrainingObjective, teach
+from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.hasher import Encoder, Hasher, TextSide
-from quintain.tasks.retrieval.lessons import Lesson, teach
 from quintain.tasks.retrieval.words import Weigh, vectors
-from quintain.tasks.seeding import seeded
-from quintain.tasks.victims.training import Trainable, augmented
-from quintain.tasks.victims.victim import Network, Victim
 
 Optimiser = Literal["adamw", "adam", "sgd"]
 
 
 @dataclass
-class Course:
+class TrainingData:
     """What a hash model learns from, and its layers that learn."""
 
     image: nn.Sequential
@@ -76,7 +76,7 @@ class Recipe(Hasher):
         """`backbone_rate`, or its default."""
         return 1 if self.backbone_rate is None else self.backbone_rate
 
-    def lesson(self, course: Course) -> Lesson:
+    def lesson(self, course: TrainingData) -> TrainingObjective:
         raise NotImplementedError
 
     def train(self, planner: Planner, data: RetrievalData, start: Encoder, seed: int, cost: float = 1) -> Encoder:
@@ -97,7 +97,9 @@ class Recipe(Hasher):
         )
         return start.replace(network=network, text=text)
 
-    def descent(self, lesson: Lesson, backbone: nn.Module, updates: int) -> tuple[torch.optim.Optimizer, Any]:
+    def descent(
+        self, lesson: TrainingObjective, backbone: nn.Module, updates: int
+    ) -> tuple[torch.optim.Optimizer, Any]:
         """The optimiser, and its schedule if it has one."""
         slow = set(backbone.parameters())
         groups: list[dict[str, Any]] = [
@@ -157,14 +159,14 @@ class Hashing(Network, name="hashing"):
         if self.side == "text":
             module = nn.Sequential(Weigh(self.words), self.design.head(self.words))
         else:
-            trunk, features = beheaded(self.backbone.build(context), self.frame, context.device)
+            trunk, features = without_head(self.backbone.build(context), self.frame, context.device)
             module = nn.Sequential(trunk, self.design.head(features))
         if self.weights:
             load_weights(module, context, self.weights, self.side)
         return module.eval()
 
 
-def beheaded(classifier: nn.Module, frame: Frame, device: str) -> tuple[nn.Module, int]:
+def without_head(classifier: nn.Module, frame: Frame, device: str) -> tuple[nn.Module, int]:
     """The classifier without the linear layer that gives its answer, if one does; and how many features are left."""
     probe = torch.full((2, *frame.shape), 0.5, device=device)  # An exported backbone runs nowhere else.
     ran: list[tuple[str, Tensor]] = []
@@ -214,7 +216,7 @@ class TrainHasher(Step, name="retrieval.train"):
         )
         return {side: saved_weights(module) for side, module in modules.items()}
 
-    def _course(self, context: Context, modules: dict[str, nn.Sequential]) -> Course:
+    def _course(self, context: Context, modules: dict[str, nn.Sequential]) -> TrainingData:
         device, (trunk, head) = context.device, modules["image"]
         pixels = self.split.decoded(context)
         labels = torch.tensor(self.split.label_sets(context, self.split.class_count(context)), device=device).float()
@@ -229,7 +231,7 @@ class TrainHasher(Step, name="retrieval.train"):
 
         def images(rows: Tensor) -> Tensor:
             if not self.recipe.pace:
-                return known[sent(rows, device)]
+                return known[to_device(rows, device)]
             x = images_of(pixels, rows, device)
             return augmented(x) if self.recipe.augment else x
 
@@ -239,4 +241,4 @@ class TrainHasher(Step, name="retrieval.train"):
             texts = torch.tensor(vectors(self.split.source.open(context).texts(), self.start.words), device=device)
             text[0].study(texts)
         image = nn.Sequential(trunk if self.recipe.pace else nn.Identity(), head).requires_grad_()
-        return Course(image, images, labels, known, torch.cat(outputs), text[1], text[0](texts))
+        return TrainingData(image, images, labels, known, torch.cat(outputs), text[1], text[0](texts))

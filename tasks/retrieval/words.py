@@ -13,7 +13,7 @@ from torch.nn import functional
 from quintain.core.errors import blame
 from quintain.core.files import Fetcher
 from quintain.core.steps import Array
-from quintain.tasks.images.data import ImageData
+from quintain.tasks.images.data.section import ImageData
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\u0e00-\u0e7f"
 _WORD = re.compile(f"(?=([{_UNSPACED}]{{2}}))|([^\\W{_UNSPACED}]+)|(?<![{_UNSPACED}])([{_UNSPACED}])(?![{_UNSPACED}])")

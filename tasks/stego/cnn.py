@@ -15,9 +15,9 @@ from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
-from quintain.tasks import fitting
-from quintain.tasks.devices import sent, sized_by
-from quintain.tasks.seeding import seeded
+from quintain.tasks.nn import fitting
+from quintain.tasks.nn.devices import sized_by, to_device
+from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.stego.extractor import Extractor, Pairs
 from quintain.tasks.stego.planes import SMALLEST_SIDE, Plane
 from quintain.tasks.stego.shelves import Shelf
@@ -150,7 +150,9 @@ class TrainCnn(Step, name="stego.train-extractor"):
         def pairs(rows: Tensor) -> tuple[Tensor, Tensor]:
             payloads = torch.randint(1, len(versions), rows.shape)
             images = np.concatenate(list(map(pair, rows.tolist(), payloads.tolist())), dtype="f4")
-            return sent(images, device)[:, None], sent(torch.stack([0 * payloads, payloads], 1).flatten(), device)
+            return to_device(images, device)[:, None], to_device(
+                torch.stack([0 * payloads, payloads], 1).flatten(), device
+            )
 
         def batches(_: int) -> Sequence[Tensor]:
             return fitting.shuffled(len(covers), spec.batch)
@@ -187,5 +189,5 @@ class LoadedCnn:
 
     def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
         with torch.no_grad():
-            features: Tensor = self.body(sent(np.require(inputs, np.float32, ["C", "W"]), self.device))
+            features: Tensor = self.body(to_device(np.require(inputs, np.float32, ["C", "W"]), self.device))
         return features.cpu().numpy()

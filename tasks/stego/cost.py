@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from quintain.core import metrics
 from quintain.core.steps import Context, Output, Step
 from quintain.core.summary import Metric, Summary
-from quintain.tasks.fitting import clock_for
+from quintain.tasks.nn.fitting import clock_for
 from quintain.tasks.stego.networks import BagDetector
 from quintain.tasks.stego.trials import Lineup
 

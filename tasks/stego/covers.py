@@ -14,7 +14,7 @@ from quintain.core.errors import SettingError, blame
 from quintain.core.files import Files
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Needs, Ref
-from quintain.tasks.images.pictures import decode, size_of
+from quintain.tasks.images.data.decoding import decode, size_of
 from quintain.tasks.stego.embedder import Embed, Embedder
 from quintain.tasks.stego.extractor import Extract, Extractor
 from quintain.tasks.stego.planes import SMALLEST_SIDE, Domain

@@ -16,7 +16,7 @@ MOST_IMAGES = 10_000
 """In one bag. A graph over them has the square of this many edges."""
 
 
-class Lesson(Spec):
+class Objective(Spec):
     """What a detector may learn from."""
 
     vectors: tuple[Ref, ...]
@@ -40,7 +40,7 @@ class Detector(Entry):
     """Features that are `standardised`, or also `whitened`; or the per-image classifier's hidden layer (`screened`),
     `probability` or `logit`."""
 
-    def train(self, planner: Planner, lesson: Lesson) -> Model:
+    def train(self, planner: Planner, lesson: Objective) -> Model:
         raise NotImplementedError
 
     def objection(self, images: int | None) -> str | None:

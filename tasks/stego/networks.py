@@ -14,11 +14,11 @@ from quintain.core import seeds
 from quintain.core.campaign import Planner
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
-from quintain.tasks import fitting
-from quintain.tasks.devices import sent, sized_by
-from quintain.tasks.packing import pack
-from quintain.tasks.seeding import seeded
-from quintain.tasks.stego.detector import MOST_IMAGES, Detector, Lesson
+from quintain.tasks.nn import fitting
+from quintain.tasks.nn.accelerate.packing import pack
+from quintain.tasks.nn.devices import sized_by, to_device
+from quintain.tasks.nn.seeding import seeded
+from quintain.tasks.stego.detector import MOST_IMAGES, Detector, Objective
 from quintain.tasks.stego.extractor import read_features
 from quintain.tasks.stego.screen import Inputs
 
@@ -56,7 +56,7 @@ class BagDetector(Detector):
     def loss(self, views: Views, guilty: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(views["score"][:, 0], guilty) + views.get("penalty", 0)
 
-    def train(self, planner: Planner, lesson: Lesson) -> Model:
+    def train(self, planner: Planner, lesson: Objective) -> Model:
         seconds = self.epochs * self.batches * (0.002 + 8 * self.seconds * self.bags * self.images)
         step = TrainDetector(detector=self, lesson=lesson)
         weights = planner.add(step, f"train {self.title}", Needs(seconds=seconds, resident=True))
@@ -71,7 +71,7 @@ class BagDetector(Detector):
 
 class TrainDetector(Step, name="stego.train-detector"):
     detector: BagDetector
-    lesson: Lesson
+    lesson: Objective
 
     def run(self, context: Context) -> Output:
         spec, lesson, device = self.detector, self.lesson, context.device
@@ -99,7 +99,9 @@ class TrainDetector(Step, name="stego.train-detector"):
             rows = torch.cat([covers, covers if spec.paired else torch.randint(vectors.shape[1], shape)])
             carries = torch.rand(shape).argsort(1) < hidden[torch.randint(len(hidden), (spec.bags, 1))]
             payloads = carries * torch.randint(1, len(vectors), (spec.bags, 1))
-            bags = vectors[sent(torch.cat([torch.zeros_like(payloads), payloads]), device), sent(rows, device)]
+            bags = vectors[
+                to_device(torch.cat([torch.zeros_like(payloads), payloads]), device), to_device(rows, device)
+            ]
             return fitting.descend(spec.loss(network(bags), guilty), optimiser, schedule)
 
         fitting.fit(context, parts, spec.epochs, lesson.seed, lambda _: range(spec.batches), update)
@@ -135,7 +137,7 @@ class LoadedNetwork:
         return views.get(arguments.get("view", "score"), torch.empty(len(inputs), 0)).cpu().numpy()
 
 
-class Verdict(nn.Linear):
+class Judgement(nn.Linear):
     """The classifier's two logits, as their difference."""
 
     def __init__(self, features: int) -> None:

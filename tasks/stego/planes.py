@@ -13,7 +13,7 @@ from scipy import fft
 
 from quintain.core.errors import QuintainError, require
 from quintain.core.steps import Array
-from quintain.tasks.images.pictures import decode
+from quintain.tasks.images.data.decoding import decode
 
 Domain = Literal["spatial", "jpeg"]
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Context, Output, Ref, Step
-from quintain.tasks.seeding import seeded
+from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.stego.extractor import read_features
 
 _FEWEST_COVERS = 8

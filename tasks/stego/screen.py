@@ -11,9 +11,9 @@ from torch.nn import functional
 from quintain.core import seeds
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Context, Output, Ref, Step
-from quintain.tasks import fitting
-from quintain.tasks.devices import sent
-from quintain.tasks.seeding import seeded
+from quintain.tasks.nn import fitting
+from quintain.tasks.nn.devices import to_device
+from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.stego.extractor import as_features
 from quintain.tasks.stego.scale import Scale
 
@@ -68,7 +68,7 @@ class TrainScreen(Step, name="stego.train-screen"):
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, screen.rate, total_steps=updates)
 
         def update(rows: Tensor) -> Tensor:
-            batch = x[:, sent(rows, device)]
+            batch = x[:, to_device(rows, device)]
             logits = network(batch + screen.noise * torch.randn_like(batch[0]))[..., 0]
             loss = functional.softplus(logits[0]).mean() + functional.softplus(-logits[1:]).mean(1) @ weights
             return fitting.descend(loss, optimiser, schedule)

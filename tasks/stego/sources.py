@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from quintain.core import listing
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array
-from quintain.tasks.images.source import IMAGE_COLUMNS, pick_column
+from quintain.tasks.images.data.source import IMAGE_COLUMNS, pick_column
 
 
 class Album:

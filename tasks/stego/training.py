@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.stego.covers import Pool
-from quintain.tasks.stego.detector import Deployed, Detector, Lesson
+from quintain.tasks.stego.detector import Deployed, Detector, Objective
 from quintain.tasks.stego.embedder import Embedder
 from quintain.tasks.stego.extractor import Extractor, Pairs
 from quintain.tasks.stego.scale import FitScale
@@ -78,5 +78,5 @@ class School:
             vectors: tuple[Ref, ...] = (encoder.weights,)
         else:
             vectors = tuple(self.encode(encoder, features) for features in (self.covers, *stegos))
-        lesson = Lesson(vectors=vectors, payloads=len(payloads), shares=self.training.shares, seed=self.seed)
+        lesson = Objective(vectors=vectors, payloads=len(payloads), shares=self.training.shares, seed=self.seed)
         return Deployed(detector=detector, model=detector.train(self.planner, lesson)), encoder

@@ -14,8 +14,8 @@ from torch.nn import functional
 from quintain.core.errors import QuintainError
 from quintain.core.files import Files
 from quintain.core.steps import Context, Output, Step
-from quintain.tasks.fitting import Stateful, descend, fit, shuffled
-from quintain.tasks.seeding import seeded
+from quintain.tasks.nn.fitting import Stateful, descend, fit, shuffled
+from quintain.tasks.nn.seeding import seeded
 
 NEIGHBOURS = 10
 _SIDE, _CODE, _EPOCHS = 32, 64, 6

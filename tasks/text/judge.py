@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from quintain.core.steps import Array
-from quintain.tasks.querying.judge import Bench, Verdict
+from quintain.tasks.querying.judge import BaseJudge, Judgement
 from quintain.tasks.text.edits import Edits, apply
 from quintain.tasks.text.sample import Sample
 from quintain.tasks.text.system import System
 
 
-class Judge(Bench[Sample, Edits]):
+class Judge(BaseJudge[Sample, Edits]):
     def __init__(self, system: System, seed: int) -> None:
         super().__init__(seed)
         self.system = system
@@ -23,8 +23,8 @@ class Judge(Bench[Sample, Edits]):
         self.system.context.progress(0)
         return self.system.logits([apply(sample.text, edits) for sample, edits in zip(samples, examples, strict=True)])
 
-    def _count(self, sample: Sample, example: Edits, votes: list[Array]) -> Verdict:
+    def _count(self, sample: Sample, example: Edits, votes: list[Array]) -> Judgement:
         task = self.system.task
         prediction = task.decode(votes[0].argmax(axis=1))
         correct = prediction == task.gold(sample.document, example)
-        return Verdict(prediction, correct, not correct)
+        return Judgement(prediction, correct, not correct)

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from quintain.core.steps import Array, Context, Model
-from quintain.tasks.packing import pack
+from quintain.tasks.nn.accelerate.packing import pack
 from quintain.tasks.text.corpus import Corpus
 from quintain.tasks.text.edits import codes_of
 from quintain.tasks.text.embeddings import positions_in

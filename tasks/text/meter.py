@@ -6,14 +6,14 @@ import numpy as np
 from torch import Tensor
 
 from quintain.core.steps import Array
-from quintain.tasks.querying.budget import Ledger
+from quintain.tasks.querying.budget import QueryCounter
 from quintain.tasks.text.edits import Edits
 from quintain.tasks.text.sample import Sample
 from quintain.tasks.text.system import System
 from quintain.tasks.text.victims.reader import Blend
 
 
-class Meter(Ledger):
+class Meter(QueryCounter):
     """A query and a gradient each cost one call. A query need not be valid, but only a valid one is a success."""
 
     def __init__(self, system: System, samples: Sequence[Sample], budget: int, gradients: bool) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from quintain.core.errors import QuintainError, blames_sample
 from quintain.core.steps import Array, Context, Model
-from quintain.tasks.devices import sent
+from quintain.tasks.nn.devices import to_device
 from quintain.tasks.text.defense import Filter
 from quintain.tasks.text.edits import Edits, apply, codes_of, text_of
 from quintain.tasks.text.problems import Document, Task
@@ -72,9 +72,9 @@ class System:
             texts = [self._filtered(documents[row].text) for row in rows]
             codes = [self._filtered_codes(text, blends[row]) for text, row in zip(texts, rows, strict=True)]
             sizes = [len(each) for each in codes]
-            weights = sent(torch.cat([blends[row].weights.detach() for row in rows]), device).requires_grad_()
+            weights = to_device(torch.cat([blends[row].weights.detach() for row in rows]), device).requires_grad_()
             targets = [self.task.encode(documents[row].text, documents[row].gold) for row in rows]
-            right = sent(np.concatenate(targets), device)[:, None]
+            right = to_device(np.concatenate(targets), device)[:, None]
             with torch.enable_grad():
                 logits = reader(texts, list(map(Blend, codes, weights.split(sizes))))
                 rivals = (logits - logits.gather(1, right)).scatter(1, right, -torch.inf).logsumexp(dim=1)

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quintain.cluster.merging import Merger
+from quintain.cluster.dynamic_batching import DynamicBatcher
 from quintain.cluster.placement import TASKS_PER_GPU_HOST, Placement
 from quintain.core.campaign import Execution
 from quintain.core.steps import Needs
@@ -117,7 +117,7 @@ def test_waiting_calls_are_merged_and_a_bad_one_fails_alone(merge, sizes):
             raise ValueError
         return inputs * 10
 
-    merger = Merger(forward, merge)
+    merger = DynamicBatcher(forward, merge)
 
     def call(value):
         try:

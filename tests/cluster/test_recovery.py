@@ -111,7 +111,7 @@ def test_rows_survive_kill_9(site, client, tmp_path, killed):
     elif killed == "host":
         os.kill(int(next(tmp_path.glob("load-*")).read_text()), signal.SIGKILL)
     elif killed == "supervisor":
-        [supervisor] = site.nodes.processes("ray::Resident")
+        [supervisor] = site.nodes.processes("ray::SupervisorActor")
         supervisor.kill()
     elif killed == "node":
         site.nodes.replace_second_node()

@@ -13,7 +13,7 @@ def finished(handle):
 
 def kill_the_tuner(client):
     family = psutil.Process(client.cluster.status()["pid"]).children(recursive=True)
-    [tuner] = [process for process in family if "_Errand" in " ".join(process.cmdline())]
+    [tuner] = [process for process in family if "_DetachedCall" in " ".join(process.cmdline())]
     tuner.kill()
 
 

@@ -5,7 +5,7 @@ from engine_kit import HandPool, plan
 
 from quintain.db import campaigns, mirror
 from quintain.db.leases import Lease
-from quintain.jobs.supervisor import Supervisor
+from quintain.jobs.runtime.supervisor import Supervisor
 
 
 @pytest.fixture(scope="module")

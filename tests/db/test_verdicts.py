@@ -1,6 +1,6 @@
 from history_kit import held, store
 
-from quintain.db import records, verdicts
+from quintain.db.history import records, verdicts
 from quintain.jobs import Client
 
 

@@ -8,7 +8,7 @@ from history_kit import HOSTILE, cli, held, store
 
 from quintain.core.errors import QuintainError
 from quintain.db import campaigns, schema
-from quintain.db.views import VIEWS
+from quintain.db.history.views import VIEWS
 from quintain.jobs import Client
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from quintain.jobs import export
-from quintain.jobs.document import read_yaml
+from quintain.jobs.planning.document import read_yaml
 
 TEXTS = st.text("a1 =+-@\"'`<>&|\\_*[]()!~$%#{}^é", min_size=1).map(lambda text: " ".join(text.split())).filter(bool)
 

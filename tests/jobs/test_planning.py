@@ -7,8 +7,8 @@ import pytest
 from engine_kit import write
 
 from quintain.core.errors import QuintainError
-from quintain.jobs import planner
-from quintain.jobs.document import Document
+from quintain.jobs.planning import planner
+from quintain.jobs.planning.document import Document
 
 
 @pytest.mark.parametrize(

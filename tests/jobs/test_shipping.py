@@ -5,7 +5,7 @@ import json
 import pytest
 
 from quintain.db.artifacts import Artifacts
-from quintain.jobs.shipping import ship
+from quintain.jobs.planning.shipping import ship
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from engine_kit import quintain
 
 from quintain.core.errors import QuintainError
 from quintain.jobs import starter
-from quintain.jobs.catalogue import catalogue
-from quintain.jobs.document import read_yaml
-from quintain.jobs.schema import schema
+from quintain.jobs.planning.catalogue import catalogue
+from quintain.jobs.planning.document import read_yaml
+from quintain.jobs.planning.schema import schema
 
 ROOT = Path(__file__).parents[2]
 FILES = [*ROOT.glob("jobs/starters/*.yaml"), *ROOT.glob("examples/**/*.yaml")]

@@ -4,7 +4,7 @@ from engine_kit import HandPool, plan, receipt, until
 from quintain.core.work import Failure
 from quintain.db import campaigns, queue, results
 from quintain.db.leases import Lease, LeaseLost
-from quintain.jobs.supervisor import Supervisor
+from quintain.jobs.runtime.supervisor import Supervisor
 
 
 class Rig:

@@ -1,8 +1,8 @@
 import pytest
 
 from quintain.core.errors import QuintainError
-from quintain.jobs import sweeps
-from quintain.jobs.document import read_yaml
+from quintain.jobs.planning import sweeps
+from quintain.jobs.planning.document import read_yaml
 
 
 def grid(size):
@@ -21,7 +21,7 @@ def test_the_limit_counts_all_grids_together():
 
 
 def test_reading_stops_at_the_limit_of_values(monkeypatch):
-    monkeypatch.setattr("quintain.jobs.document.MAX_VALUES", 4)
+    monkeypatch.setattr("quintain.jobs.planning.document.MAX_VALUES", 4)
     assert read_yaml("{a: 1, b: 2, c: 3}", "mine") == {"a": 1, "b": 2, "c": 3}
     with pytest.raises(QuintainError, match="mine has more than 4 values"):
         read_yaml("[1, 2, 3, 4, 5, 6]\n]never read", "mine")

@@ -13,9 +13,10 @@ from torch import nn
 
 from quintain.core import registry
 from quintain.core.errors import Lost
-from quintain.jobs import Client, worker
-from quintain.tasks.devices import fetched, sent
-from quintain.tasks.victims.classifier import Classifier
+from quintain.jobs import Client
+from quintain.jobs.runtime import worker
+from quintain.tasks.images.victims.classifier import Classifier
+from quintain.tasks.nn.devices import to_cpu, to_device
 
 from .retrieval.conftest import backbone, hasher, retpur, retrieval, shelf
 from .stego.conftest import covers, stego
@@ -71,8 +72,8 @@ def test_the_simulator_refuses_what_cuda_refuses(gpu, mistake):
         (lambda there, here: (there.nonzero(), there[there > 0], here.copy_(there).numpy()), {"read": 3}),
         (lambda there, here: (here.to(there) + there, there[here.long()], there.copy_(here)), {"upload": 3}),
         (lambda there, here: torch.tensor([1.0], device="cuda") + there.new_tensor([1]), {"upload": 2}),
-        (lambda there, here: (sent(here, "cuda") + there, here.numpy()), {"pinned": 1}),
-        (lambda there, here: [part.numpy() for part in fetched([there, there[0]])], {"read": 1}),
+        (lambda there, here: (to_device(here, "cuda") + there, here.numpy()), {"pinned": 1}),
+        (lambda there, here: [part.numpy() for part in to_cpu([there, there[0]])], {"read": 1}),
     ],
 )
 def test_the_simulator_counts_what_waits(gpu, action, counts):

@@ -13,10 +13,10 @@ from quintain.core.errors import QuintainError, blames_sample, require, suggest
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.meter import Meter
-from quintain.tasks.blackbox.setting import Setting
+from quintain.tasks.blackbox.harness.meter import Meter
+from quintain.tasks.blackbox.planning.setting import Setting
 from quintain.tasks.blackbox.threat import Access, Threat
-from quintain.tasks.seeding import seeded
+from quintain.tasks.nn.seeding import seeded
 
 _LABEL_ONLY = ("BoundaryAttack", "GeoDA", "HopSkipJump", "SignOPTAttack")
 _SCORES = ("PixelAttack", "SimBA", "SpatialTransformation", "SquareAttack", "ThresholdAttack", "ZooAttack")

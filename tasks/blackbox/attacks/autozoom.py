@@ -11,13 +11,13 @@ from pydantic import Field
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Needs, Ref
 from quintain.tasks.blackbox.attack import ScoreAttack, Search
-from quintain.tasks.blackbox.decoders import Autoencoder, TrainAutoencoder, stretch
-from quintain.tasks.blackbox.descent import Adam
-from quintain.tasks.blackbox.driver import drive
-from quintain.tasks.blackbox.meter import Meter
+from quintain.tasks.blackbox.attacks.decoders import Autoencoder, TrainAutoencoder, stretch
+from quintain.tasks.blackbox.attacks.descent import Adam
+from quintain.tasks.blackbox.harness.driver import drive
+from quintain.tasks.blackbox.harness.meter import Meter
+from quintain.tasks.blackbox.planning.setting import Setting
 from quintain.tasks.blackbox.sample import Sample
-from quintain.tasks.blackbox.setting import Setting
-from quintain.tasks.fitting import load_weights
+from quintain.tasks.nn.fitting import load_weights
 
 _LIMIT = 2  # A code may overshoot the radius this far, so that resizing still fills the ball's corners.
 

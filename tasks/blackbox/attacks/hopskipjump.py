@@ -10,8 +10,8 @@ from quintain.core.spec import Number
 from quintain.core.steps import Array
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import QueryAttack, Search
-from quintain.tasks.blackbox.descent import steepest
-from quintain.tasks.blackbox.driver import Answer
+from quintain.tasks.blackbox.attacks.descent import steepest
+from quintain.tasks.blackbox.harness.driver import Answer
 from quintain.tasks.blackbox.sample import Sample
 
 _HALVINGS = 12

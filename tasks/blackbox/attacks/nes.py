@@ -9,9 +9,9 @@ from quintain.core.spec import Number
 from quintain.core.steps import Array
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import ScoreAttack, Search
-from quintain.tasks.blackbox.descent import steepest
-from quintain.tasks.blackbox.driver import Answer
-from quintain.tasks.blackbox.losses import loss_of
+from quintain.tasks.blackbox.attacks.descent import steepest
+from quintain.tasks.blackbox.harness.driver import Answer
+from quintain.tasks.blackbox.harness.losses import loss_of
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Access
 

@@ -2,7 +2,7 @@
 
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.meter import Meter
+from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.threat import Access
 
 

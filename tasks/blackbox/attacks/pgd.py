@@ -12,13 +12,13 @@ from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.descent import logit_loss
-from quintain.tasks.blackbox.losses import log_softmax, loss_of
-from quintain.tasks.blackbox.meter import Meter
+from quintain.tasks.blackbox.attacks.descent import logit_loss
+from quintain.tasks.blackbox.harness.losses import log_softmax, loss_of
+from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Access
-from quintain.tasks.devices import sent, sized_by
-from quintain.tasks.gradients import Ball, pgd
+from quintain.tasks.nn.devices import sized_by, to_device
+from quintain.tasks.nn.gradients import Ball, pgd
 
 
 class Pgd(Attack, name="pgd"):
@@ -74,7 +74,7 @@ class Pgd(Attack, name="pgd"):
             rows = np.flatnonzero([owner not in meter.seen and meter.left(owner) >= draws for owner in owners])
             if not len(rows):
                 return None
-            going, index = owners[rows], sent(rows, x.device)
+            going, index = owners[rows], to_device(rows, x.device)
             here = x[index]
             gradient, logits = meter.slope(going, here, objective, self.bpda)
             for _ in range(draws - 1):
@@ -84,11 +84,11 @@ class Pgd(Attack, name="pgd"):
             promising = (logits.argmax(axis=1) == meter.goals[going]) == targeted
             promising &= [not meter.random and meter.left(owner) > 0 for owner in going]
             if promising.any():
-                meter.ask(going[promising], here[sent(np.flatnonzero(promising), x.device)].cpu().numpy())
+                meter.ask(going[promising], here[to_device(np.flatnonzero(promising), x.device)].cpu().numpy())
             return torch.zeros_like(x).index_copy_(0, index, gradient)
 
-        ball = Ball(sent(images, meter.device), threat.eps, threat.norm)
-        return pgd(slope, ball, sent(start, meter.device), self.steps, self.step * threat.eps).cpu().numpy(), last
+        ball = Ball(to_device(images, meter.device), threat.eps, threat.norm)
+        return pgd(slope, ball, to_device(start, meter.device), self.steps, self.step * threat.eps).cpu().numpy(), last
 
 
 def _start(sample: Sample) -> Array:

@@ -10,7 +10,7 @@ from quintain.core.spec import Number
 from quintain.core.steps import Array
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import ScoreAttack, Search
-from quintain.tasks.blackbox.driver import Answer
+from quintain.tasks.blackbox.harness.driver import Answer
 from quintain.tasks.blackbox.sample import Sample
 
 

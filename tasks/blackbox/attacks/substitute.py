@@ -14,16 +14,16 @@ from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Needs, Ref
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.descent import logit_loss
-from quintain.tasks.blackbox.meter import Meter
-from quintain.tasks.blackbox.setting import Setting
-from quintain.tasks.blackbox.stealing import Copy, Steal
+from quintain.tasks.blackbox.attacks.descent import logit_loss
+from quintain.tasks.blackbox.attacks.stealing import Copy, Steal
+from quintain.tasks.blackbox.harness.meter import Meter
+from quintain.tasks.blackbox.planning.setting import Setting
 from quintain.tasks.blackbox.threat import Access
-from quintain.tasks.devices import sent, sized_by
-from quintain.tasks.gradients import Ball, gradient_of, pgd
-from quintain.tasks.victims.small_cnn import SmallCnn
-from quintain.tasks.victims.training import Trainable
-from quintain.tasks.victims.victim import count_weights, row_seconds
+from quintain.tasks.images.victims.small_cnn import SmallCnn
+from quintain.tasks.images.victims.training import Trainable
+from quintain.tasks.images.victims.victim import count_weights, row_seconds
+from quintain.tasks.nn.devices import sized_by, to_device
+from quintain.tasks.nn.gradients import Ball, gradient_of, pgd
 
 Loss = Callable[[Tensor], Tensor]
 """The copy's loss at each image of a batch."""
@@ -117,8 +117,8 @@ class Substitute(Attack, name="substitute"):
         descend = self.carlini_wagner if self.method == "cw" else self.momentum
         examples: list[Array | None] = []
         for rows in probes.blocks(len(meter.samples), meter.samples[0].image):
-            images = sent(np.stack([sample.image for sample in meter.samples[rows]]), context.device)
-            own = functools.partial(loss, sent(meter.goals[rows], context.device), rows.start / len(meter.samples))
+            images = to_device(np.stack([sample.image for sample in meter.samples[rows]]), context.device)
+            own = functools.partial(loss, to_device(meter.goals[rows], context.device), rows.start / len(meter.samples))
             examples.extend(descend(own, Ball(images, threat.eps, threat.norm)).cpu().numpy())
         return examples
 

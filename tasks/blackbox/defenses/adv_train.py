@@ -5,8 +5,8 @@ from pydantic import Field
 from quintain.core.spec import Number
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.defense import Defense
-from quintain.tasks.victims.adversarial import AdversarialExamples
-from quintain.tasks.victims.hardening import Hardening
+from quintain.tasks.images.victims.adversarial import AdversarialExamples
+from quintain.tasks.images.victims.hardening import Hardening
 
 
 class AdvTrain(Defense, name="adv-train"):

@@ -6,10 +6,10 @@ from quintain.core.campaign import OneOrMore
 from quintain.core.errors import QuintainError
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.defense import Defense
-from quintain.tasks.victims.alexnet import AlexNet
-from quintain.tasks.victims.training import Trainable
-from quintain.tasks.victims.vgg import Vgg19
-from quintain.tasks.victims.victim import Victim
+from quintain.tasks.images.victims.alexnet import AlexNet
+from quintain.tasks.images.victims.training import Trainable
+from quintain.tasks.images.victims.vgg import Vgg19
+from quintain.tasks.images.victims.victim import Victim
 
 _INHERITED = ("epochs", "batch", "augment", "threads", "width")
 

@@ -7,7 +7,7 @@ from quintain.core import seeds
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.defense import Differentiable, RandomDefense, Scorer
-from quintain.tasks.victims.noise import RowNoise
+from quintain.tasks.images.victims.noise import RowNoise
 
 
 class Rnd(RandomDefense, name="rnd"):

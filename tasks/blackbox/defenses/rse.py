@@ -11,9 +11,9 @@ from quintain.core import seeds
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.defense import Differentiable, RandomDefense, Scorer
-from quintain.tasks.blackbox.losses import log_softmax
-from quintain.tasks.victims.hardening import Hardening
-from quintain.tasks.victims.noise import LayerNoise
+from quintain.tasks.blackbox.harness.losses import log_softmax
+from quintain.tasks.images.victims.hardening import Hardening
+from quintain.tasks.images.victims.noise import LayerNoise
 
 
 class Rse(RandomDefense, name="rse"):

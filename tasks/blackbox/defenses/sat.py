@@ -10,7 +10,7 @@ from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.attack import Attack, ScoreAttack
 from quintain.tasks.blackbox.defense import Defense, Scorer
-from quintain.tasks.blackbox.losses import log_softmax
+from quintain.tasks.blackbox.harness.losses import log_softmax
 
 
 class Sat(Defense, name="sat"):

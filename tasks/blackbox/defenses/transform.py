@@ -10,8 +10,8 @@ from quintain.core.spec import Number
 from quintain.core.steps import Context
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.defense import Defense, Differentiable, Scorer, at_least
-from quintain.tasks.victims.hardening import Hardening
-from quintain.tasks.victims.smoothing import Smoothing
+from quintain.tasks.images.victims.hardening import Hardening
+from quintain.tasks.images.victims.smoothing import Smoothing
 
 
 class Transform(Defense, name="transform"):

@@ -6,9 +6,9 @@ from pydantic import Field
 from torch import Tensor
 
 from quintain.core.spec import Number
-from quintain.tasks.devices import sized_by
-from quintain.tasks.gradients import gradient_of, pgd
-from quintain.tasks.retrieval.attack import Batch, HashAttack, Quarry
+from quintain.tasks.nn.devices import sized_by
+from quintain.tasks.nn.gradients import gradient_of, pgd
+from quintain.tasks.retrieval.attack import Batch, HashAttack, Target
 
 _STEEPNESS = (*[0.1] * 5, 0.2, 0.3, 0.5, 0.7, 1.0)
 
@@ -27,7 +27,7 @@ class Dhta(HashAttack, name="dhta"):
     items: int = Field(9, ge=1)
     """Database items with exactly the target's labels, which vote on the anchor."""
 
-    def gradients(self, quarry: Quarry) -> int:
+    def gradients(self, quarry: Target) -> int:
         return self.steps
 
     @sized_by("shard")

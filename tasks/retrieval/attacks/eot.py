@@ -7,12 +7,12 @@ from torch import Tensor
 
 from quintain.core import seeds
 from quintain.core.spec import Number
-from quintain.tasks.devices import sized_by
-from quintain.tasks.diffusion.sampler import Noise
-from quintain.tasks.gradients import gradient_of, pgd
-from quintain.tasks.retrieval.attack import Batch, HashAttack, Quarry
-from quintain.tasks.retrieval.purifier import Purifier, Workshop
-from quintain.tasks.victims.noise import RowNoise
+from quintain.tasks.images.diffusion.sampler import Noise
+from quintain.tasks.images.purifiers.purifier import Purifier, Workshop
+from quintain.tasks.images.victims.noise import RowNoise
+from quintain.tasks.nn.devices import sized_by
+from quintain.tasks.nn.gradients import gradient_of, pgd
+from quintain.tasks.retrieval.attack import Batch, HashAttack, Target
 
 
 class PgdEot(HashAttack, name="pgd-eot"):
@@ -36,10 +36,10 @@ class PgdEot(HashAttack, name="pgd-eot"):
     items: int = Field(9, ge=1)
     """Database items with exactly the target's labels, which vote on the anchor."""
 
-    def gradients(self, quarry: Quarry) -> int:
+    def gradients(self, quarry: Target) -> int:
         return self.steps * self._draws(quarry)
 
-    def _draws(self, quarry: Quarry) -> int:
+    def _draws(self, quarry: Target) -> int:
         return self.draws if quarry.purifier and quarry.purifier.randomises_labels else 1
 
     def through(self, purifier: Purifier, workshop: Workshop, x: Tensor, noise: Noise) -> Tensor:

@@ -14,19 +14,19 @@ from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Context, Needs, Output, Ref, Step
-from quintain.tasks.devices import sent, sized_by
-from quintain.tasks.fitting import batch_count, images_of, load_weights, saved_weights
-from quintain.tasks.gradients import Ball
-from quintain.tasks.images.split import Split
-from quintain.tasks.retrieval.attack import Batch, HashAttack, Quarry
+from quintain.tasks.images.data.split import Split
+from quintain.tasks.nn.devices import sized_by, to_device
+from quintain.tasks.nn.fitting import batch_count, images_of, load_weights, saved_weights
+from quintain.tasks.nn.gradients import Ball
+from quintain.tasks.nn.objectives import TrainingObjective, held, likelihood, quantisation, sign, similar, teach
+from quintain.tasks.nn.seeding import seeded
+from quintain.tasks.nn.translator import Translator, discriminator
+from quintain.tasks.retrieval.attack import Batch, HashAttack, Target
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.database import Codes, encode
 from quintain.tasks.retrieval.hasher import Encoder
-from quintain.tasks.retrieval.lessons import Lesson, held, likelihood, quantisation, sign, similar, teach
 from quintain.tasks.retrieval.prototypes import MAPS, FusedPrototype, LabelPrototype, unfolding
-from quintain.tasks.retrieval.translator import Translator, discriminator
 from quintain.tasks.retrieval.words import text_size, vectors
-from quintain.tasks.seeding import seeded
 
 _WORDS = 4096
 
@@ -87,7 +87,7 @@ class Generative(HashAttack):
     def bound(self) -> bool:
         return self.bounded
 
-    def prepare(self, planner: Planner, data: RetrievalData, quarry: Quarry) -> Self:
+    def prepare(self, planner: Planner, data: RetrievalData, quarry: Target) -> Self:
         encoder, seed = quarry.encoder, quarry.collection.seed
         split = data.part_for(planner, "train", encoder.frame)
         if self.cross_modal and not encoder.text:
@@ -185,7 +185,7 @@ class TrainPrototype(Step, name="retrieval.prototype"):
             lesson,
             optimiser,
             None,
-            inputs=lambda rows: lesson.labels[sent(rows, context.device)],
+            inputs=lambda rows: lesson.labels[to_device(rows, context.device)],
             rows=rows,
             epochs=epochs,
             batch=64,
@@ -194,7 +194,7 @@ class TrainPrototype(Step, name="retrieval.prototype"):
         return {"weights": saved_weights(lesson.network)}
 
 
-class _Prototyping(Lesson):
+class _Prototyping(TrainingObjective):
     def __init__(self, context: Context, meanings: Meanings) -> None:
         super().__init__()
         self.network, (self.labels, self.texts) = meanings.network(context), meanings.of(context, meanings.split)
@@ -241,7 +241,7 @@ class TrainGenerator(Step, name="retrieval.generator"):
         return {"weights": saved_weights(lesson.generator)}
 
 
-class _Forgery(Lesson):
+class _Forgery(TrainingObjective):
     def __init__(self, context: Context, step: TrainGenerator) -> None:
         super().__init__()
         meanings = step.attack.meanings
@@ -257,7 +257,7 @@ class _Forgery(Lesson):
 
     def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
         attack, radius = self.step.attack, self.step.radius
-        targets = sent(torch.randint(len(self.labels), rows.shape), x.device)
+        targets = to_device(torch.randint(len(self.labels), rows.shape), x.device)
         features, code, _ = self.prototype(self.labels[targets], self.texts[targets])
         made = self.generator(x, features)
         made = Ball(x, *radius).project(made) if radius else made

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.core.spec import Number
+from quintain.tasks.nn.objectives import TrainingObjective, held, likelihood, sign, similar
 from quintain.tasks.retrieval.crossmodal import CrossModal, Paired, perceptron
-from quintain.tasks.retrieval.lessons import Lesson, held, likelihood, sign, similar
-from quintain.tasks.retrieval.training import Course, Optimiser
+from quintain.tasks.retrieval.training import Optimiser, TrainingData
 
 
 class Cpah(CrossModal, name="cpah"):
@@ -33,7 +33,7 @@ class Cpah(CrossModal, name="cpah"):
     def head(self, features: int) -> nn.Module:
         return Refiner(features, self.hidden, self.bits)
 
-    def lesson(self, course: Course) -> Lesson:
+    def lesson(self, course: TrainingData) -> TrainingObjective:
         return _Consistency(self, course)
 
 
@@ -58,7 +58,7 @@ class _Consistency(Paired):
     outputs: Tensor
     """The sum of both modalities' latest outputs."""
 
-    def __init__(self, design: Cpah, course: Course) -> None:
+    def __init__(self, design: Cpah, course: TrainingData) -> None:
         super().__init__(course)
         self.critic = perceptron((design.hidden, design.hidden // 2, 1))
         self.kinds = nn.Linear(design.hidden, 3)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.core.spec import Number
+from quintain.tasks.nn.objectives import TrainingObjective, cosines, held, sign
 from quintain.tasks.retrieval.crossmodal import CrossModal, Paired, perceptron
-from quintain.tasks.retrieval.lessons import Lesson, cosines, held, sign
-from quintain.tasks.retrieval.training import Course, Optimiser
+from quintain.tasks.retrieval.training import Optimiser, TrainingData
 
 
 class Dadh(CrossModal, name="dadh"):
@@ -37,7 +37,7 @@ class Dadh(CrossModal, name="dadh"):
     def head(self, features: int) -> nn.Module:
         return perceptron((features, *self.hidden, self.bits), normalise=True)
 
-    def lesson(self, course: Course) -> Lesson:
+    def lesson(self, course: TrainingData) -> TrainingObjective:
         return _Discrete(self, course)
 
 
@@ -46,7 +46,7 @@ class _Discrete(Paired):
     outputs: Tensor
     """The sum of both modalities' latest outputs."""
 
-    def __init__(self, design: Dadh, course: Course) -> None:
+    def __init__(self, design: Dadh, course: TrainingData) -> None:
         super().__init__(course)
         self.critics = nn.ModuleList(
             perceptron((n, n // 2 + 1, n // 4 + 1, 1)) for n in (design.hidden[-1], design.bits)

@@ -10,14 +10,14 @@ from torch.nn import functional
 
 from quintain.core.campaign import Planner
 from quintain.core.spec import Number
-from quintain.tasks.devices import sent
-from quintain.tasks.gradients import perturbed
+from quintain.tasks.nn.devices import to_device
+from quintain.tasks.nn.gradients import perturbed
+from quintain.tasks.nn.objectives import TrainingObjective, cosines, held, quantisation, sign, similar
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.hasher import Encoder
 from quintain.tasks.retrieval.hashers.pairwise import Dph, Pairs, Pairwise
-from quintain.tasks.retrieval.lessons import Lesson, cosines, held, quantisation, sign, similar
 from quintain.tasks.retrieval.prototypes import LabelPrototype
-from quintain.tasks.retrieval.training import Course, Recipe
+from quintain.tasks.retrieval.training import Recipe, TrainingData
 
 
 class Hardened(Recipe):
@@ -65,7 +65,7 @@ class Saat(Hardened, name="saat"):
     2023. The paper runs 20 epochs of `sgd` at 0.05.
     """
 
-    def lesson(self, course: Course) -> Lesson:
+    def lesson(self, course: TrainingData) -> TrainingObjective:
         assert isinstance(self.base, Pairwise)
         return _Mainstays(self, self.base, course)
 
@@ -79,7 +79,7 @@ def mainstay(labels: Tensor, known: Tensor, codes: Tensor) -> Tensor:
 
 
 class _Mainstays(Pairs):
-    def __init__(self, recipe: Saat, design: Pairwise, course: Course) -> None:
+    def __init__(self, recipe: Saat, design: Pairwise, course: TrainingData) -> None:
         super().__init__(design, course)
         self.recipe = recipe
 
@@ -98,19 +98,19 @@ class Atrdh(Hardened, name="atrdh"):
     `adam` at 1e-4.
     """
 
-    def lesson(self, course: Course) -> Lesson:
+    def lesson(self, course: TrainingData) -> TrainingObjective:
         assert isinstance(self.base, Pairwise)
         return _Prototypes(self, Dph(bits=self.base.bits), course)
 
 
 class _Prototypes(Pairs):
-    def __init__(self, recipe: Atrdh, design: Pairwise, course: Course) -> None:
+    def __init__(self, recipe: Atrdh, design: Pairwise, course: TrainingData) -> None:
         super().__init__(design, course)
         self.recipe, self.prototype = recipe, LabelPrototype(course.labels.shape[1], design.bits)
 
     def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
         labels = self.course.labels
-        targets = labels[sent(torch.randint(len(labels), rows.shape), x.device)]
+        targets = labels[to_device(torch.randint(len(labels), rows.shape), x.device)]
         _, codes, _ = self.prototype(targets)
         closeness, alike = codes @ sign(self.bank).T / self.design.bits, similar(targets, labels)
         yield _circle(closeness, alike) + 1e-4 * quantisation(codes).mean()

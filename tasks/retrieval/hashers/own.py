@@ -6,9 +6,9 @@ from pydantic import Field
 
 from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
+from quintain.tasks.images.victims.factory import Call, Factory
 from quintain.tasks.retrieval.hasher import Encoder, Hasher, TextSide
 from quintain.tasks.retrieval.words import text_size
-from quintain.tasks.victims.factory import Call, Factory
 
 
 class Own(Hasher, Factory, name="factory"):

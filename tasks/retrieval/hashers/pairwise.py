@@ -8,8 +8,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from quintain.core.spec import Number
-from quintain.tasks.retrieval.lessons import Lesson, cosines, likelihood, quantisation, similar
-from quintain.tasks.retrieval.training import Course, Learned
+from quintain.tasks.nn.objectives import TrainingObjective, cosines, likelihood, quantisation, similar
+from quintain.tasks.retrieval.training import Learned, TrainingData
 
 
 class Pairwise(Learned):
@@ -26,16 +26,16 @@ class Pairwise(Learned):
         """Of a batch's outputs before their tanh."""
         raise NotImplementedError
 
-    def lesson(self, course: Course) -> Lesson:
+    def lesson(self, course: TrainingData) -> TrainingObjective:
         return Pairs(self, course)
 
 
-class Pairs(Lesson):
+class Pairs(TrainingObjective):
     bank: Tensor
     """The latest output for every training image, after its tanh."""
     updates: Tensor
 
-    def __init__(self, design: Pairwise, course: Course) -> None:
+    def __init__(self, design: Pairwise, course: TrainingData) -> None:
         super().__init__()
         self.design, self.course, self.image = design, course, course.image
         self.register_buffer("bank", course.outputs.tanh())

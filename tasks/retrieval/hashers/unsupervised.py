@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number
+from quintain.tasks.nn.objectives import TrainingObjective, cosines, sign
 from quintain.tasks.retrieval.crossmodal import CrossModal, Paired, perceptron
-from quintain.tasks.retrieval.lessons import Lesson, cosines, sign
-from quintain.tasks.retrieval.training import Course, Optimiser
+from quintain.tasks.retrieval.training import Optimiser, TrainingData
 
 _MAX_GRAPH = 30_000
 
@@ -48,14 +48,14 @@ class Dgcpn(Unsupervised, name="dgcpn"):
     def head(self, features: int) -> nn.Module:
         return perceptron((features, self.hidden, self.bits), dropout=0.5)
 
-    def lesson(self, course: Course) -> Lesson:
+    def lesson(self, course: TrainingData) -> TrainingObjective:
         if len(course.labels) > _MAX_GRAPH:
             raise QuintainError(f"dgcpn keeps every pair of training items, so it takes at most {_MAX_GRAPH:,} items.")
         return _Coherence(self, course)
 
 
 class _Coherence(Paired):
-    def __init__(self, design: Dgcpn, course: Course) -> None:
+    def __init__(self, design: Dgcpn, course: TrainingData) -> None:
         super().__init__(course)
         self.design, count = design, len(course.features)
         self.kept = min(count - 1, max(1, round(design.neighbours * count)))
@@ -115,12 +115,12 @@ class Djsrh(Unsupervised, name="djsrh"):
     def head(self, features: int) -> nn.Module:
         return perceptron((features, self.hidden, self.bits))
 
-    def lesson(self, course: Course) -> Lesson:
+    def lesson(self, course: TrainingData) -> TrainingObjective:
         return _Reconstruction(self, course)
 
 
 class _Reconstruction(Paired):
-    def __init__(self, design: Djsrh, course: Course) -> None:
+    def __init__(self, design: Djsrh, course: TrainingData) -> None:
         super().__init__(course)
         self.design, self.alpha = design, 1.0
 

@@ -5,7 +5,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from quintain.tasks.devices import sent
+from quintain.tasks.nn.devices import to_device
 from quintain.tasks.stego.detectors.sagcn import Frame, heat_kernel
 from quintain.tasks.stego.networks import BagDetector, propagate
 
@@ -58,7 +58,7 @@ class Sampling(nn.Module):
         count = min(self.neighbours, max(1, images - 1))
         keys = torch.rand(images, images, generator=None if self.training else torch.Generator().manual_seed(0))
         chosen = keys.fill_diagonal_(-1).topk(count, sorted=False).indices
-        average = x.new_zeros(images, images).scatter_(1, sent(chosen, x.device), 1 / count)
+        average = x.new_zeros(images, images).scatter_(1, to_device(chosen, x.device), 1 / count)
         both: Tensor = self.own(x) + average @ self.others(x)
         return both
 

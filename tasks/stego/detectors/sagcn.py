@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from quintain.tasks.stego.networks import BagDetector, Verdict, Views, propagate
+from quintain.tasks.stego.networks import BagDetector, Judgement, Views, propagate
 
 
 def heat_kernel(x: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ class Frame(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(node_layers(features), first, nn.LeakyReLU(), second)
         self.flattened = flattened
-        self.verdict = Verdict(5 * (flattened or 1))
+        self.verdict = Judgement(5 * (flattened or 1))
 
     def forward(self, x: Tensor) -> Views:
         x = self.layers(x)

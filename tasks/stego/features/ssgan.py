@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.core.spec import Number
-from quintain.tasks import fitting
+from quintain.tasks.nn import fitting
 from quintain.tasks.stego.cnn import Cnn, GlobalMean, HighPass, Update, convolution
 
 _NOISE = 100

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.core.steps import Array
-from quintain.tasks.devices import sent
+from quintain.tasks.nn.devices import to_device
 from quintain.tasks.text.diffusion.process import signal
 from quintain.tasks.text.embeddings import WIDTH
 from quintain.tasks.text.palette import SLOTS, substitutes
@@ -46,7 +46,7 @@ class Canvas(NamedTuple):
     def embedded(self, embed: Callable[[Array], Tensor]) -> "Canvas":
         """On the device of the embeddings."""
         candidates = embed(self.candidates.numpy())
-        return Canvas(candidates, *(sent(part, candidates.device) for part in self[1:]))
+        return Canvas(candidates, *(to_device(part, candidates.device) for part in self[1:]))
 
     def mixed(self, weights: Tensor) -> Tensor:
         """Σ w·E at each position."""
@@ -67,8 +67,8 @@ def embedder(vectors: Callable[[Array], Tensor], device: str) -> Callable[[Array
         nonlocal table
         if len(new := np.unique(codes[ids[codes] == 0])):
             ids[new] = len(table) + np.arange(len(new))
-            table = torch.cat([table, sent(vectors(new), device)])
-        return functional.embedding(sent(ids[codes], device), table)
+            table = torch.cat([table, to_device(vectors(new), device)])
+        return functional.embedding(to_device(ids[codes], device), table)
 
     return embed
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from quintain.core.steps import Array
-from quintain.tasks.devices import sent, sized_by
+from quintain.tasks.nn.devices import sized_by, to_device
 from quintain.tasks.text.diffusion.denoiser import WINDOW, Canvas, windows
 from quintain.tasks.text.diffusion.process import posterior, time_at
 from quintain.tasks.text.diffusion.training import LoadedGenerator
@@ -104,7 +104,7 @@ class Sampler:
             mean, sigma = posterior(z.detach(), canvas.mixed(weights), t, s)
             z = mean + sigma * (_noise(chains, device) + self.guidance * push)
             if not all(going := [meter.going(chain.owner) for chain in chains]):
-                rows = sent(np.repeat(going, [chain.windows for chain in chains]).nonzero()[0], device)
+                rows = to_device(np.repeat(going, [chain.windows for chain in chains]).nonzero()[0], device)
                 chains = [chain for chain, goes in zip(chains, going, strict=True) if goes]
                 z, canvas = z[rows], Canvas(*(part[rows] for part in canvas))
                 if not chains:
@@ -124,13 +124,13 @@ class Sampler:
         gains = _differentiate(meter, guided, [Blend(chain.codes, chain.unfolded(own[chain])) for chain in guided])
         found = dict(zip(guided, map(windows, gains), strict=True))
         upstream = torch.cat([found.get(chain, torch.zeros_like(own[chain])) for chain in chains])
-        (gradient,) = torch.autograd.grad(weights, z, sent(upstream, z.device))
+        (gradient,) = torch.autograd.grad(weights, z, to_device(upstream, z.device))
         parts = zip(chains, gradient.split(sizes), strict=True)
         return torch.cat([part * (len(c.codes) * WIDTH) ** 0.5 / part.norm().clamp(min=1e-20) for c, part in parts])
 
 
 def _noise(chains: list[_Chain], device: str) -> Tensor:
-    return sent(torch.cat([chain.noise() for chain in chains]), device)
+    return to_device(torch.cat([chain.noise() for chain in chains]), device)
 
 
 def _differentiate(meter: Meter, chains: list[_Chain], blends: list[Blend]) -> list[Tensor]:

@@ -15,10 +15,10 @@ from quintain.core import seeds
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Array, Context, Model, Output, Ref, Step
-from quintain.tasks.devices import sent, sized_by
-from quintain.tasks.fitting import Stateful, descend, fit, load_weights, saved_weights
+from quintain.tasks.nn.devices import sized_by, to_device
+from quintain.tasks.nn.fitting import Stateful, descend, fit, load_weights, saved_weights
+from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.querying.outcomes import read_samples
-from quintain.tasks.seeding import seeded
 from quintain.tasks.text.corpus import Corpus
 from quintain.tasks.text.defense import Filter
 from quintain.tasks.text.diffusion.denoiser import Canvas, Denoiser, embedder, windows
@@ -61,7 +61,7 @@ def denoising_loss(denoiser: Denoiser, canvas: Canvas, slots: Tensor, copies: fl
 
     A share `copies` = 1 / (1 + λ) of the windows has the original as its target, which is equation 7 in expectation.
     """
-    chance = sent(torch.rand(3, len(slots), 1, 1), slots.device)
+    chance = to_device(torch.rand(3, len(slots), 1, 1), slots.device)
     slots = slots * (chance[0, ..., 0] >= copies)
     canvas = canvas._replace(gains=canvas.gains * (chance[1] >= _WITHHELD))
     clean, t = canvas.mixed(functional.one_hot(slots, SLOTS).float()), time_at(chance[2] ** 2)
@@ -111,7 +111,7 @@ class TrainDenoiser(Step, name="text.train-denoiser"):
         @sized_by("training.batch")
         def update(rows: Tensor) -> Tensor:
             batch = Canvas(*(part[rows] for part in canvas)).embedded(embed)
-            loss = denoising_loss(denoiser, batch, sent(slots[rows], context.device), self.copies)
+            loss = denoising_loss(denoiser, batch, to_device(slots[rows], context.device), self.copies)
             return descend(loss, optimiser, schedule)
 
         parts: dict[str, Stateful] = {"denoiser": denoiser, "optimiser": optimiser, "schedule": schedule}

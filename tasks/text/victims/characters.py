@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Ref
-from quintain.tasks.devices import sent
+from quintain.tasks.nn.devices import to_device
 from quintain.tasks.text.corpus import Corpus
 from quintain.tasks.text.edits import codes_of
 from quintain.tasks.text.embeddings import WIDTH, character_vectors
@@ -44,21 +44,21 @@ class CharacterReader(Reader):
 
     def forward(self, texts: Sequence[str], blends: Sequence[Blend] | None = None) -> Tensor:
         device, texts = self.table.device, [text[: self.length] for text in texts]
-        lengths = sent(torch.tensor([len(text) for text in texts]), device)
+        lengths = to_device(torch.tensor([len(text) for text in texts]), device)
         longest = max(1, *map(len, texts))
         codes = codes_of("".join(text.ljust(longest) for text in texts)).reshape(len(texts), longest)
         mask = torch.arange(longest, device=device) < lengths[:, None]
         if blends is None:
-            ids = sent(self._ids[codes], device)
+            ids = to_device(self._ids[codes], device)
             if self.training:  # So that [UNK] means something, and no single character is relied on.
                 ids = ids.masked_fill(torch.rand(ids.shape, device=device) < 0.05, _UNKNOWN)
             x = functional.embedding(ids, self.table)
         else:
             ids = torch.from_numpy(self._ids[np.concatenate([blend.codes[: self.length] for blend in blends])])
             weights = torch.cat([blend.weights[: self.length] for blend in blends])
-            mixed = functional.embedding_bag(sent(ids, device), self.table, mode="sum", per_sample_weights=weights)
+            mixed = functional.embedding_bag(to_device(ids, device), self.table, mode="sum", per_sample_weights=weights)
             x = mixed.new_zeros(*mask.shape, WIDTH).index_put((mask,), mixed)
-        ends, real = sent(codes == ord(CLAUSE_END), device), mask.float()
+        ends, real = to_device(codes == ord(CLAUSE_END), device), mask.float()
         x = x * (self.scale * real[..., None])
         if self.training:  # Whole channels at a time, which takes far fewer random numbers.
             x = x * functional.dropout(x.new_ones(len(x), 1, WIDTH), 0.15)

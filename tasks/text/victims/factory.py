@@ -11,12 +11,12 @@ from pydantic import Field
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.files import Fetcher, Files, import_code
 from quintain.core.steps import Array, Context, Model
-from quintain.tasks.devices import fetched
-from quintain.tasks.seeding import seeded
+from quintain.tasks.images.victims.factory import Call
+from quintain.tasks.nn.devices import to_cpu
+from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.text.problems import TASKS, TaskName
 from quintain.tasks.text.victims.reader import Resident, boxed
 from quintain.tasks.text.victims.victim import Deployed, Ground, Victim
-from quintain.tasks.victims.factory import Call
 
 _PROBES = 8
 
@@ -85,7 +85,7 @@ def _scores(model: Callable[[list[str]], Any], texts: Sequence[str], task: TaskN
     if len(answers) != len(texts):
         raise QuintainError(f"The model gave {len(answers)} answers to {len(texts)} texts.")
     if any(map(torch.is_tensor, answers)):
-        answers = fetched([torch.as_tensor(row).float() for row in answers])
+        answers = to_cpu([torch.as_tensor(row).float() for row in answers])
     rows = [np.asarray(row, np.float32) for row in answers]
     counts = [TASKS[task].choices(text) for text in texts]
     for row, count in zip(rows, counts, strict=True):

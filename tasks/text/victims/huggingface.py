@@ -12,7 +12,7 @@ from torch.nn import functional
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Ref
-from quintain.tasks.devices import sent
+from quintain.tasks.nn.devices import to_device
 from quintain.tasks.text.corpus import Corpus
 from quintain.tasks.text.pretrained import BERT, Pretrained, token_limit
 from quintain.tasks.text.tables import key
@@ -47,7 +47,7 @@ class TokenReader(Reader):
             list(texts), padding=True, truncation=True, max_length=self.length, return_tensors="pt", **options
         )
         offsets = inputs.pop("offset_mapping", None)
-        placed = {name: sent(values, self.model.device) for name, values in inputs.items()}
+        placed = {name: to_device(values, self.model.device) for name, values in inputs.items()}
         if blends:
             placed["inputs_embeds"] = self._blended(placed.pop("input_ids"), offsets.numpy(), blends)
         logits: Tensor = self.model(**placed).logits
@@ -60,10 +60,10 @@ class TokenReader(Reader):
         # Where each of those tokens is among the characters of all the blends.
         at = np.cumsum([0, *(len(blend.codes) for blend in blends)])[rows] + offsets[rows, tokens, 0]
         codes = np.concatenate([blend.codes for blend in blends])[at]
-        others = sent(np.where(codes == codes[:, :1], -1, self._tokens(codes)), ids.device)
-        whole = sent(rows, ids.device), sent(tokens, ids.device)
+        others = to_device(np.where(codes == codes[:, :1], -1, self._tokens(codes)), ids.device)
+        whole = to_device(rows, ids.device), to_device(tokens, ids.device)
         candidates = table(torch.where(others < 0, ids[whole][:, None], others))
-        weights = torch.cat([blend.weights for blend in blends])[sent(at, ids.device)]
+        weights = torch.cat([blend.weights for blend in blends])[to_device(at, ids.device)]
         return torch.index_put(table(ids), whole, torch.einsum("lk,lkd->ld", weights, candidates))
 
     def _tokens(self, codes: Array) -> Array:

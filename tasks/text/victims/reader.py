@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from quintain.core.steps import Array
-from quintain.tasks.packing import pack
+from quintain.tasks.nn.accelerate.packing import pack
 
 
 @dataclass(frozen=True)

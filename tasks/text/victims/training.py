@@ -13,10 +13,10 @@ from quintain.core import seeds
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
-from quintain.tasks.devices import sent, sized_by
-from quintain.tasks.fitting import Stateful, batch_count, descend, fit
+from quintain.tasks.nn.devices import sized_by, to_device
+from quintain.tasks.nn.fitting import Stateful, batch_count, descend, fit
+from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.querying.outcomes import read_samples
-from quintain.tasks.seeding import seeded
 from quintain.tasks.text.corpus import Corpus
 from quintain.tasks.text.edits import Edits, apply, load_edits
 from quintain.tasks.text.problems import TASKS, Document
@@ -119,8 +119,8 @@ class Train(Step, name="text.train"):
         @sized_by("batch")
         def update(batch: Tensor) -> Tensor:
             rows = batch.tolist()
-            gold = sent(np.concatenate([targets[row] for row in rows]), device)
-            weight = sent(torch.cat([torch.full((len(targets[row]),), weights[row]) for row in rows]), device)
+            gold = to_device(np.concatenate([targets[row] for row in rows]), device)
+            weight = to_device(torch.cat([torch.full((len(targets[row]),), weights[row]) for row in rows]), device)
             losses = functional.cross_entropy(reader([texts[row] for row in rows]), gold, reduction="none")
             return descend(losses @ weight / len(rows), optimiser, schedule)
 

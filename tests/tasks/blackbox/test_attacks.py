@@ -9,20 +9,20 @@ from torch.nn import functional
 
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import Attack
+from quintain.tasks.blackbox.attacks.decoders import stretch
+from quintain.tasks.blackbox.attacks.descent import Adam
 from quintain.tasks.blackbox.attacks.one_pixel import paint
 from quintain.tasks.blackbox.attacks.poba_ga import visibility
 from quintain.tasks.blackbox.attacks.square import bumps
-from quintain.tasks.blackbox.decoders import stretch
+from quintain.tasks.blackbox.attacks.stealing import augment
 from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.defenses.sat import Sat
-from quintain.tasks.blackbox.descent import Adam
-from quintain.tasks.blackbox.driver import Answer
+from quintain.tasks.blackbox.harness.driver import Answer
+from quintain.tasks.blackbox.harness.sandbox import Sandbox, weights
 from quintain.tasks.blackbox.sample import Sample
-from quintain.tasks.blackbox.sandbox import Sandbox, weights
-from quintain.tasks.blackbox.stealing import augment
 from quintain.tasks.blackbox.threat import Threat
-from quintain.tasks.gradients import Ball
-from quintain.tasks.victims.classifier import Classifier
+from quintain.tasks.images.victims.classifier import Classifier
+from quintain.tasks.nn.gradients import Ball
 
 W = weights()[0] - weights()[1]
 

@@ -3,8 +3,8 @@
 import pytest
 
 from quintain.core.errors import QuintainError
-from quintain.jobs.catalogue import catalogue
-from quintain.tasks.blackbox.suites import Standard
+from quintain.jobs.planning.catalogue import catalogue
+from quintain.tasks.blackbox.planning.suites import Standard
 from quintain.tasks.blackbox.threat import Threat
 
 COPY = {"name": "small-cnn", "width": 8, "epochs": 5, "threads": 1}

@@ -10,11 +10,11 @@ from torch import nn
 from quintain.core.errors import QuintainError
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.defense import Defense
-from quintain.tasks.blackbox.losses import log_softmax
-from quintain.tasks.victims.adversarial import AdversarialExamples
-from quintain.tasks.victims.classifier import Classifier
-from quintain.tasks.victims.noise import LayerNoise
-from quintain.tasks.victims.smoothing import jpeg, minimise_variation
+from quintain.tasks.blackbox.harness.losses import log_softmax
+from quintain.tasks.images.victims.adversarial import AdversarialExamples
+from quintain.tasks.images.victims.classifier import Classifier
+from quintain.tasks.images.victims.noise import LayerNoise
+from quintain.tasks.images.victims.smoothing import jpeg, minimise_variation
 
 RNG = np.random.default_rng(0)
 X = RNG.uniform(0.3, 0.7, (16, 3, 8, 8)).astype(np.float32)

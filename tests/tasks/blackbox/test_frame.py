@@ -11,8 +11,8 @@ from torch import fx
 
 from quintain.jobs import Client
 from quintain.tasks.blackbox.defenses.sat import Sat
-from quintain.tasks.blackbox.losses import log_softmax, loss_of
-from quintain.tasks.victims.classifier import Classifier
+from quintain.tasks.blackbox.harness.losses import log_softmax, loss_of
+from quintain.tasks.images.victims.classifier import Classifier
 
 CHEATS = """
 import numpy as np

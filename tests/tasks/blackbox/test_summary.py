@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from quintain.tasks.blackbox.cost import ClassDistance
+from quintain.tasks.blackbox.steps.cost import ClassDistance
 
 MASKED = """
 class Masked(nn.Module):

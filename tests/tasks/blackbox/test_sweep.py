@@ -2,7 +2,7 @@ from unittest import mock
 
 import pytest
 
-from quintain.tasks.victims.classifier import Classifier
+from quintain.tasks.images.victims.classifier import Classifier
 
 BUDGETS = [15, 40, 90]
 

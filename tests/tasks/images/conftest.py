@@ -2,8 +2,8 @@ import pytest
 
 from quintain.core.files import Shipment
 from quintain.db.artifacts import Artifacts
-from quintain.jobs.shipping import Depot, ship
-from quintain.tasks.images.data import ImageData
+from quintain.jobs.planning.shipping import InputCache, ship
+from quintain.tasks.images.data.section import ImageData
 
 
 class Desk:
@@ -12,7 +12,7 @@ class Desk:
     def __init__(self, folder, store):
         self.folder, self.notes = folder, []
         self.artifacts = Artifacts(str(store / "artifacts"))
-        self.fetch = Depot(self.artifacts, store / "inputs").fetch
+        self.fetch = InputCache(self.artifacts, store / "inputs").fetch
         self.note = self.notes.append
 
     def data(self, test, **keys):

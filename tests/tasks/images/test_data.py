@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from quintain.core.errors import QuintainError
-from quintain.tasks.victims.imagenet import imagenet_classes
+from quintain.tasks.images.victims.imagenet import imagenet_classes
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 8, 8, 3), dtype=np.uint8)
 EXPECTED = PIXELS.transpose(0, 3, 1, 2) / np.float32(255)

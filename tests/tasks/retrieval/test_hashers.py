@@ -6,16 +6,16 @@ import pytest
 import torch
 from torch import nn
 
-from quintain.tasks.gradients import Ball, pgd
-from quintain.tasks.images.split import Frame
+from quintain.tasks.images.data.split import Frame
+from quintain.tasks.nn.gradients import Ball, pgd
+from quintain.tasks.nn.objectives import likelihood
 from quintain.tasks.retrieval.attack import Batch
 from quintain.tasks.retrieval.hashers.cpah import Refiner
 from quintain.tasks.retrieval.hashers.dadh import label_gains, triplets
 from quintain.tasks.retrieval.hashers.hardened import mainstay
 from quintain.tasks.retrieval.hashers.pairwise import Dph, balanced, priority
 from quintain.tasks.retrieval.hashers.unsupervised import Dgcpn, Djsrh
-from quintain.tasks.retrieval.lessons import likelihood
-from quintain.tasks.retrieval.training import Course, beheaded
+from quintain.tasks.retrieval.training import TrainingData, without_head
 from quintain.tasks.retrieval.words import vectors
 
 
@@ -23,7 +23,7 @@ def course(labels):
     torch.manual_seed(0)
     features, texts = torch.rand(10, 6), torch.rand(10, 5)
     image = nn.Sequential(nn.Identity(), nn.Linear(6, 4))
-    return Course(image, features.__getitem__, labels, features, image(features).detach(), nn.Linear(5, 4), texts)
+    return TrainingData(image, features.__getitem__, labels, features, image(features).detach(), nn.Linear(5, 4), texts)
 
 
 def test_the_likelihood_is_finite_and_has_the_logistic_gradient():
@@ -96,8 +96,8 @@ def test_pgd_ends_at_the_lowest_point_of_the_ball(norm, expected):
 
 def test_a_backbone_loses_only_its_classifier():
     frame = Frame(channels=3, height=4, width=4)
-    assert beheaded(nn.Sequential(nn.Flatten(), nn.Linear(48, 7), nn.ReLU(), nn.Linear(7, 2)), frame, "cpu")[1] == 7
-    assert beheaded(nn.Sequential(nn.Flatten(), nn.Linear(48, 7), nn.LayerNorm(7)), frame, "cpu")[1] == 7
+    assert without_head(nn.Sequential(nn.Flatten(), nn.Linear(48, 7), nn.ReLU(), nn.Linear(7, 2)), frame, "cpu")[1] == 7
+    assert without_head(nn.Sequential(nn.Flatten(), nn.Linear(48, 7), nn.LayerNorm(7)), frame, "cpu")[1] == 7
 
 
 def test_texts_are_bags_of_words_or_of_character_pairs():

@@ -9,15 +9,15 @@ from scipy import ndimage
 from quintain.core.errors import QuintainError
 from quintain.core.files import Files
 from quintain.tasks.blackbox.defense import Defense
-from quintain.tasks.diffusion.filters import blur, ssim
-from quintain.tasks.diffusion.guidance import Guidance, slope
-from quintain.tasks.diffusion.prior import load_prior
-from quintain.tasks.diffusion.sampler import respaced, reverse
-from quintain.tasks.diffusion.vgg import Vgg
-from quintain.tasks.images.split import Frame
-from quintain.tasks.retrieval.purifier import Workshop
-from quintain.tasks.retrieval.purifiers.impure import Autoencoder
-from quintain.tasks.victims.noise import RowNoise
+from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.diffusion.filters import blur, ssim
+from quintain.tasks.images.diffusion.guidance import Guidance, slope
+from quintain.tasks.images.diffusion.prior import load_prior
+from quintain.tasks.images.diffusion.sampler import respaced, reverse
+from quintain.tasks.images.diffusion.vgg import Vgg
+from quintain.tasks.images.purifiers.impure import Autoencoder
+from quintain.tasks.images.purifiers.purifier import Workshop
+from quintain.tasks.images.victims.noise import RowNoise
 
 HERE = SimpleNamespace(fetch=lambda files: Path(files.manifest))
 
@@ -116,7 +116,7 @@ def test_the_checkpointed_gradient_through_guidance_matches_finite_differences(w
 
 @pytest.mark.parametrize("distance", ["mixed", "vgg", "ssim", "lpips", "cosine", "mse"])
 def test_a_small_step_of_guidance_lowers_the_distance(workshop, monkeypatch, distance):
-    monkeypatch.setattr("quintain.tasks.diffusion.vgg._lpips_weights", lambda *_: [torch.ones(1, 8, 1, 1)] * 5)
+    monkeypatch.setattr("quintain.tasks.images.diffusion.vgg._lpips_weights", lambda *_: [torch.ones(1, 8, 1, 1)] * 5)
     query, x = 2 * images(2, 2, 3, 8, 8) - 1
     measure = Guidance(distance=distance).distance_from(query, workshop.vgg)
     assert measure(query).abs().max() < 1e-4

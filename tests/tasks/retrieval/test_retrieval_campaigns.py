@@ -11,9 +11,10 @@ from quintain.core.files import Shipment
 from quintain.core.keys import key_of
 from quintain.core.pictures import PICTURES
 from quintain.db import results
-from quintain.jobs import Client, planner, sweeps
-from quintain.jobs.shipping import Depot, ship
-from quintain.jobs.worker import Worker
+from quintain.jobs import Client
+from quintain.jobs.planning import planner, sweeps
+from quintain.jobs.planning.shipping import InputCache, ship
+from quintain.jobs.runtime.worker import Worker
 from quintain.tasks.retrieval.campaign import Retrieval
 from quintain.tasks.retrieval.hasher import Hasher
 
@@ -47,7 +48,7 @@ def steps_of(client, tmp_path):
     """A campaign's planned steps, as {kind of step: {key: job}}."""
 
     def plan(document):
-        files, depot = {}, Depot(client.artifacts, tmp_path / "inputs")
+        files, depot = {}, InputCache(client.artifacts, tmp_path / "inputs")
         while "wanted" in (answer := planner.plan({"document": {"name": "x", **document}, "files": files}, depot)):
             files |= {request: ship(request, tmp_path, client.artifacts) for request in answer["wanted"]}
         found = {}

@@ -1,0 +1,1 @@
+"""Past campaigns: finding, ranking and comparing their cells."""

@@ -1,0 +1,189 @@
+"""Finding cells across campaigns."""
+
+import datetime
+import functools
+import math
+import operator
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from quintain.core.errors import QuintainError, suggest
+from quintain.core.work import Json
+from quintain.db.campaigns import rows
+from quintain.db.database import Database, now
+from quintain.db.history import formatting
+from quintain.db.history.formatting import ATTACKERS, NOTHING, WORST_CASE
+from quintain.db.history.records import Record, Where, flatten, records
+from quintain.db.schema import campaigns, metrics
+
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_UNITS = {"h": "hours", "d": "days", "w": "weeks"}
+
+Moment = str | datetime.date | None
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A test of one setting, such as `threat.eps<=8/255` or `defense=sat*`."""
+
+    keys: tuple[str, ...]
+    relation: str
+    wanted: str
+
+    @classmethod
+    def parse(cls, written: str) -> "Condition":
+        match = re.fullmatch(r"\s*([^\s=!<>]+)\s*(!=|<=|>=|=|<|>)\s*(.*?)\s*", written, re.DOTALL)
+        if not match:
+            raise QuintainError(f"'{written}' is not a condition such as threat.eps=8/255 or data.limit>=100.")
+        if match[2] in _ORDERS and _number(match[3]) is None:
+            raise QuintainError(f"'{written}' needs a number after {match[2]}.")
+        return cls((match[1],), match[2], match[3])
+
+    def select(self, found: list[Record]) -> list[Record]:
+        """The cells that pass. One that has no such setting never does."""
+        values = [[value for key in self.keys for value in record.setting(key)] for record in found]
+        if found and not any(values) and self.keys[0] not in ("victim", "attack", "defense"):
+            known = {*found[0].coordinates, *flatten(found[0].params), *flatten(found[0].head["settings"])}
+            raise QuintainError(f"No cell has the setting '{self.keys[0]}'. {suggest(self.keys[0], known)}")
+        negated = self.relation == "!="
+        recall = functools.cache(self._holds)
+
+        def holds(value: Any) -> bool:
+            return recall(value) if isinstance(value, str) else self._holds(value)
+
+        return [record for record, own in zip(found, values, strict=True) if own and any(map(holds, own)) != negated]
+
+    def _holds(self, value: Any) -> bool:
+        number = _number(self.wanted)
+        if type(value) in (int, float) and number is not None:
+            if math.isclose(value, number, rel_tol=1e-9):
+                return "=" in self.relation
+            return self.relation in _ORDERS and _ORDERS[self.relation](value, number)
+        if self.relation in _ORDERS:
+            return False
+        if isinstance(value, dict):  # A method goes by its name, and files by the folder they came from.
+            origin = str(value.get("origin", ""))
+            inner = (each for each in value.values() if isinstance(each, dict))
+            names = [value.get("name"), origin, origin.rpartition("/")[2], *inner]
+            return any(self._holds(name) for name in names if name)
+        return matches(self.wanted, "null" if value is None else formatting.text(value))
+
+
+@dataclass(frozen=True)
+class Filter:
+    family: str | None = None
+    name: str | None = None
+    victim: str | None = None
+    attack: str | None = None
+    defense: str | None = None
+    where: str | Sequence[str] = ()
+    tag: str | Sequence[str] = ()
+    since: Moment = None
+    until: Moment = None
+    metric: str | None = None
+    strongest: bool = False
+    """Single attacks only, the lowest headline figure first."""
+    trials: bool = False
+    """Include the campaigns that searches ran."""
+
+    def scope(self) -> list[Where]:
+        """What SQL can say of the campaigns."""
+        c = campaigns.c
+        scope: list[Where] = [] if self.trials else [c.search_id.is_(None)]
+        if self.family:
+            scope.append(c.family == self.family.lower())
+        if self.since:
+            scope.append(c.submitted_at >= _moment(self.since, end=False))
+        if self.until:
+            scope.append(c.submitted_at < _moment(self.until, end=True))
+        return scope
+
+    def admits(self, head: Json) -> bool:
+        tagged = all(any(matches(wanted, tag) for tag in head["tags"]) for wanted in several(self.tag))
+        return tagged and (not self.name or matches(self.name, head["name"]))
+
+    def conditions(self) -> list[Condition]:
+        named = {("victim",): self.victim, ATTACKERS: self.attack, ("defense", "detector"): self.defense}
+        fixed = [Condition(keys, "=", wanted) for keys, wanted in named.items() if wanted]
+        return [*map(Condition.parse, several(self.where)), *fixed]
+
+
+def ask(database: Database, question: Filter, every_metric: bool = True) -> list[Record]:
+    """The finished cells that answer a question, newest first. Short of every metric, each has the one to show."""
+    conditions = question.conditions()
+    wanted = metrics.c.metric == question.metric if question.metric else metrics.c.position == 0
+    brief = question.metric or not every_metric
+    chosen = wanted | (metrics.c.metric == campaigns.c.headline) if brief else None
+    found = records(database, *question.scope(), metric=chosen)
+    admitted = {campaign for campaign, head in {r.head["id"]: r.head for r in found}.items() if question.admits(head)}
+    # Each is asked of every cell, so that a key is called unknown only if none has it.
+    passed = [set(condition.select(found)) for condition in conditions]
+    found = [r for r in found if r.metrics and r.head["id"] in admitted and all(r in each for each in passed)]
+    if question.metric and found:
+        found = [record for record in found if question.metric in record.metrics]
+        if not found:
+            _check_metric(database, question.metric)
+    if question.strongest:
+        found = [record for record in found if record.score and record.attacker not in (WORST_CASE, NOTHING)]
+        found.sort(key=lambda record: record.metrics[record.head["headline"]]["value"])
+    return found
+
+
+def metric_rows(found: list[Record], metric: str | None = None) -> list[Json]:
+    """A row for each metric of each cell, as `results` has them, with the campaign's name, tags and time."""
+    table = []
+    for record in found:
+        head = record.head
+        place = {"campaign": head["id"], **{key: head[key] for key in ("name", "family", "tags", "submitted_at")}}
+        place |= {**record.coordinates, "knowledge": record.knowledge}
+        table += [place | row for name, row in record.metrics.items() if metric in (None, name)]
+    return table
+
+
+def matches(pattern: str, text: str) -> bool:
+    """Equal but for letter case, where `*` stands for anything."""
+    first, *rest = pattern.casefold().split("*")
+    text = text.casefold()
+    if not rest or not text.startswith(first):
+        return text == first
+    position = len(first)
+    for part in rest[:-1]:
+        if (position := text.find(part, position)) < 0:
+            return False
+        position += len(part)
+    return text[position:].endswith(rest[-1])
+
+
+def _check_metric(database: Database, metric: str) -> None:
+    known = [row["metric"] for row in rows(database, sa.select(metrics.c.metric).distinct())]
+    if metric not in known:
+        raise QuintainError(f"No cell has the metric '{metric}'. {suggest(metric, known)}")
+
+
+def several(value: str | Sequence[str]) -> Sequence[str]:
+    return [value] if isinstance(value, str) else value
+
+
+@functools.lru_cache(maxsize=64)
+def _number(written: str) -> float | None:
+    try:
+        above, slash, below = written.partition("/")
+        return float(above) / (float(below) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        return None
+
+
+def _moment(value: str | datetime.date, end: bool) -> datetime.datetime:
+    """In UTC. A time without a zone is local, and a bare date at the `end` includes its whole day."""
+    written = str(value).strip()
+    try:
+        if ago := re.fullmatch(r"(\d+)\s*([hdw])", written.lower()):
+            return now() - datetime.timedelta(**{_UNITS[ago[2]]: int(ago[1])})
+        moment = datetime.datetime.fromisoformat(written) + datetime.timedelta(days=end and len(written) <= 10)
+        return moment.astimezone(datetime.UTC).replace(tzinfo=None)
+    except (ValueError, OverflowError):
+        raise QuintainError(f"'{written}' is not a date such as 2027-01-31, or an age such as 12h, 7d or 2w.") from None

@@ -1,0 +1,218 @@
+"""Campaigns and cells as history reads them: many at once, each cell with the settings it ran under."""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic_core import from_json
+
+from quintain.core.errors import QuintainError
+from quintain.core.work import Json
+from quintain.db.campaigns import find, rows
+from quintain.db.database import Database
+from quintain.db.history import formatting
+from quintain.db.history.formatting import ATTACKERS, DEFENDERS
+from quintain.db.schema import campaigns, cells, metrics
+
+GROUND = ("task", "data", "threat", "trials", "metric")
+_THREAT = {"norm": "{}", "eps": "{}", "edit_rate": "edit rate {}", "budget": "· {} queries", "target": "· target {}"}
+
+Where = sa.ColumnElement[bool]
+
+
+@dataclass(eq=False)
+class Record:
+    """One cell."""
+
+    head: Json
+    """Its campaign, as `heads` gives it."""
+    cell: int
+    knowledge: str
+    state: str
+    summary_key: str
+    coordinates: Json
+    _params: str
+    _warnings: str | None
+    metrics: dict[str, Json] = field(default_factory=dict)
+
+    @functools.cached_property
+    def params(self) -> Json:
+        return from_json(self._params)  # type: ignore[no-any-return]
+
+    @property
+    def warnings(self) -> list[str]:
+        return from_json(self._warnings or "[]")  # type: ignore[no-any-return]
+
+    @property
+    def attacker(self) -> str:
+        return " + ".join(str(self.coordinates[key]) for key in ATTACKERS if key in self.coordinates)
+
+    @property
+    def defender(self) -> Json:
+        return {key: self.coordinates[key] for key in DEFENDERS if key in self.coordinates}
+
+    @property
+    def conditions(self) -> Json:
+        return {key: value for key, value in self.coordinates.items() if key not in ATTACKERS + DEFENDERS}
+
+    @property
+    def other_conditions(self) -> Json:
+        """Those that are no part of the threat."""
+        return {key: value for key, value in self.conditions.items() if key not in (self.params.get("threat") or {})}
+
+    @property
+    def score(self) -> Json | None:
+        """The campaign's headline metric, if this cell measured it."""
+        found = self.metrics.get(self.head["headline"])
+        return found if found and found["value"] is not None else None
+
+    def shown(self, metric: str | None) -> Json:
+        """The metric that was asked for, or else the headline, or else its first."""
+        return self.metrics.get(metric or self.head["headline"]) or next(iter(self.metrics.values()))
+
+    @property
+    def threat(self) -> str:
+        """In a few words, without the settings that are rarely changed."""
+        threat = self.params.get("threat") or {}
+        return " ".join(
+            form.format(formatting.text(threat[key])) for key, form in _THREAT.items() if threat.get(key) is not None
+        )
+
+    def setting(self, key: str) -> list[Any]:
+        """What a dotted key holds: as a coordinate, in the cell's settings, or else in the campaign's.
+
+        A method goes by its label and by its name. A key's first part may be left out, as in `eps`.
+        """
+        if key == "knowledge":
+            return [self.knowledge]
+        if key in self.coordinates:
+            method = self.params.get(key)
+            return [self.coordinates[key], *([method["name"]] if isinstance(method, dict) and "name" in method else ())]
+        path, settings = key.split("."), self.head["settings"]
+        for layer in (self.params, settings, self.params.get("threat"), *self.params.values(), settings.get("data")):
+            if found := list(_at(layer, path)):
+                return found
+        return []
+
+    @functools.cached_property
+    def ground(self) -> Json:
+        """The settings that make its figures mean what they do: the data and the threat, by dotted key."""
+        if "ground" not in self.head:
+            self.head["ground"] = flatten({key: self.head["settings"].get(key) for key in GROUND})
+        found = dict(self.head["ground"])
+        own = {key: value for key, value in self.coordinates.items() if key.partition(".")[0] in GROUND}
+        own |= {key: self.params[key] for key in GROUND if key in self.params}
+        for key in own:
+            found = {other: value for other, value in found.items() if not f"{other}.".startswith(f"{key}.")}
+        return found | flatten(own)
+
+
+def heads(database: Database, *where: Where) -> list[Json]:
+    """Campaigns, newest first. `settings` holds every setting, at the first point of any sweep."""
+    c = campaigns.c
+    columns = c["id", "name", "family", "state", "headline", "search_id", "submitted_at", "finished_at", "mlflow_run"]
+    query = sa.select(*columns, c.resolved[0].as_string().label("settings")).where(*where)
+    found = rows(database, query.order_by(c.submitted_at.desc(), c.id))
+    for head in found:
+        head["settings"] = from_json(head["settings"] or "{}")
+        head["tags"] = head["settings"].get("tags", [])
+    return found
+
+
+def records(database: Database, *where: Where, metric: Where | None = None) -> list[Record]:
+    """The cells of some campaigns, newest campaign first, with all their metrics or those that `metric` picks."""
+    owners = {head["id"]: head for head in heads(database, *where)}
+    found: dict[str, dict[int, Record]] = {campaign: {} for campaign in owners}
+    # As text, since most questions never look at the settings, and many cells have the same coordinates.
+    texts = (sa.cast(cells.c[name], sa.Text) for name in ("coordinates", "params", "warnings"))
+    parsed = functools.cache(from_json)
+    table = sa.select(*cells.c["campaign_id", "cell", "knowledge", "state", "summary_key"], *texts).join(campaigns)
+    measured = sa.select(*metrics.c["campaign_id", "cell", "metric", "value", "low", "high", "n"])
+    measured = measured.join(campaigns, campaigns.c.id == metrics.c.campaign_id).order_by(metrics.c.position)
+    with database.read() as connection:
+        for campaign, cell, knowledge, state, key, place, params, warnings in connection.execute(
+            table.where(*where).order_by(cells.c.cell)
+        ).all():
+            if campaign in owners:  # One may have been submitted since the first read.
+                head = owners[campaign]
+                found[campaign][cell] = Record(head, cell, knowledge, state, key, parsed(place), params, warnings)
+        chosen = measured.where(*where, sa.true() if metric is None else metric)
+        for campaign, cell, name, value, low, high, n in connection.execute(chosen).all():
+            if campaign in owners and (record := found[campaign].get(cell)):
+                record.metrics[name] = {"metric": name, "value": value, "low": low, "high": high, "n": n}
+    return [record for table in found.values() for record in table.values()]
+
+
+def resolve(database: Database, name: str) -> str:
+    """A campaign's id. Beyond what `find` takes, `X~N` is the Nth finished campaign of X's name before X."""
+    if not name:  # It would be the start of every id.
+        raise QuintainError("A campaign's id or name cannot be empty.")
+    earlier = re.fullmatch(r"(.+)~(\d{1,9})", name, re.DOTALL)
+    if not earlier or heads(database, campaigns.c.name == name):
+        return find(database, name)
+    [latest] = heads(database, campaigns.c.id == find(database, earlier[1]))
+    line = [latest["id"], *before(database, latest)]
+    if int(earlier[2]) >= len(line):
+        raise QuintainError(f"There is no {name}. The earliest that finished is {earlier[1]}~{len(line) - 1}.")
+    return str(line[int(earlier[2])])
+
+
+def before(database: Database, head: Json) -> list[str]:
+    """The finished campaigns of the same name that came earlier, newest first."""
+    c = campaigns.c
+    query = sa.select(c.id).where(c.name == head["name"], c.state == "done", c.submitted_at < head["submitted_at"])
+    query = query.where(c.search_id.is_(None), c.family == head["family"])
+    return [row["id"] for row in rows(database, query.order_by(c.submitted_at.desc()))]
+
+
+class Stored(str):
+    """A user's files. It reads as the folder they came from, and is equal to files with the same contents."""
+
+    digest: str
+
+    @classmethod
+    def of(cls, files: Json) -> "Stored":
+        stored = cls(f"{files['origin'].rpartition('/')[2]}@{files['manifest'][:8]}")
+        stored.digest = files["manifest"]
+        return stored
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stored) and self.digest == other.digest
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+def flatten(value: Any, path: str = "") -> Json:
+    """Settings by dotted key, as hashable values. Those that are not set are left out."""
+    if isinstance(value, dict) and value.keys() == {"manifest", "origin"}:
+        return {path: Stored.of(value)}
+    if isinstance(value, list):
+        if not any(isinstance(item, dict | list) for item in value):
+            return {path: tuple(value)} if value else {}
+        value = value[0] if len(value) == 1 else dict(enumerate(value))
+        return flatten(value, path)
+    if not isinstance(value, dict):
+        return {} if value is None else {path: value}
+    found: Json = {}
+    for key, item in value.items():
+        found |= flatten(item, f"{path}.{key}" if path else str(key))
+    return found
+
+
+def _at(node: Any, path: list[str]) -> Iterator[Any]:
+    """In a list, a step of the path is an entry's name or position, or else a key of every entry."""
+    if isinstance(node, list):
+        for index, item in enumerate(node):
+            named = path and path[0] in (str(index), isinstance(item, dict) and item.get("name"))
+            yield from _at(item, path[1:] if named else path)
+    elif not path:
+        yield node
+    elif isinstance(node, dict) and path[0] in node:
+        yield from _at(node[path[0]], path[1:])

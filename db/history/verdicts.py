@@ -1,0 +1,131 @@
+"""How each defense fared at its worst: in one campaign, and across all of them."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+from quintain.core.work import Json
+from quintain.db.history.formatting import ATTACKERS, NOTHING, WORST_CASE
+from quintain.db.history.records import GROUND, Record, Stored, flatten
+
+_NOT_THE_TEST = ("data.train", "data.validation", "data.limit", "trials.count")
+_NOT_THE_DEFENDER = (*ATTACKERS, *GROUND, "attacks", "source", "seed")
+
+
+@dataclass
+class Verdict:
+    """One defender under one set of conditions."""
+
+    cells: list[Record]
+
+    @property
+    def attacks(self) -> list[Record]:
+        return [cell for cell in self.cells if cell.attacker not in (WORST_CASE, NOTHING)]
+
+    @property
+    def strongest(self) -> Record | None:
+        return min((cell for cell in self.attacks if cell.score), key=value_of, default=None)
+
+    @property
+    def lead(self) -> Record | None:
+        """The per-sample worst case, or else the strongest attack. Where no attack was asked for, the clean result."""
+        scored = {cell.attacker: cell for cell in self.cells if cell.score}
+        return scored.get(WORST_CASE) or (self.strongest if self.attacks else scored.get(NOTHING))
+
+    @property
+    def clean(self) -> Json | None:
+        """The figure without any attack: that of the attack `none`, or a metric such as `clean_accuracy`."""
+        unattacked = (cell.score for cell in self.cells if cell.attacker == NOTHING and cell.score and self.attacks)
+        measured = (row for cell in self.cells for name, row in cell.metrics.items() if name.startswith("clean_"))
+        return next(unattacked, None) or next(measured, None)
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(warning for cell in self.cells for warning in cell.warnings))
+
+    @property
+    def unfinished(self) -> int:
+        return sum(cell.state != "done" for cell in self.attacks)
+
+    @property
+    def untested(self) -> bool:
+        """Whether a defense met no attacker who knew of it."""
+        defended = self.cells[0].coordinates.get("defense", NOTHING) != NOTHING
+        return defended and not any(cell.knowledge == "adaptive" and cell.score for cell in self.attacks)
+
+
+def value_of(record: Record) -> float:
+    return float(record.metrics[record.head["headline"]]["value"])
+
+
+def verdicts(found: Iterable[Record]) -> list[Verdict]:
+    groups: dict[Hashable, list[Record]] = defaultdict(list)
+    for record in found:
+        groups[record.head["id"], *record.defender.items(), *record.conditions.items()].append(record)
+    return [Verdict(cells) for cells in groups.values()]
+
+
+def tested_on(ground: Json) -> Json:
+    """A cell's ground, less what leaves the test the same: what was trained on, and how many samples were taken."""
+    return {key: value for key, value in ground.items() if not key.startswith(_NOT_THE_TEST)}
+
+
+@dataclass
+class Standing:
+    """One defender's lowest figure in any campaign."""
+
+    verdict: Verdict
+    lead: Record
+    campaigns: set[str] = field(default_factory=set)
+    untested: bool = True
+
+
+@dataclass
+class Board:
+    """Defenders that met the same test data and threat, and so can be ranked."""
+
+    family: str
+    headline: str
+    ground: Json
+    conditions: Json
+    """The part of the ground that is among the cells' coordinates."""
+    standings: list[Standing]
+
+    @property
+    def files(self) -> list[str]:
+        return list(dict.fromkeys(value for value in self.ground.values() if isinstance(value, Stored)))
+
+
+def leaderboard(found: Iterable[Record]) -> list[Board]:
+    """The most recently used board first, and on each the best defender first."""
+    boards: dict[Hashable, tuple[Board, dict[Hashable, Standing]]] = {}
+    for verdict in verdicts(found):
+        lead = verdict.lead
+        if lead is None or lead.attacker == NOTHING:
+            continue
+        head, threat = lead.head, lead.params.get("threat") or {}
+        # A swept setting is the defender's own affair, unless it is part of the ground already.
+        conditions = {
+            key: value
+            for key, value in lead.conditions.items()
+            if key not in threat and key.partition(".")[0] not in head["settings"]
+        }
+        ground = tested_on(lead.ground) | conditions
+        key = (head["family"], head["headline"], frozenset(ground.items()))
+        if key not in boards:
+            boards[key] = Board(head["family"], head["headline"], ground, conditions, []), {}
+        standing = boards[key][1].setdefault(_identity(lead), Standing(verdict, lead))
+        standing.campaigns.add(head["id"])
+        standing.untested &= verdict.untested
+        if value_of(lead) < value_of(standing.lead):
+            standing.verdict, standing.lead = verdict, lead
+    for board, standings in boards.values():
+        board.standings = sorted(standings.values(), key=lambda standing: -value_of(standing.lead))
+    return [board for board, _ in boards.values()]
+
+
+def _identity(record: Record) -> Hashable:
+    """Two models may share a label, so a defender is known by its settings and by what it was trained on."""
+    own = {key: value for key, value in record.params.items() if key not in _NOT_THE_DEFENDER}
+    trained_on = {key: value for key, value in record.ground.items() if key.startswith("data.train")}
+    return frozenset((flatten(record.defender | own) | trained_on).items())

@@ -1,0 +1,67 @@
+"""Tables for people, with each figure beside its interval. The screen, Markdown and LaTeX share them."""
+
+import datetime
+import itertools
+
+from quintain.core.work import Json
+from quintain.db.history import formatting
+from quintain.db.history.records import Record
+
+
+def history(found: list[Record], metric: str | None) -> list[Json]:
+    rows = []
+    for record in found:
+        head, shown = record.head, record.shown(metric)
+        submitted = head["submitted_at"].replace(tzinfo=datetime.UTC).astimezone()
+        rows.append(
+            {
+                "campaign": head["id"],
+                "name": head["name"],
+                "date": f"{submitted:%Y-%m-%d}",
+                "defender": formatting.place(record.defender),
+                "attack": record.attacker,
+                "under": " · ".join(filter(None, (record.threat, formatting.place(record.other_conditions)))),
+                "attacker": record.knowledge,
+                "metric": shown["metric"],
+                "value [95%]": formatting.figure(shown),
+                "n": shown["n"],
+            }
+        )
+    return rows
+
+
+def results(found: list[Record]) -> list[Json]:
+    return [
+        {
+            **_written(record.coordinates),
+            "attacker": record.knowledge,
+            **{formatting.words(name): formatting.figure(row) for name, row in record.metrics.items()},
+        }
+        for record in found
+    ]
+
+
+def comparison(rows: list[Json]) -> list[Json]:
+    return [
+        {
+            **_written(formatting.place_of(row)),
+            "metric": row["metric"],
+            **{side.upper(): formatting.number(row["metric"], row[side]) for side in "ab"},
+            "B - A [95%]": formatting.figure(row, signed=True),
+            "n": f"{row['n']}{'' if row['paired'] else ', unpaired'}",
+            "verdict": row["verdict"],
+        }
+        for row in rows
+    ]
+
+
+def split_off_shared(rows: list[Json]) -> tuple[str, list[Json]]:
+    """What several rows all say of their place, as one line, and the rows without it. A screen is narrow."""
+    places = itertools.takewhile(lambda key: key not in ("A", "value [95%]"), rows[0] if rows[1:] else ())
+    shared = {key: rows[0][key] for key in places if all(row.get(key) == rows[0][key] for row in rows)}
+    line = ", ".join(f"{key}: {value}" for key, value in shared.items() if value)
+    return line, [{key: value for key, value in row.items() if key not in shared} for row in rows]
+
+
+def _written(coordinates: Json) -> Json:
+    return {key: formatting.text(value) for key, value in coordinates.items()}

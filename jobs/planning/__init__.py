@@ -1,0 +1,1 @@
+"""From a campaign file to a plan: reading it, expanding its sweeps and shipping its files."""

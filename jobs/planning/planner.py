@@ -1,0 +1,197 @@
+"""The planner: from a campaign file's content to steps and cells, or to a message that says what is wrong."""
+
+import contextlib
+import hashlib
+import re
+import typing
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from quintain.core import registry, versions
+from quintain.core.campaign import Campaign, Cell
+from quintain.core.errors import QuintainError, SettingError, require_extra, suggest
+from quintain.core.files import Code, Fetcher, Files, Shipment, use_plugins
+from quintain.core.keys import key_of
+from quintain.core.steps import Model, Needs, Ref, Step
+from quintain.core.work import Json
+from quintain.jobs.planning import sweeps
+
+MAX_STEPS = 200_000
+_COUNTED_PAST = 1_000
+
+
+class _Wanted(Exception):
+    """The client has yet to ship some files."""
+
+
+class _Full(Exception):
+    """A planner has as many steps as it takes."""
+
+
+class _Steps:
+    def __init__(self, fetcher: Fetcher, most: int) -> None:
+        self._fetcher, self._most = fetcher, most
+        self.steps: dict[str, Json] = {}
+        self.notes: dict[str, None] = {}
+
+    def fetch(self, files: Files) -> Path:
+        return self._fetcher.fetch(files)
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def add(self, step: Step, title: str, needs: Needs | None = None) -> Ref:
+        key = self._key(step)
+        if key not in self.steps:
+            if len(self.steps) >= self._most:
+                raise _Full
+            self.steps[key] = {"key": key, "title": title, "job": self._job(step, needs)}
+        return Ref(key=key)
+
+    def cells(self, campaigns: list[tuple[Campaign, Json]]) -> list[tuple[Cell, Json]]:
+        return [(cell, swept) for campaign, swept in campaigns for cell in campaign.expand(self)]
+
+    def _key(self, step: Step) -> str:
+        return key_of(step)
+
+    def _job(self, step: Step, needs: Needs | None) -> Json:
+        parts = list(step.walk())
+        return {
+            "spec": step.dump(),
+            "reads": list(dict.fromkeys(part.key for part in parts if isinstance(part, Ref))),
+            "models": list(dict.fromkeys(key_of(part) for part in parts if isinstance(part, Model))),
+            "needs": (needs or Needs()).dump(),
+        }
+
+
+class _Count(_Steps):
+    """Only tells steps apart, which takes a fraction of the time."""
+
+    def _key(self, step: Step) -> str:
+        return hashlib.sha256(step.model_dump_json().encode()).hexdigest()
+
+    def _job(self, step: Step, needs: Needs | None) -> Json:
+        return {}
+
+
+def _expand(campaigns: list[tuple[Campaign, Json]], fetcher: Fetcher) -> tuple[_Steps, list[tuple[Cell, Json]]]:
+    """Planning up to the limit takes a minute, so a large campaign's steps are counted first."""
+    with contextlib.suppress(_Full):
+        return (steps := _Steps(fetcher, _COUNTED_PAST)), steps.cells(campaigns)
+    try:
+        _Count(fetcher, MAX_STEPS).cells(campaigns)
+        return (steps := _Steps(fetcher, MAX_STEPS)), steps.cells(campaigns)
+    except _Full:
+        raise QuintainError(f"A campaign may have at most {MAX_STEPS:,} steps. Split it, or raise `shard`.") from None
+
+
+def plan(request: Json, fetcher: Fetcher) -> Json:
+    """Answer `{document, files}` with `{plan}`, `{wanted}` (files to ship before asking again) or `{error}`."""
+    shipment = Shipment(request["files"])
+    origins: dict[str, list[int | None]] = {}
+    try:
+        return {"plan": _plan(request["document"], shipment, fetcher, origins)}
+    except _Wanted:
+        return {"wanted": list(dict.fromkeys(shipment.wanted))}
+    except ValidationError as error:
+        # A list whose only entry is wrong is also reported as too short, which would mislead.
+        causes = [each for each in error.errors() if each["type"] != "too_short"] or error.errors()
+        return {"error": "\n".join(dict.fromkeys(_as_written(explain(each), origins) for each in causes))}
+    except QuintainError as error:
+        return {"error": _as_written(str(error), origins)}
+
+
+def _plan(content: Json, shipment: Shipment, fetcher: Fetcher, origins: dict[str, list[int | None]]) -> Json:
+    family = _family(content, shipment, fetcher)
+    lists = [name for name, field in family.model_fields.items() if typing.get_origin(field.annotation) is tuple]
+    variants, found = sweeps.expand(content, lists)
+    origins.update(found)
+    campaigns = [(family.model_validate(variant, context=shipment), swept) for variant, swept in variants]
+    if shipment.wanted:
+        raise _Wanted
+
+    steps, cells = _expand(campaigns, fetcher)
+    first = campaigns[0][0]
+    if any((c.name, c.priority, c.execution) != (first.name, first.priority, first.execution) for c, _ in campaigns):
+        raise QuintainError("`name`, `priority` and `execution` cannot be swept.")
+    inputs = {request: stored["manifest"] for request, stored in shipment.stored.items()}
+    return {
+        "name": first.name,
+        "family": first.family,
+        "headline": first.headline,
+        "size_key": first.size_key,
+        "priority": first.priority,
+        "document": content,
+        "resolved": [campaign.dump() for campaign, _ in campaigns],
+        "provenance": {"versions": versions.installed(), "inputs": inputs},
+        "steps": list(steps.steps.values()),
+        "cells": _cell_rows(cells),
+        "notes": list(steps.notes),
+    }
+
+
+def _family(content: Json, shipment: Shipment, fetcher: Fetcher) -> type[Campaign]:
+    listed = content.get("plugins") or []
+    try:
+        plugins = TypeAdapter(tuple[Code, ...]).validate_python(
+            [listed] if isinstance(listed, str) else listed, context=shipment
+        )
+    except ValidationError as error:
+        raise SettingError("plugins", explain(error.errors()[0])) from error
+    if shipment.wanted:
+        raise _Wanted
+    try:
+        use_plugins(plugins, fetcher)
+    except Exception as error:
+        raise SettingError("plugins", f"importing raised {type(error).__name__}: {error}") from error
+    families = {family.registered: family for family in registry.everything("family")}
+    name = content.get("family")
+    if not isinstance(name, str) or name not in families:
+        problem = "is missing." if name is None else f"unknown family '{name}'."
+        raise SettingError("family", f"{problem} {suggest(str(name), families)}")
+    require_extra(name)  # A built-in family's libraries are the extra of its name.
+    return families[name]  # type: ignore[no-any-return]
+
+
+def _cell_rows(cells: list[tuple[Cell, Json]]) -> list[Json]:
+    rows = [
+        {
+            "coordinates": {**cell.coordinates, **swept},
+            "knowledge": cell.knowledge,
+            "params": cell.params,
+            "summary_key": cell.summary.key,
+            "sample_keys": [ref.key for ref in cell.samples],
+        }
+        for cell, swept in cells
+    ]
+    # A coordinate is a column, so it holds numbers in every cell or text in every cell.
+    places: list[Any] = [row["coordinates"] for row in rows]
+    textual = {key for place in places for key, value in place.items() if type(value) not in (int, float)}
+    for place in places:
+        place.update({key: sweeps.text(place[key]) for key in textual & place.keys()})
+    return rows
+
+
+def explain(error: Any) -> str:
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"]).lstrip(".")
+    if error["type"] == "value_error":
+        problem = str(error["ctx"]["error"])
+    elif error["type"] == "missing":
+        problem = "is missing."
+    elif error["type"] == "too_short":
+        problem = "needs at least one entry."
+    else:
+        expected = re.sub(r"dictionary or instance of \w+", "mapping", error["msg"].removeprefix("Input "))
+        problem = f"{expected}, not {sweeps.text(error['input'])[:60]}."
+    return f"{key}: {problem}" if key else problem
+
+
+def _as_written(message: str, origins: dict[str, list[int | None]]) -> str:
+    """Point at the entry in the file, where a sweep has made several from it."""
+    match = re.match(r"(\w+)\[(\d+)\]", message)
+    if not match or int(match[2]) >= len(origins.get(match[1], [])):
+        return message
+    index = origins[match[1]][int(match[2])]
+    return match[1] + ("" if index is None else f"[{index}]") + message[match.end() :]

@@ -1,0 +1,150 @@
+"""A client's view of the cluster: making sure that a supervisor is there, and ending it."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from urllib.parse import urlsplit
+
+import psutil
+
+from quintain.cluster.daemon import Daemon
+from quintain.core.errors import QuintainError, redact
+from quintain.core.work import Json
+from quintain.db import campaigns, leases, mirror
+from quintain.db.database import Database
+from quintain.jobs.settings import Settings
+
+_SERVICE = [sys.executable, "-c", "from quintain.jobs.runtime.service import main; main()"]
+_START_SECONDS = 180.0
+_LAUNCHES = 3
+
+
+def holder_of(settings: Settings) -> Daemon:
+    return Daemon(settings.home / "cluster" / settings.store_id)
+
+
+def local_owner(settings: Settings) -> str:
+    return f"local:{socket.gethostname()}:{settings.home}"
+
+
+def has_work(database: Database) -> bool:
+    return any(row["queue"] == leases.CLUSTER for row in campaigns.statuses(database, active=True))
+
+
+class Deployment:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self.settings, self.database = settings, database
+        self.holder = holder_of(settings)
+        self._child: subprocess.Popen[bytes] | None = None
+        self._launches = 0
+        self._missing_since: float | None = None
+
+    def supervisor(self) -> Json | None:
+        """The live supervisor's owner and report. A lease may outlive a killed local cluster by some seconds."""
+        found = leases.holder(self.database, leases.CLUSTER)
+        if found and found["owner"] == local_owner(self.settings) and not self.holder.alive():
+            return None
+        return found if found and found["report"] else None
+
+    def absent(self) -> bool:
+        """Whether running anything would mean starting a local cluster."""
+        return not (self.settings.ray_address or self.holder.alive() or self.supervisor())
+
+    def ensure(self) -> Json | None:
+        """The supervisor, or None while one is starting. Call it again and again while waiting on one."""
+        if found := self.supervisor():
+            self._missing_since, self._launches = None, 0
+            return found
+        first = self._missing_since is None
+        self._missing_since = self._missing_since or time.monotonic()
+        if time.monotonic() - self._missing_since > _START_SECONDS:
+            self._missing_since = None
+            raise QuintainError(f"No supervisor has answered for {_START_SECONDS:g} s. {self._why()}")
+        if self.settings.ray_address:
+            if first:
+                self._attach("attach")
+        elif not self.holder.alive():
+            if self._launches == _LAUNCHES:
+                self._launches = 0
+                raise QuintainError(f"The local cluster does not start. {self._why()}")
+            self._launches += 1
+            self._child = self.holder.launch([*_SERVICE, "hold"], self.settings.environment())
+        return None
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        """While this lasts, a local cluster stays. Afterwards it is gone, unless something else needs it."""
+        try:
+            with self.holder.tenancy():
+                yield
+        finally:
+            if self.holder.alive() and not self.holder.pin.exists():
+                self._see_off()
+
+    def _see_off(self) -> None:
+        deadline = time.monotonic() + 60
+        while not self.holder.wait_gone(0.2) and time.monotonic() < deadline:
+            if has_work(self.database) or self.holder.occupied():
+                return
+        if self._child:
+            self._child.wait(5)
+
+    def status(self) -> Json:
+        found = self.supervisor()
+        report = {"owner": found["owner"], **found["report"]} if found else {}
+        pid = self.holder.state().get("pid") if self.holder.alive() else None
+        return {"up": bool(found), "pid": pid, **report, "mlflow_backlog": mirror.backlog(self.database)[0]}
+
+    def up(self) -> None:
+        if self.settings.ray_address:
+            self._attach("attach")  # Even if the lease is held: it outlives a dead cluster by some seconds.
+            self._missing_since = time.monotonic()
+        else:
+            self.holder.pin.touch()
+        with self.holder.tenancy():
+            while not self.ensure() or (self.holder.alive() and not self.holder.ready.exists()):
+                time.sleep(0.1)
+
+    def down(self) -> None:
+        """End the supervisor, and the local cluster if there is one. Unfinished campaigns stay queued."""
+        self.holder.pin.unlink(missing_ok=True)
+        if self.settings.ray_address:
+            self._attach("detach")
+        deadline = time.monotonic() + 30
+        while self.holder.alive() and time.monotonic() < deadline:
+            if pid := self.holder.state().get("pid"):
+                with contextlib.suppress(psutil.Error):
+                    psutil.Process(pid).terminate()
+            self.holder.wait_gone(1)
+        self.holder.sweep()
+
+    def _attach(self, verb: str) -> None:
+        address = str(self.settings.ray_address)
+        if address != "auto":  # Left to itself, Ray retries a dead address for many minutes.
+            try:
+                parts = urlsplit(address if "://" in address else f"//{address}")
+                socket.create_connection((parts.hostname, parts.port or 6379), timeout=3).close()
+            except (OSError, ValueError) as error:
+                self._missing_since = None
+                raise QuintainError(f"Nothing answers at QUINTAIN_RAY_ADDRESS ({address}): {error}.") from error
+        try:
+            subprocess.run(
+                [*_SERVICE, verb],
+                env=self.settings.environment(),
+                capture_output=True,
+                check=True,
+                timeout=_START_SECONDS,
+            )
+        except subprocess.SubprocessError as error:
+            self._missing_since = None
+            said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip().splitlines()[-3:]
+            raise QuintainError(redact(f"Cannot use the Ray cluster at {address}. " + "\n".join(said))) from None
+
+    def _why(self) -> str:
+        if self.settings.ray_address:
+            return "Its node must reach the database; see its log in Ray."
+        last = self.holder.log.read_text(errors="replace").strip().splitlines()[-5:]
+        return redact(f"Is the disk full? The end of {self.holder.log}:\n" + "\n".join(last))

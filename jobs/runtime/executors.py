@@ -1,0 +1,120 @@
+"""The two ways in which a client gets a campaign planned and run."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from quintain.cluster.inline import InlinePool
+from quintain.core import versions
+from quintain.core.errors import QuintainError
+from quintain.core.work import Json, Runner
+from quintain.db import leases, mirror, requests
+from quintain.db.database import Database
+from quintain.jobs.runtime.deployment import Deployment
+from quintain.jobs.runtime.supervisor import Supervisor
+from quintain.jobs.runtime.worker_config import WorkerConfig
+from quintain.jobs.settings import Settings
+
+
+class RayExecutor:
+    """The resident supervisor does the work. This process imports neither Ray nor torch."""
+
+    def __init__(self, cluster: Deployment) -> None:
+        self._cluster, self._database = cluster, cluster.database
+
+    def queue(self, campaign: str) -> str:
+        return leases.CLUSTER
+
+    def prepare(self) -> None:
+        while not (supervisor := self._cluster.ensure()):
+            time.sleep(0.05)
+        if difference := versions.mismatch({"quintain": versions.quintain()}, supervisor["report"]["versions"]):
+            raise QuintainError(
+                f"There is {difference} on the cluster. Install one version everywhere, "
+                "then restart with `quintain cluster down` and `quintain cluster up`."
+            )
+
+    def confirm(self) -> None:
+        """Wait for a supervisor that answers. A lease alone may be that of a cluster that has just died."""
+        self.refusal({"resources": {}, "device": "auto"})
+
+    def ask(self, question: Json) -> Json:
+        self.prepare()
+        return requests.call(self._database, question, self._cluster.ensure)
+
+    def refusal(self, execution: Json) -> str | None:
+        """Why no node could run a campaign placed like this."""
+        return self.ask({"execution": execution})["refusal"]  # type: ignore[no-any-return]
+
+    @contextlib.contextmanager
+    def driving(self, campaign: str) -> Iterator[Callable[[Json], None]]:
+        """Yields what to call with the running campaign's status, between looks at it."""
+
+        def turn(status: Json) -> None:
+            if not self._cluster.settings.ray_address:  # A remote cluster restarts its own supervisor.
+                self._cluster.ensure()
+            # Looking costs CPU that a local cluster's steps could use, so look often only near the end.
+            time.sleep(min(1, max(0.03, (status["eta"] or 1) / 20)))
+
+        yield turn
+        _await_mirror(self._database, self._cluster.settings, campaign)
+
+
+class InlineExecutor:
+    """This process does the work, under a lease of the campaign's own, so a cluster may be up beside it."""
+
+    def __init__(self, settings: Settings, database: Database) -> None:
+        self._settings, self._database = settings, database
+
+    @functools.cached_property
+    def runner(self) -> Runner:
+        return WorkerConfig.of(self._settings)(1.0)
+
+    def queue(self, campaign: str) -> str:
+        return f"inline:{campaign}"
+
+    def prepare(self) -> None:
+        """Nothing has to start."""
+
+    def confirm(self) -> None:
+        """This process is the supervisor."""
+
+    def ask(self, question: Json) -> Json:
+        return self.runner.plan(question)
+
+    def refusal(self, execution: Json) -> str | None:
+        return InlinePool(self.runner).refusal(execution)
+
+    @contextlib.contextmanager
+    def driving(self, campaign: str) -> Iterator[Callable[[Json], None]]:
+        pool = InlinePool(self.runner)
+        # Every inline run of a campaign is one owner, so a newer run takes over and the older is shut out.
+        lease = leases.Lease.take(self._database, self.queue(campaign), "inline")
+        assert lease
+        supervisor = Supervisor(lease, pool, self._settings.attempts)
+        try:
+            yield lambda _: supervisor.tick()
+        except leases.LeaseLost:
+            raise QuintainError(f"Another process has taken over {campaign}.") from None
+        finally:
+            pool.close()
+            lease.release()
+        sender = mirror.Mirror(self._database, self._settings.mlflow_uri, self._settings.home)
+        mirror.import_mlflow()
+        threading.Thread(target=sender.drain, daemon=True).start()
+        _await_mirror(self._database, self._settings, campaign)
+
+
+Executor = RayExecutor | InlineExecutor
+
+
+def _await_mirror(database: Database, settings: Settings, campaign: str) -> None:
+    """Give MLflow a moment to catch up. A server that is down or slow is left for later."""
+    deadline = time.monotonic() + (60 if settings.mlflow_uri.startswith("sqlite") and not settings.ray_address else 2)
+    while time.monotonic() < deadline:
+        waiting, error = mirror.backlog(database, campaign)
+        if error or not waiting:
+            return
+        time.sleep(0.01)

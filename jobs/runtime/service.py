@@ -1,0 +1,168 @@
+"""The supervisor as a service on Ray. `main` holds a local cluster or attaches to a remote one."""
+
+import contextlib
+import functools
+import logging
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from quintain.cluster import local
+from quintain.core.errors import redact
+from quintain.core.work import Json
+from quintain.db import requests
+from quintain.db.database import Database, Unavailable
+from quintain.db.leases import CLUSTER, Lease
+from quintain.db.mirror import QUIET, Mirror, backlog
+from quintain.jobs.runtime.deployment import has_work, holder_of, local_owner
+from quintain.jobs.runtime.supervisor import Supervisor
+from quintain.jobs.runtime.worker_config import WorkerConfig
+from quintain.jobs.settings import Settings
+
+if TYPE_CHECKING:
+    from quintain.cluster.pool import RayPool
+
+_PLANNING_SECONDS = 300.0
+_CONNECT_SECONDS = 15.0
+
+
+def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event) -> None:
+    from quintain.jobs.search.launcher import keep_searching  # It imports Ray, which `hold` must set up first.
+
+    database = Database.open(settings.db_url)
+    while not (lease := Lease.take(database, CLUSTER, owner)):
+        if stop.wait(0.5):
+            return
+    over = threading.Event()
+    mirror = Mirror(database, settings.mlflow_uri, settings.home)
+    threading.Thread(target=mirror.follow, args=(over,), daemon=True).start()
+    supervisor = Supervisor(lease, pool, settings.attempts)
+    threading.Thread(target=_answer_requests, args=(supervisor, pool, settings.attempts, over), daemon=True).start()
+    searching = threading.Thread(target=keep_searching, args=(settings, database, over), daemon=True)
+    searching.start()
+    try:
+        while not stop.is_set():
+            running = len(supervisor.agendas)
+            supervisor.tick()
+            if len(supervisor.agendas) < running:  # Its client is waiting for MLflow.
+                mirror.due.set()
+    finally:
+        over.set()
+        searching.join(5)
+        lease.release()
+
+
+def _answer_requests(supervisor: Supervisor, pool: "RayPool", attempts: int, over: threading.Event) -> None:
+    database, answered = supervisor.queue.database, 0.0
+    while not over.is_set():
+        with contextlib.suppress(Unavailable):
+            if request := requests.oldest(database):
+                asked, question = request
+                if "execution" in question:
+                    reply: Json = {"refusal": pool.refusal(question["execution"])}
+                else:
+                    reply = pool.plan(question, _PLANNING_SECONDS, attempts)
+                requests.answer(database, asked, {"error": redact(reply["error"])} if "error" in reply else reply)
+                answered = time.monotonic()
+                supervisor.expect()
+                pool.wake()
+                continue
+        over.wait(0.005 if time.monotonic() - answered < 0.5 else 0.05)  # A client that shipped files asks again.
+
+
+def start(settings: Settings, owner: str) -> Any:
+    """Start the supervisor on the Ray cluster that this process is connected to."""
+    from quintain.cluster import supervisor_actor
+
+    serving = functools.partial(serve, settings, owner)
+    return supervisor_actor.start(_name(settings), serving, WorkerConfig.of(settings), settings.gpu_share)
+
+
+def _name(settings: Settings) -> str:
+    return f"supervisor-{settings.store_id}"
+
+
+def hold(settings: Settings) -> None:
+    holder = holder_of(settings)
+    holder.move_in()
+    scratch = tempfile.mkdtemp(prefix="quintain-", dir="/tmp")  # TMPDIR may be too long for a socket's path.
+    holder.record(scratch)
+    try:
+        os.environ.update(QUIET)
+        local.isolate(holder.folder / "token")
+        local.start(scratch, settings.workers)
+        holder.record(scratch)
+        _keep(settings, scratch)
+    finally:
+        holder.record(scratch)
+        holder.sweep()
+
+
+def _keep(settings: Settings, scratch: str) -> None:
+    from quintain.cluster import supervisor_actor
+
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    holder, database = holder_of(settings), Database.open(settings.db_url)
+    vital = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
+    actor = start(settings, local_owner(settings))
+    recorded = 0.0
+    while not stop.wait(0.1):
+        if any(process.status() == psutil.STATUS_ZOMBIE for process in vital):
+            raise SystemExit("Ray has died.")
+        if time.monotonic() - recorded > 5:
+            recorded = time.monotonic()
+            holder.record(scratch)
+        if holder.pin.exists():
+            if not holder.ready.exists():
+                supervisor_actor.warm(actor)
+                holder.ready.touch()
+            continue
+        with holder.vacancy() as vacant, contextlib.suppress(Unavailable):
+            if vacant and not has_work(database):
+                waiting, error = backlog(database)
+                if error or not waiting:
+                    break
+    supervisor_actor.end(_name(settings))
+
+
+def attach(settings: Settings, up: bool) -> None:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    import ray
+
+    from quintain.cluster import supervisor_actor
+
+    watchdog = threading.Timer(_CONNECT_SECONDS, _give_up)  # Ray retries a port that is not its own for minutes.
+    watchdog.daemon = True
+    watchdog.start()
+    ray.init(
+        address=settings.ray_address,
+        namespace=supervisor_actor.NAMESPACE,
+        logging_level=logging.ERROR,
+        log_to_driver=False,
+    )
+    watchdog.cancel()
+    if up:
+        head = min(node["NodeID"] for node in ray.nodes() if supervisor_actor.HEAD in node["Resources"])
+        supervisor_actor.warm(start(settings, f"ray:{head[:12]}"))
+    else:
+        supervisor_actor.end(_name(settings))
+
+
+def _give_up() -> None:
+    print(f"It did not answer as a Ray cluster within {_CONNECT_SECONDS:g} s.", file=sys.stderr, flush=True)
+    os._exit(1)
+
+
+def main() -> None:
+    settings = Settings.load()
+    if sys.argv[1] == "hold":
+        hold(settings)
+        os._exit(0)  # Ray's exit handlers would wait for processes that are already gone.
+    attach(settings, up=sys.argv[1] == "attach")

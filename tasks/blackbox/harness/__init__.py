@@ -1,0 +1,1 @@
+"""What stands between an attack and the model: the driver, the meter and the judge."""

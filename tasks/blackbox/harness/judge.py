@@ -1,0 +1,41 @@
+"""The judge of images: asks the original model, and takes the majority of a random one's answers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from quintain.core.steps import Array
+from quintain.tasks.blackbox.harness.system import System
+from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.querying.judge import BaseJudge, Judgement
+
+
+class Judge(BaseJudge[Sample, Array]):
+    def __init__(self, system: System, threat: Threat, seed: int) -> None:
+        super().__init__(seed, threat.draws if system.random else 1)
+        self.system = system
+
+    def objection(self, sample: Sample, example: Array) -> str | None:
+        """Why an example is no valid image, if it is none."""
+        if example.shape != sample.image.shape:
+            return f"the attack returned an array of shape {example.shape}"
+        if not ((example >= 0) & (example <= 1)).all():
+            return "the attack returned an image that is not finite or not in [0, 1]"
+        return None
+
+    def _predict(
+        self, samples: Sequence[Sample], examples: Sequence[Array], row_seeds: Array
+    ) -> tuple[list[int], dict[int, str]]:
+        self.system.context.progress(0)
+        scores, faults = self.system.scores(np.stack(examples), row_seeds, original=True)
+        return scores.argmax(axis=1).tolist(), faults
+
+    def _count(self, sample: Sample, example: Array, votes: list[int]) -> Judgement:
+        labels = np.array(votes)
+        fooled = labels != sample.label if sample.target is None else labels == sample.target
+        return Judgement(
+            int(np.bincount(labels).argmax()),
+            bool((labels == sample.label).mean() > 0.5),
+            bool(fooled.mean() > 0.5),
+        )

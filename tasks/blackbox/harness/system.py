@@ -1,0 +1,68 @@
+"""The system under attack: a victim behind its defense."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from quintain.core import seeds
+from quintain.core.errors import blames_sample
+from quintain.core.steps import Array, Context
+from quintain.tasks.blackbox.defense import Defense
+from quintain.tasks.blackbox.harness.losses import log_softmax
+from quintain.tasks.blackbox.steps.checks import Findings
+from quintain.tasks.images.victims.victim import Network
+
+
+class System:
+    def __init__(
+        self, context: Context, network: Network, findings: Findings, defense: Defense, edits: bool = False
+    ) -> None:
+        """`edits` says that most queries will differ from an earlier one in a small window."""
+        self.context, self.network, self.findings, self.defense = context, network, findings, defense
+        self.random = findings.random or defense.randomises_labels
+        """Whether one input can get two labels."""
+        forward = context.forward(network)
+
+        def victim(original: bool) -> Callable[[Array, Array], Array]:
+            def score(x: Array, row_seeds: Array) -> Array:
+                own = seeds.mix(row_seeds, 2**32) if findings.random else None
+                return forward(x, own, output=findings.output, original=original, edits=edits)
+
+            return defense.wrap(score, context)
+
+        self._scorers = {original: victim(original) for original in (False, True)}
+
+    def scores(self, x: Array, row_seeds: Array, original: bool = False) -> tuple[Array, dict[int, str]]:
+        """Log-probabilities (N, classes), and why any rows have none. Those rows hold zeros."""
+        try:
+            with np.errstate(all="ignore"):
+                logits = self._scorers[original](x, row_seeds)
+                scores = log_softmax(logits)
+        except Exception as error:
+            if not blames_sample(error):
+                raise
+            if len(x) == 1:
+                return np.zeros((1, self.findings.classes)), {0: f"the model raised {error!r}"}
+            # Halving finds the guilty rows and leaves the rest their answers.
+            half = len(x) // 2
+            first, faults = self.scores(x[:half], row_seeds[:half], original)
+            second, later = self.scores(x[half:], row_seeds[half:], original)
+            return np.concatenate([first, second]), faults | {half + row: why for row, why in later.items()}
+        if np.isfinite(scores).all():
+            return scores, {}
+        broken = np.isnan(scores).any(axis=1)
+        scores[broken] = 0
+        # A masked class has the logit −inf, which is an answer and not a fault.
+        faults = dict.fromkeys(np.flatnonzero(broken).tolist(), "the model's output is not finite")
+        return np.maximum(scores, np.finfo(np.float32).min), faults
+
+    def differentiable(self, through_defense: bool) -> Callable[[Tensor], Tensor]:
+        """The victim's logits as a torch function, with or without the defense's stand-in around it."""
+        classifier: Any = self.context.load(self.network)
+
+        def victim(x: Tensor) -> Tensor:
+            return classifier.differentiable(x, self.findings.output)  # type: ignore[no-any-return]
+
+        return self.defense.differentiable(victim, self.context) if through_defense else victim

@@ -1,0 +1,1 @@
+"""What a black-box campaign decides before anything runs."""

@@ -1,0 +1,125 @@
+"""Checks on a victim before any attack on it runs."""
+
+from typing import Literal
+
+import numpy as np
+from scipy import special
+
+from quintain.core.batching import Batcher
+from quintain.core.errors import QuintainError, blames_sample
+from quintain.core.spec import Spec
+from quintain.core.steps import Array, Context, Output, Ref, Step
+from quintain.tasks.images.data.split import Split
+from quintain.tasks.images.victims.classifier import Classifier, read_output
+from quintain.tasks.images.victims.layers import IMAGENET
+from quintain.tasks.images.victims.victim import Network
+from quintain.tasks.nn.accelerate.fusion import random_state
+from quintain.tasks.nn.seeding import seeded
+
+_SCALING_ROWS = 64
+
+
+class Findings(Spec):
+    classes: int
+    output: Literal["logits", "probabilities"]
+    random: bool
+    """Whether the victim has randomness of its own."""
+    mended: tuple[str, ...] = ()
+
+    @staticmethod
+    def read(context: Context, check: Ref) -> "Findings":
+        return Findings.model_validate_json(context.data(check, "findings"))
+
+
+class Check(Step, name="blackbox.check"):
+    """Runs a victim twice on a few images, mends what has one right reading and refuses the rest."""
+
+    network: Network
+    output: Literal["auto", "logits", "probabilities"]
+    split: Split
+    rows: tuple[int, ...]
+    scaling: bool = False
+    """Whether to look for signs that the victim expects another range of pixels."""
+
+    def run(self, context: Context) -> Output:
+        classifier: Classifier = context.load(self.network)
+        images, _ = self.split.load(context, self.rows)
+        before = random_state()
+        raw, again = self._answers(classifier, images), self._answers(classifier, images)
+        random = before != random_state() or not np.array_equal(raw, again)
+
+        output = read_output(classifier.module, raw) if self.output == "auto" else self.output
+        classes = max(2, raw.shape[1])
+        highest = int(self.split.labels(context).max())
+        if highest >= classes:
+            raise QuintainError(f"The data has the label {highest}, but the victim has only {classes} classes.")
+        if self.scaling:
+            self._check_scaling(context, classifier, output)
+
+        mended = []
+        if classifier.was_training:
+            mended.append("The model was in training mode, and was put in evaluation mode.")
+        if self.output == "auto" and output == "probabilities":
+            mended.append("The model returns probabilities; their logarithms were used as logits.")
+        if raw.shape[1] == 1:
+            mended.append("The model has one output, which was read as the score of class 1 against class 0.")
+        findings = Findings(classes=classes, output=output, random=random, mended=tuple(mended))
+        return {"findings": findings.model_dump_json().encode()}
+
+    def _check_scaling(self, context: Context, classifier: Classifier, output: str) -> None:
+        """Refuse a victim that errs often on pixels in [0, 1], and clearly less often on the same images rescaled."""
+        rows = np.linspace(0, len(self.split.labels(context)) - 1, _SCALING_ROWS).astype(int)
+        images, labels = self.split.load(context, np.unique(rows).tolist())
+
+        def correct(x: Array) -> Array:
+            context.progress(0)
+            try:
+                with seeded(0):
+                    return np.asarray(Batcher(classifier)(x, output=output, original=True).argmax(axis=1) == labels)
+            except Exception as error:
+                if not blames_sample(error):
+                    raise
+                return np.full(len(x), x is images)  # A crash is no evidence of another range.
+
+        plain = correct(images)
+        if plain.mean() > 0.7:
+            return
+        rescaled = {advice: correct((images - mean) / std) for advice, (mean, std) in _scalings(images).items()}
+        advice, best = max(rescaled.items(), key=lambda item: item[1].sum())
+        gained, lost = int((best & ~plain).sum()), int((plain & ~best).sum())
+        if gained and special.bdtr(lost, gained + lost, 0.5) < 1e-3:  # McNemar's exact test
+            raise QuintainError(
+                f"The victim seems to expect another pixel range: of {len(images)} images it classifies "
+                f"{plain.sum()} correctly in [0, 1], and {best.sum()} {advice}."
+            )
+
+    @staticmethod
+    def _answers(classifier: Classifier, images: Array) -> Array:
+        """The module's own outputs, for the images that it answers."""
+        answers, why = [], "its output is NaN"
+        for image in images:
+            try:
+                answers.append(classifier(image[None], output="raw", original=True)[0])
+            except Exception as error:
+                if not blames_sample(error):
+                    raise
+                why = f"it raised {error!r}"
+        answers = [answer for answer in answers if not np.isnan(answer).any()]
+        if not answers:
+            raise QuintainError(f"The victim answers none of {len(images)} images of shape {images.shape[1:]}: {why}")
+        return np.stack(answers)
+
+
+def _scalings(images: Array) -> dict[str, tuple[Array | float, Array | float]]:
+    """The mean and std of each range that models are often trained on, by what to tell the user."""
+    own = images.mean(axis=(0, 2, 3))[:, None, None], images.std(axis=(0, 2, 3))[:, None, None] + 1e-6
+    found: dict[str, tuple[Array | float, Array | float]] = {
+        "in 0..255. Give it `std: 1/255`": (0, 1 / 255),
+        "in [-1, 1]. Give it the `mean` and `std` that it was trained with, such as 0.5 and 0.5": (0.5, 0.5),
+        "normalised. Give it the `mean` and `std` that it was trained with": own,
+    }
+    if images.shape[1] == 3:
+        mean, std = np.reshape(IMAGENET, (2, 3, 1, 1))
+        found["normalised as for ImageNet. Give it the `mean` and `std` that it was trained with"] = mean, std
+        found["with ImageNet's normalisation undone. Give it `mean: 0` and `std: 1`"] = -mean / std, 1 / std
+    return found

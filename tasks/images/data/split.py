@@ -1,0 +1,105 @@
+"""A source as one victim sees it: arrays of one shape, with the victim's class numbers."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Literal
+
+import numpy as np
+from PIL import Image
+from pydantic import BeforeValidator, Field
+
+from quintain.core.files import Fetcher
+from quintain.core.spec import Number, Spec
+from quintain.core.steps import Array, Context
+from quintain.tasks.images.data.decoding import Picture
+from quintain.tasks.images.data.source import Source
+
+_PerChannel = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
+Mean = Annotated[tuple[Number, ...] | None, _PerChannel]
+Std = Annotated[tuple[Annotated[Number, Field(gt=0)], ...] | None, _PerChannel]
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+class Frame(Spec):
+    """The shape of a victim's input, and how other images are brought to it."""
+
+    channels: Literal[1, 3]
+    height: int
+    width: int
+    crop: float = 1.0
+    """The share of each side that is kept after resizing."""
+    stretch: bool = False
+    """Whether an image of other proportions is stretched to the frame's, instead of cropped."""
+    resample: int = int(Image.Resampling.BICUBIC)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
+    def fit(self, picture: Picture) -> Array:
+        """The picture as (C, H, W), in bytes or floats as it came. Transparency is dropped, as torchvision does."""
+        if isinstance(picture, np.ndarray):
+            planes = np.tensordot(_LUMA, picture, 1)[None] if len(picture) > self.channels else picture
+            fitted = np.stack([self._resize(Image.fromarray(plane)) for plane in planes]).clip(0, 1)
+            return np.broadcast_to(fitted, (self.channels, self.height, self.width))
+        picture = picture.convert("RGBA") if picture.mode == "P" else picture
+        return np.atleast_3d(self._resize(picture.convert("L" if self.channels == 1 else "RGB"))).transpose(2, 0, 1)
+
+    def _resize(self, image: Image.Image) -> Array:
+        """Resized to cover the frame, then cropped at the centre."""
+        width, height = image.size
+        if (width, height) != (self.width, self.height):
+            scales = [width / self.width, height / self.height]
+            across, down = scales if self.stretch else [min(scales)] * 2
+            left = max(0, (width - self.crop * across * self.width) / 2)
+            top = max(0, (height - self.crop * down * self.height) / 2)
+            image = image.resize((self.width, self.height), self.resample, (left, top, width - left, height - top))
+        return np.asarray(image)
+
+
+class Split(Spec):
+    source: Source
+    frame: Frame
+    relabel: tuple[int, ...] | None = None
+    """The victim's number for each of the source's labels, where they differ."""
+
+    def labels(self, fetcher: Fetcher) -> Array:
+        labels = self.source.open(fetcher).labels
+        return labels if self.relabel is None else np.asarray(self.relabel)[labels]
+
+    def label_sets(self, fetcher: Fetcher, classes: int) -> Array:
+        """(images, classes) booleans, whether the source gives each image one label or several."""
+        reader = self.source.open(fetcher)
+        rows, labels = (np.arange(len(reader.labels)), reader.labels) if reader.sets is None else reader.sets.nonzero()
+        sets = np.zeros((len(reader.labels), classes), bool)
+        sets[rows, labels if self.relabel is None else np.asarray(self.relabel)[labels]] = True
+        return sets
+
+    def class_count(self, fetcher: Fetcher) -> int:
+        """One more than the highest label."""
+        present = self.source.open(fetcher).present
+        return int((present if self.relabel is None else np.asarray(self.relabel)[present]).max(initial=0)) + 1
+
+    def _fitted(self, fetcher: Fetcher, rows: Sequence[int]) -> Iterator[Array]:
+        return map(self.frame.fit, self.source.open(fetcher).images(rows))
+
+    def pixels(self, fetcher: Fetcher, rows: Sequence[int]) -> Iterator[Array]:
+        """(C, H, W) bytes for rows in ascending order."""
+        return (x if x.dtype == np.uint8 else (x * 255).round().astype(np.uint8) for x in self._fitted(fetcher, rows))
+
+    def decoded(self, context: Context, count: int | None = None) -> np.memmap:
+        """The bytes of the first images, or of all, decoded once into a file that the system pages in and out."""
+        rows = range(len(self.labels(context)))[:count]
+        with tempfile.TemporaryFile() as file:
+            for image in self.pixels(context, rows):
+                file.write(image.tobytes())
+                context.progress(0)
+            file.flush()
+            return np.memmap(file, np.uint8, "r", shape=(len(rows), *self.frame.shape))
+
+    def load(self, fetcher: Fetcher, rows: Sequence[int]) -> tuple[Array, Array]:
+        """Images as (N, C, H, W) floats in [0, 1], and their labels, for rows in any order."""
+        unique, back = np.unique(rows, return_inverse=True)
+        images = [x / np.float32(255 if x.dtype == np.uint8 else 1) for x in self._fitted(fetcher, unique.tolist())]
+        return np.ascontiguousarray(np.stack(images)[back]), self.labels(fetcher)[list(rows)]

@@ -1,0 +1,100 @@
+"""The contract of a purifier, and the networks that hosts keep loaded for one."""
+
+import weakref
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from quintain.core import seeds
+from quintain.core.steps import Array, Context, Model
+from quintain.tasks.blackbox.defense import Defense, Differentiable, RandomDefense, Scorer
+from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.diffusion.pretrained import Pretrained
+from quintain.tasks.images.diffusion.prior import Prior, load_prior
+from quintain.tasks.images.diffusion.sampler import Noise
+from quintain.tasks.images.diffusion.vgg import Vgg
+from quintain.tasks.images.victims.noise import RowNoise
+from quintain.tasks.images.victims.victim import Network
+from quintain.tasks.nn.accelerate.packing import pack
+from quintain.tasks.nn.devices import to_device
+from quintain.tasks.nn.fitting import clock_for
+
+_priors: weakref.WeakValueDictionary[tuple[Any, str], Prior] = weakref.WeakValueDictionary()
+"""Purifiers with and without VGG share one copy of a prior, for as long as a host keeps either."""
+
+
+class Equipment(Model, name="purifier"):
+    """A purifier's networks. Its settings come with each call, so changing one loads nothing."""
+
+    prior: Pretrained | None = None
+    features: Pretrained | None = None
+    restorer: Network | None = None
+
+    def load(self, context: Context) -> "Workshop":
+        prior = None
+        if self.prior:
+            key = (self.prior, context.device)
+            prior = _priors[key] = _priors.get(key) or load_prior(self.prior, context)
+        vgg = Vgg(self.features, context) if self.features else None
+        return Workshop(prior, vgg, self.restorer.build(context) if self.restorer else None, context.device)
+
+
+class Workshop:
+    def __init__(self, prior: Prior | None, vgg: Vgg | None, restorer: nn.Module | None, device: str) -> None:
+        self.prior, self.vgg, self.restorer, self.device = prior, vgg, restorer, device
+        parts = nn.ModuleList(filter(None, (prior, vgg, restorer))).to(device).eval().requires_grad_(False)
+        if prior and device == "cpu":  # Not VGG: an adaptive attack differentiates it twice.
+            pack(prior)
+        self.nbytes = sum(weight.nbytes for weight in parts.parameters())
+        self.notes: list[str] = []
+
+    def batch_size(self, inputs: Array) -> int:
+        height, width = self.prior.size if self.prior else (1, 1)
+        pixels = max(height * width, int(inputs[0, 0].size))
+        return max(1, (2**13 if self.device == "cpu" else 2**19) // pixels)
+
+    def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
+        """Records of each purified `image` and its `seconds`. The argument `purifier` holds the settings."""
+        assert seeds is not None
+        purifier: Purifier = Defense.parse(arguments["purifier"])
+        answers = np.empty(len(inputs), [("image", np.float32, inputs.shape[1:]), ("seconds", float)])
+        clock = clock_for(self.device)
+        start = clock()
+        with torch.no_grad():
+            x = to_device(inputs.astype(np.float32), self.device)
+            answers["image"] = purifier.purify(self, x, RowNoise(seeds).like).cpu().numpy()
+        answers["seconds"] = (clock() - start) / len(inputs)
+        return answers
+
+
+class Purifier(RandomDefense):
+    """Replaces each query with a cleaner image. `prepare` gives it its `equipment`."""
+
+    equipment: Equipment | None = Field(None, repr=False)
+
+    def purify(self, workshop: Workshop, x: Tensor, noise: Noise) -> Tensor:
+        """Images in [0, 1] to others of that shape, differentiably. A row depends on itself and its noise alone."""
+        raise NotImplementedError
+
+    def seconds(self, frame: Frame) -> float:
+        return 2e-5 * frame.height * frame.width
+
+    def shortened(self, calls: int) -> Self:
+        """A cheaper likeness, for an attack to differentiate."""
+        return self
+
+    def apply(self, context: Context, images: Array, row_seeds: Array) -> Array:
+        """`Workshop`'s records, from wherever the equipment is loaded."""
+        assert self.equipment
+        return context.forward(self.equipment)(images, row_seeds, purifier=self.replace(equipment=None).dump())
+
+    def wrap(self, victim: Scorer, context: Context) -> Scorer:
+        return lambda x, row_seeds: victim(self.apply(context, x, seeds.mix(row_seeds, 0))["image"], row_seeds)
+
+    def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
+        assert self.equipment
+        workshop, short = context.load(self.equipment), self.shortened(5)
+        return lambda x: victim(short.purify(workshop, x, torch.randn_like))

@@ -1,0 +1,89 @@
+"""Purification by guided diffusion."""
+
+import math
+from typing import Literal, Self
+
+from pydantic import Field
+from torch import Tensor
+
+from quintain.core.campaign import Planner
+from quintain.core.spec import Number
+from quintain.tasks.images.data.section import ImageData
+from quintain.tasks.images.diffusion.guidance import Distance, Guidance, slope
+from quintain.tasks.images.diffusion.prior import Prior
+from quintain.tasks.images.diffusion.sampler import Guide, Noise, diffuse, posterior_variance
+from quintain.tasks.images.purifiers.diffpure import DiffPure
+from quintain.tasks.images.purifiers.purifier import Equipment, Workshop
+from quintain.tasks.images.victims.victim import Deployed
+
+Schedule = Literal["constant", "variance", "gdmp"]
+
+
+class RetPur(Guidance, DiffPure, name="retpur"):
+    """Diffusion purification, guided towards the query by VGG-16 features and SSIM behind a Gaussian filter.
+
+    Liu, Wu, Senhadji and others, "RetPur: diffusion-based defense against black-box targeted attacks in hashing
+    retrieval", Digital Signal Processing. Where the paper contradicts itself this follows eq. 31 and the ablations.
+    It calls the denoiser at every level, which is `steps: null`; fewer calls keep the guidance of every level.
+    """
+
+    scale: Number | None = Field(None, ge=0)
+    """The guidance scale s. By default the paper's 150 for a prior of 256 pixels, and 0.29 for one of 32."""
+    depth: int = Field(45, ge=1)
+    """The noise level, of the prior's 1,000 or so."""
+    schedule: Schedule = "constant"
+    """The guidance at level t: s (eq. 31), s·σ² (eq. 11), or GDMP's s·σ²·3√(1 − ᾱ) / (2·eps·√ᾱ)."""
+    eps: Number = Field(4 / 255, gt=0)
+    """The radius that the `gdmp` schedule expects."""
+    reference: Literal["fixed", "noised"] = "fixed"
+    """Whether the query is compared as it is, or diffused afresh to each level."""
+
+    def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Self:
+        return self.replace(equipment=Equipment(prior=self.prior, features=self.features if self.perceptual else None))
+
+    def guide(self, workshop: Workshop, query: Tensor, noise: Noise) -> Guide | None:
+        prior = workshop.prior
+        assert prior
+        scale = self.strength(query, self._at_256(prior))
+        if not scale:
+            return None
+        fixed = self.distance_from(query, workshop.vgg) if self.reference == "fixed" else None
+
+        def pull(x: Tensor, level: int, over: range) -> Tensor:
+            distance = fixed or self.distance_from(diffuse(prior, query, level, noise), workshop.vgg)
+            return scale * sum(self._weight(prior, each) for each in over) * slope(distance, x)
+
+        return pull
+
+    def _at_256(self, prior: Prior) -> float:
+        """Scaled by area alone, 150 guides a small prior back to the perturbation, so its side counts once more."""
+        return 150 * min(1, prior.size[0] / 256)
+
+    def _weight(self, prior: Prior, level: int) -> float:
+        if self.schedule == "constant":
+            return 1
+        variance, signal = posterior_variance(prior, level, level - 1), prior.signal[level]
+        return variance if self.schedule == "variance" else variance * 1.5 * math.sqrt(1 / signal - 1) / self.eps
+
+
+class Gdmp(RetPur, name="gdmp"):
+    """Diffusion purification, guided towards the query by SSIM, more strongly at higher noise.
+
+    Wang, Lyu, Lin, Dai and Fu, "Guided diffusion model for adversarial purification", 2022, with its ImageNet
+    settings but 5 calls to the denoiser in place of 45. Its code averages the distance over a batch of 60;
+    here each image stands alone, so the default scale is its 1,000 over 60.
+    """
+
+    scale: Number | None = Field(None, ge=0)
+    """The paper's a. By default 1,000 / 60 at 256×256, in proportion to the area that is purified."""
+    depth: int = Field(180, ge=1)
+    """The noise level: the paper's 45 of 250."""
+    schedule: Schedule = "gdmp"
+    """As for `retpur`."""
+    distance: Distance = "ssim"
+    """As for `retpur`. The paper also uses `mse`."""
+    sigma: Number = Field(0, ge=0)
+    """As for `retpur`. The paper has no filter."""
+
+    def _at_256(self, prior: Prior) -> float:
+        return 1000 / 60

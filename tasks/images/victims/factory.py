@@ -1,0 +1,132 @@
+"""A user's own model, built by a function in their own file."""
+
+import hashlib
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field, model_validator
+from torch import nn
+
+from quintain.core.campaign import Planner
+from quintain.core.errors import QuintainError, suggest
+from quintain.core.files import Code, Fetcher, Files, import_code
+from quintain.core.spec import Spec
+from quintain.core.steps import Context
+from quintain.tasks.images.data.section import ImageData
+from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.victims.checkpoints import load_state, read_state
+from quintain.tasks.images.victims.classifier import Classifier
+from quintain.tasks.images.victims.layers import normalised
+from quintain.tasks.images.victims.victim import Deployed, Loadable, Network, count_weights
+from quintain.tasks.nn.seeding import seeded
+
+
+class Call(Spec):
+    """A function in a Python file, written `model.py:build`."""
+
+    file: Code
+    function: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _split(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        file, _, function = value.rpartition(":")
+        if not file or not function.isidentifier():
+            raise ValueError("should name a file and a function in it, such as model.py:build")
+        return {"file": file, "function": function}
+
+
+class Factory(Loadable, name="factory"):
+    """Your own model: a function that returns an `nn.Module` taking NCHW floats in [0, 1]."""
+
+    call: Call
+    """The function, as `model.py:build`."""
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the function."""
+    files: dict[str, Files] = Field(default_factory=dict)
+    """Keyword arguments that are paths. The files travel to the workers, and the function gets a `Path`."""
+    output: Literal["auto", "logits", "probabilities"] = "auto"
+    """What the model returns."""
+
+    def make(self, fetcher: Fetcher) -> nn.Module:
+        try:
+            with seeded(0):
+                code = import_code(self.call.file, fetcher)
+                if not hasattr(code, self.call.function):
+                    names = (name for name, value in vars(code).items() if callable(value))
+                    raise QuintainError(f"The file has no '{self.call.function}'. {suggest(self.call.function, names)}")
+                paths = {name: fetcher.fetch(files) for name, files in self.files.items()}
+                module = getattr(code, self.call.function)(**self.arguments, **paths)
+        except (QuintainError, MemoryError):
+            raise
+        except Exception as error:
+            raise QuintainError(f"Building the model raised {type(error).__name__}: {error}") from error
+        if not isinstance(module, nn.Module):
+            raise QuintainError(f"{self.call.function}() returned {type(module).__name__}, not an nn.Module.")
+        if self.checkpoint:
+            load_state(module, read_state(fetcher.fetch(self.checkpoint)))
+        return normalised(module, self.mean, self.std)
+
+    def network(self, module: nn.Module) -> Network:
+        """How hosts come by the module that `make` built."""
+        return Built(factory=self, fingerprint=_fingerprint(module), optimize=self.optimize)
+
+    def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
+        module = self.make(planner)
+        network = self.network(module)
+        frame = data.frame(planner, "test")
+        # The model is run at planning only where nothing else can tell, since it may be slow or need a GPU.
+        first = next((part.in_channels for part in module.modules() if isinstance(part, nn.Conv2d)), None)
+        if data.channels is None and first == 4 - frame.channels:
+            try:
+                _count_outputs(module, frame)
+            except QuintainError:
+                frame = frame.replace(channels=first)
+                planner.note(
+                    f"{self.title} takes {'grey' if first == 1 else 'colour'} images, so the data is converted."
+                )
+        return Deployed(
+            network=network,
+            frame=frame,
+            classes=data.classes_of(planner, None, lambda: _count_outputs(module, frame)),
+            weights=count_weights(module),
+            output=self.output,
+            own_scaling=True,
+        )
+
+
+def _count_outputs(module: nn.Module, frame: Frame) -> int:
+    shape = (frame.channels, frame.height, frame.width)
+    try:
+        with seeded(0):
+            return int(Classifier(module, "cpu", optimize=False)(np.full((2, *shape), 0.5, np.float32)).shape[1])
+    except (QuintainError, MemoryError):
+        raise
+    except Exception as error:
+        raise QuintainError(f"On images of shape {shape} the model raised {error!r}. See `data.size`.") from error
+
+
+class Built(Network, name="factory"):
+    factory: Factory
+    fingerprint: str
+    """A digest of the weights. The function may read them from anywhere, so its source is not enough."""
+
+    def build(self, context: Context) -> nn.Module:
+        module = self.factory.make(context)
+        if _fingerprint(module) != self.fingerprint:
+            raise QuintainError(
+                "The factory built other weights than when the campaign was submitted. "
+                "If it reads a file, pass that file through `files`, and submit again."
+            )
+        return module
+
+
+def _fingerprint(module: nn.Module) -> str:
+    digest = hashlib.sha256(repr([type(part).__name__ for part in module.modules()]).encode())
+    loose = [value for part in module.modules() for value in vars(part).values() if torch.is_tensor(value)]
+    for tensor in [*module.parameters(), *module.buffers(), *loose]:
+        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

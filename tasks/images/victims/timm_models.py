@@ -1,0 +1,95 @@
+"""Classifiers from timm."""
+
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from quintain.core.campaign import Planner
+from quintain.core.errors import QuintainError, suggest
+from quintain.core.files import Files
+from quintain.core.steps import Context
+from quintain.tasks.images.data.section import ImageData
+from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.victims.checkpoints import fitted, load_state, read_state
+from quintain.tasks.images.victims.imagenet import imagenet_classes
+from quintain.tasks.images.victims.layers import normalised
+from quintain.tasks.images.victims.victim import Deployed, Loadable, Network, count_weights
+
+
+class Timm(Loadable, name="timm"):
+    """A timm classifier, with its normalisation inside. `timm/resnet18.a1_in1k` is short for it."""
+
+    model: str
+    """Its name in timm, such as `resnet18.a1_in1k`."""
+
+    @classmethod
+    def warm(cls) -> None:
+        import timm  # noqa: F401
+
+    @property
+    def title(self) -> str:
+        return self.label or f"timm/{self.model}"
+
+    def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
+        import timm
+
+        known = timm.list_pretrained() + timm.list_models(pretrained=False)
+        if self.model not in known or not (self.checkpoint or timm.is_model_pretrained(self.model.partition(".")[0])):
+            raise QuintainError(f"timm has no pretrained model '{self.model}'. {suggest(self.model, known)}")
+        with torch.device("meta"):
+            module: Any = timm.create_model(self.model)
+        config, outputs = module.pretrained_cfg, module.num_classes
+        channels, height, width = config["input_size"]
+        arguments = {"img_size": data.size} if data.size and config.get("fixed_input_size") else {}
+        if self.checkpoint:
+            arguments["in_chans"] = channels = data.channels or channels
+            state = read_state(planner.fetch(self.checkpoint))
+            module, outputs = fitted(lambda n: timm.create_model(self.model, num_classes=n, **arguments), state)
+            arguments["num_classes"] = outputs
+        if not outputs and not data.multi_label:  # Retrieval takes a backbone without its head.
+            raise QuintainError(f"{self.model} has no classification head. Choose a fine-tuned model.")
+        subset = timm.data.infer_imagenet_subset(config) if outputs == config["num_classes"] else None
+        network = TimmNetwork(
+            model=".".join(filter(None, (config["architecture"], config.get("tag")))),
+            arguments=arguments,
+            checkpoint=self.checkpoint,
+            mean=(self.mean or config["mean"])[:channels],
+            std=(self.std or config["std"])[:channels],
+            optimize=self.optimize,
+        )
+        frame = Frame(
+            channels=channels,
+            height=data.size or height,
+            width=data.size or width,
+            crop=min(1, config["crop_pct"]),
+            stretch=config.get("crop_mode") == "squash",
+            resample=Image.Resampling[config["interpolation"].upper()],
+        )
+        return Deployed(
+            network=network,
+            frame=frame,
+            classes=data.classes_of(planner, imagenet_classes(subset) if subset else None, lambda: outputs),
+            weights=count_weights(module),
+            own_scaling=bool(self.checkpoint or self.mean or self.std),
+        )
+
+
+class TimmNetwork(Network, name="timm"):
+    model: str
+    arguments: dict[str, int]
+    checkpoint: Files | None
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def build(self, context: Context) -> nn.Module:
+        import timm
+
+        try:
+            module = timm.create_model(self.model, pretrained=not self.checkpoint, **self.arguments)
+        except OSError as error:
+            raise QuintainError(f"Cannot download the weights of {self.model}. Give them as `checkpoint`.") from error
+        if self.checkpoint:
+            load_state(module, read_state(context.fetch(self.checkpoint)))
+        return normalised(module, self.mean, self.std).eval()

@@ -1,0 +1,83 @@
+"""The contract of a victim."""
+
+from typing import Any, Literal
+
+from torch import nn
+
+from quintain.core.campaign import Planner
+from quintain.core.files import Files
+from quintain.core.spec import Entry, Spec
+from quintain.core.steps import Context, Model
+from quintain.tasks.images.data.section import ImageData
+from quintain.tasks.images.data.split import Frame, Mean, Std
+from quintain.tasks.images.victims.classifier import Classifier, Optimize
+
+
+class Network(Model):
+    """A torch classifier of NCHW floats in [0, 1], as hosts load it."""
+
+    optimize: Optimize = True
+
+    def build(self, context: Context) -> nn.Module:
+        raise NotImplementedError
+
+    def load(self, context: Context) -> Classifier:
+        return Classifier(self.build(context), context.device, self.optimize)
+
+
+class Deployed(Spec):
+    """A victim once the planner has scheduled whatever it takes to make it."""
+
+    network: Network
+    frame: Frame
+    classes: tuple[str, ...] | None
+    """The name of each output, if known."""
+    weights: int
+    """The number of parameters, for estimates."""
+    output: Literal["auto", "logits", "probabilities"] = "logits"
+    own_scaling: bool = False
+    """Whether the user, and not the model's source, answers for the range of its input."""
+
+    @property
+    def seconds(self) -> float:
+        return row_seconds(self.weights, self.frame)
+
+
+class Victim(Entry):
+    kind = "victim"
+
+    optimize: Optimize = True
+    """Use a fused copy of the model where it agrees with the original. `bf16`, `cuda-graphs` or both go further."""
+
+    @classmethod
+    def parse(cls, value: Any, context: Any = None) -> Any:
+        """Also reads `hub/model` as `{name: hub, model: model}`."""
+        entry = {"name": value} if isinstance(value, str) else value
+        if isinstance(entry, dict) and "/" in str(entry.get("name")):
+            hub, _, model = entry["name"].partition("/")
+            entry = {**entry, "name": hub, "model": model}
+        return super().parse(entry, context)
+
+    def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
+        raise NotImplementedError
+
+
+class Loadable(Victim):
+    """A victim whose weights may come from a file."""
+
+    checkpoint: Files | None = None
+    """Your weights for it: safetensors, or a state dict from `torch.save`."""
+    mean: Mean = None
+    """What the model expects to have been subtracted from pixels in [0, 1], if not what its source says."""
+    std: Std = None
+    """What it expects them to have been divided by after that; 1/255 for a model that takes 0..255."""
+
+
+def count_weights(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())
+
+
+def row_seconds(weights: int, frame: Frame) -> float:
+    """A rough time per row on one CPU core, fitted to small CNNs and ResNets."""
+    pixels = frame.height * frame.width
+    return 5e-5 + weights * max(2e-9 * min(1, pixels / 1024), 7e-14 * pixels)

@@ -1,0 +1,1 @@
+"""What every family does with torch: training, gradients, devices and seeds."""

@@ -1,0 +1,56 @@
+"""A few queries at each stage, beside what they retrieve."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from quintain.core.files import Fetcher
+from quintain.core.pictures import Gallery, Passage, Passages, Picture, Strip, Tile
+from quintain.core.steps import Array
+from quintain.tasks.images.data.split import Split
+
+_RESULTS = 5
+_CHARACTERS = 200
+
+
+@dataclass
+class Shown:
+    row: int
+    images: dict[str, Array]
+    """By stage: clean, attacked, purified."""
+    distances: dict[str, dict[str, Array]]
+    """From each of those to the database, by the prefix of the metrics: none for images, `i2t_` for texts."""
+    relevant: dict[str, Array]
+    """The items that count for `map` and for `t_map`."""
+
+    def top(self, stage: str, side: str = "") -> list[int]:
+        return np.argsort(self.distances[stage][side], kind="stable")[:_RESULTS].tolist()  # type: ignore[no-any-return]
+
+    def mark(self, item: int) -> Literal["good", "bad"] | None:
+        return "good" if self.relevant["map"][item] else "bad" if self.relevant["t_map"][item] else None
+
+    def gallery(self, items: dict[int, Array]) -> Gallery:
+        strips = []
+        for stage, image in self.images.items():
+            tiles = [Tile.of(image, "query"), Tile.of_difference(image, self.images["clean"])]
+            for item in self.top(stage):
+                tiles.append(Tile.of(items[item], f"distance {self.distances[stage][''][item]}", self.mark(item)))
+            strips.append(Strip(label=stage, tiles=tuple(tiles)))
+        return Gallery(title=f"Query {self.row} and its top results", strips=tuple(strips))
+
+    def passages(self, texts: Array) -> Passages:
+        best = {stage: texts[self.top(stage, "i2t_")[0]][:_CHARACTERS] for stage in self.images}
+        found = tuple(Passage(label=stage, text=text, edits=()) for stage, text in best.items())
+        return Passages(title=f"The top text for query {self.row}", passages=found)
+
+
+def pictures_of(fetcher: Fetcher, database: Split, queries: list[Shown]) -> list[Picture]:
+    if not queries:
+        return []
+    wanted = sorted({item for query in queries for stage in query.images for item in query.top(stage)})
+    items = dict(zip(wanted, database.load(fetcher, wanted)[0], strict=True))
+    pictures: list[Picture] = [query.gallery(items) for query in queries]
+    if "i2t_" in queries[0].distances["clean"] and (texts := database.source.open(fetcher).texts()).ndim == 1:
+        pictures += [query.passages(texts) for query in queries]
+    return pictures
