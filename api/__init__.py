@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from quintain.tasks.blackbox.attack import Attack as Attack
     from quintain.tasks.blackbox.attack import QueryAttack as QueryAttack
     from quintain.tasks.blackbox.attack import ScoreAttack as ScoreAttack
-    from quintain.tasks.blackbox.defense import Defense as Defense
+    from quintain.tasks.images.defense import Defense as Defense
     from quintain.tasks.images.purifiers.purifier import Purifier as Purifier
     from quintain.tasks.retrieval.attack import HashAttack as HashAttack
     from quintain.tasks.retrieval.hasher import Hasher as Hasher
@@ -32,7 +32,7 @@ _MODULES = {
     "Campaign": "quintain.core.campaign",
     "Client": "quintain.jobs.client",
     "Cnn": "quintain.tasks.stego.cnn",
-    "Defense": "quintain.tasks.blackbox.defense",
+    "Defense": "quintain.tasks.images.defense",
     "Detector": "quintain.tasks.stego.detector",
     "Embedder": "quintain.tasks.stego.embedder",
     "Extractor": "quintain.tasks.stego.extractor",

@@ -22,8 +22,7 @@ from quintain.core.errors import QuintainError, blame
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.attacks.none import NoAttack
-from quintain.tasks.blackbox.defense import Defense
-from quintain.tasks.blackbox.defenses.none import Undefended
+from quintain.tasks.blackbox.defense import deploy
 from quintain.tasks.blackbox.planning.preflight import preflight
 from quintain.tasks.blackbox.planning.setting import Setting
 from quintain.tasks.blackbox.steps.checks import Check
@@ -34,6 +33,7 @@ from quintain.tasks.blackbox.steps.summary import Summarise, WorstCase
 from quintain.tasks.blackbox.steps.sweep import Excerpt, Sweep
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data.section import ImageData
+from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.images.victims.victim import Victim
 
 _CHEAP_SECONDS = 0.001
@@ -72,7 +72,7 @@ class Blackbox(Campaign, family="blackbox"):
                     yield from self._cells(own, victim, place, budgets[threat], smaller)
 
     def _set_up(self, planner: Planner, victim: Victim, defense: Defense, rows: list[int]) -> Setting:
-        deployed = defense.deploy(victim, planner, self.data, self.seed)
+        deployed = deploy(defense, victim, planner, self.data, self.seed)
         defense = defense.prepare(planner, self.data, deployed, self.seed)
         test = self.data.split(planner, "test", deployed.frame, deployed.classes)
         check = Check(

@@ -19,8 +19,7 @@ from quintain.core.campaign import (
 )
 from quintain.core.errors import QuintainError, SettingError, blame, suggest
 from quintain.core.steps import Needs
-from quintain.tasks.blackbox.defense import Defense
-from quintain.tasks.blackbox.defenses.none import Undefended
+from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.images.purifiers.purifier import Purifier
 from quintain.tasks.retrieval.attack import Clean, HashAttack, Target
 from quintain.tasks.retrieval.data import RetrievalData

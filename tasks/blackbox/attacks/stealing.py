@@ -12,13 +12,13 @@ from quintain.core import seeds
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.tasks.blackbox import probes
-from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.harness.system import System
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.steps.checks import Findings
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data.split import Frame, Split
+from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.victims.training import Trainable
 from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.devices import sized_by, to_device

@@ -6,8 +6,8 @@ from pydantic import Field
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.defense import Defense, Scorer
 from quintain.tasks.blackbox.harness.losses import log_softmax
+from quintain.tasks.images.defense import Defense, Scorer
 
 _RATE, _BETAS = 0.1, (0.9, 0.999)
 

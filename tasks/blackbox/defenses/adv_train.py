@@ -4,7 +4,7 @@ from pydantic import Field
 
 from quintain.core.spec import Number
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.defense import Defense
+from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.victims.adversarial import AdversarialExamples
 from quintain.tasks.images.victims.hardening import Hardening
 

@@ -9,9 +9,9 @@ from quintain.core import seeds
 from quintain.core.campaign import Planner
 from quintain.core.steps import Context
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.defense import Defense, Differentiable, Scorer
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.defense import Defense, Differentiable, Scorer
 from quintain.tasks.images.victims.hardening import Hardening
 from quintain.tasks.images.victims.victim import Deployed, Victim
 

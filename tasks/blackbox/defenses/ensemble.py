@@ -5,7 +5,7 @@ from typing import Annotated
 from quintain.core.campaign import OneOrMore
 from quintain.core.errors import QuintainError
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.defense import Defense
+from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.victims.alexnet import AlexNet
 from quintain.tasks.images.victims.training import Trainable
 from quintain.tasks.images.victims.vgg import Vgg19

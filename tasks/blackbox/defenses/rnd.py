@@ -6,7 +6,8 @@ from pydantic import Field
 from quintain.core import seeds
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
-from quintain.tasks.blackbox.defense import Differentiable, RandomDefense, Scorer
+from quintain.tasks.blackbox.defense import RandomDefense
+from quintain.tasks.images.defense import Differentiable, Scorer
 from quintain.tasks.images.victims.noise import RowNoise
 
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from quintain.core import seeds
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
-from quintain.tasks.blackbox.defense import Differentiable, RandomDefense, Scorer
+from quintain.tasks.blackbox.defense import RandomDefense
 from quintain.tasks.blackbox.harness.losses import log_softmax
+from quintain.tasks.images.defense import Differentiable, Scorer
 from quintain.tasks.images.victims.hardening import Hardening
 from quintain.tasks.images.victims.noise import LayerNoise
 

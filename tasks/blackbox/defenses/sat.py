@@ -9,8 +9,8 @@ from quintain.core import seeds
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.attack import Attack, ScoreAttack
-from quintain.tasks.blackbox.defense import Defense, Scorer
 from quintain.tasks.blackbox.harness.losses import log_softmax
+from quintain.tasks.images.defense import Defense, Scorer
 
 
 class Sat(Defense, name="sat"):

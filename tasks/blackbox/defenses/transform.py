@@ -9,7 +9,7 @@ from torch import Tensor
 from quintain.core.spec import Number
 from quintain.core.steps import Context
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.defense import Defense, Differentiable, Scorer, at_least
+from quintain.tasks.images.defense import Defense, Differentiable, Scorer, at_least
 from quintain.tasks.images.victims.hardening import Hardening
 from quintain.tasks.images.victims.smoothing import Smoothing
 

@@ -15,8 +15,6 @@ from quintain.core import seeds
 from quintain.core.files import Fetcher, Files
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.defense import Defense
-from quintain.tasks.blackbox.defenses.none import Undefended
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.harness.system import System
 from quintain.tasks.blackbox.planning.setting import Setting
@@ -26,6 +24,7 @@ from quintain.tasks.blackbox.threat import Access, Threat
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.source import Reader, Source
 from quintain.tasks.images.data.split import Frame, Split
+from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.images.victims.victim import Deployed, Network
 
 CLASSES, IMAGES = 4, 20

@@ -9,9 +9,9 @@ from torch import Tensor
 from quintain.core import seeds
 from quintain.core.errors import blames_sample
 from quintain.core.steps import Array, Context
-from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.harness.losses import log_softmax
 from quintain.tasks.blackbox.steps.checks import Findings
+from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.victims.victim import Network
 
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from quintain.core.campaign import Planner
 from quintain.core.steps import Ref
-from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.split import Split
+from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.victims.victim import Deployed
 
 

@@ -10,12 +10,11 @@ from quintain.core import metrics, seeds
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.core.summary import Metric, Summary
-from quintain.tasks.blackbox.defense import Defense
-from quintain.tasks.blackbox.defenses.none import Undefended
 from quintain.tasks.blackbox.harness.system import System
 from quintain.tasks.blackbox.steps.checks import Findings
 from quintain.tasks.blackbox.steps.summary import Outcomes, chance_warning
 from quintain.tasks.images.data.split import Split
+from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.images.victims.training import Trained
 from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.fitting import clock_for

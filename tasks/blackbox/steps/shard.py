@@ -10,7 +10,6 @@ from quintain.core import seeds
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.harness.judge import Judge
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.harness.system import System
@@ -18,6 +17,7 @@ from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.steps.checks import Findings
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data.split import Split
+from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.victims.victim import Network
 
 S = TypeVar("S", bound=System)

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.core.steps import Context
-from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.defense import at_least
 from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.defense import at_least
 from quintain.tasks.images.diffusion.sampler import Noise
 from quintain.tasks.images.purifiers.restoring import Examples, Restoring
 from quintain.tasks.nn.objectives import TrainingObjective, held
@@ -32,10 +31,10 @@ class PatchGan(Restoring, name="patchgan"):
     def randomises_labels(self) -> bool:
         return False
 
-    def adapt(self, attack: Attack) -> Attack:
+    def adapt(self, attack: Any) -> Any:
         return at_least(attack, bpda=True)
 
-    def countered_by(self, attack: Attack) -> bool:
+    def countered_by(self, attack: Any) -> bool:
         return getattr(attack, "bpda", False)
 
     def architecture(self, frame: Frame) -> nn.Module:

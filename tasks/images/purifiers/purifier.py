@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from quintain.core import seeds
 from quintain.core.steps import Array, Context, Model
-from quintain.tasks.blackbox.defense import Defense, Differentiable, RandomDefense, Scorer
 from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.defense import Defense, Differentiable, Scorer
 from quintain.tasks.images.diffusion.pretrained import Pretrained
 from quintain.tasks.images.diffusion.prior import Prior, load_prior
 from quintain.tasks.images.diffusion.sampler import Noise
@@ -70,10 +70,14 @@ class Workshop:
         return answers
 
 
-class Purifier(RandomDefense):
+class Purifier(Defense):
     """Replaces each query with a cleaner image. `prepare` gives it its `equipment`."""
 
     equipment: Equipment | None = Field(None, repr=False)
+
+    @property
+    def randomises_labels(self) -> bool:
+        return True
 
     def purify(self, workshop: Workshop, x: Tensor, noise: Noise) -> Tensor:
         """Images in [0, 1] to others of that shape, differentiably. A row depends on itself and its noise alone."""

@@ -9,8 +9,8 @@ from torch import nn
 
 from quintain.core.errors import QuintainError
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.blackbox.harness.losses import log_softmax
+from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.victims.adversarial import AdversarialExamples
 from quintain.tasks.images.victims.classifier import Classifier
 from quintain.tasks.images.victims.noise import LayerNoise

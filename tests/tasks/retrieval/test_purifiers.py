@@ -8,8 +8,8 @@ from scipy import ndimage
 
 from quintain.core.errors import QuintainError
 from quintain.core.files import Files
-from quintain.tasks.blackbox.defense import Defense
 from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.diffusion.filters import blur, ssim
 from quintain.tasks.images.diffusion.guidance import Guidance, slope
 from quintain.tasks.images.diffusion.prior import load_prior

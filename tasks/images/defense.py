@@ -1,0 +1,101 @@
+"""The contract of a defense of an image model."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, TypeVar
+
+from torch import Tensor
+
+from quintain.core.campaign import Planner
+from quintain.core.spec import Entry
+from quintain.core.steps import Array, Context
+from quintain.tasks.images.data.section import ImageData
+from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.victims.hardening import Hardening
+from quintain.tasks.images.victims.victim import Deployed, Victim
+
+Scorer = Callable[[Array, Array], Array]
+"""Images (N, C, H, W) and a uint64 seed per row, to float64 logits (N, classes)."""
+Differentiable = Callable[[Tensor], Tensor]
+AnyAttack = TypeVar("AnyAttack", bound=Entry)
+
+
+class Defense(Entry):
+    """Changes how the victim is made, what it is shown, what it answers, or all three."""
+
+    kind = "defense"
+    stage: ClassVar[Literal["input", "model", "output"]] = "input"
+    """Where it acts at inference, which gives its place in a chain."""
+
+    @classmethod
+    def parse(cls, value: Any, context: Any = None) -> Any:
+        """Also reads a list as a chain."""
+        return super().parse({"name": "chain", "of": value} if isinstance(value, list | tuple) else value, context)
+
+    @property
+    def randomises_labels(self) -> bool:
+        """Whether one input can get two labels. If so, the judge takes a majority of fresh draws."""
+        return False
+
+    @property
+    def keeps_inputs(self) -> bool:
+        """Whether the victim sees each query as it was sent."""
+        return self.stage != "input"
+
+    @property
+    def keeps_labels(self) -> bool:
+        """Whether every label is the victim's own. A label-only attack then shares the undefended victim's rows."""
+        return False
+
+    @property
+    def hardening(self) -> tuple[Hardening, ...]:
+        """What it changes in the training of a victim that the campaign trains."""
+        return ()
+
+    @property
+    def needs_training(self) -> bool:
+        """Whether it is nothing without its `hardening`, and so refuses a pretrained victim."""
+        return bool(self.hardening)
+
+    def seconds(self, frame: Frame) -> float:
+        """Roughly what it adds to an image's time on one CPU core."""
+        return 0
+
+    def companions(self, victim: Victim) -> tuple[Victim, ...]:
+        """Other models whose probabilities are averaged with the victim's."""
+        return ()
+
+    def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> "Defense":
+        """Schedule any steps that must come first, and return the defense that reads them."""
+        return self
+
+    def wrap(self, victim: Scorer, context: Context) -> Scorer:
+        """The defended scorer. It leaves its input unchanged, and a row's randomness comes from its seed alone."""
+        return victim
+
+    def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
+        """What an adaptive gradient attack descends. It may draw from torch's global generator."""
+        return victim
+
+    def adapt(self, attack: Any) -> Any:
+        """The attack as someone who knows this defense would set it. By default, it averages over any noise."""
+        return at_least(attack, bpda=True, eot=8, repeats=2, confirm=10) if self.randomises_labels else attack
+
+    def countered_by(self, attack: Any) -> bool:
+        """Whether the attack's settings take this defense into account, which marks a cell adaptive."""
+        if not self.randomises_labels:
+            return False
+        if attack.access == "gradients":
+            return getattr(attack, "bpda", False) and getattr(attack, "eot", 1) > 1
+        return getattr(attack, "repeats", 1) > 1 or getattr(attack, "confirm", 0) > 0
+
+
+class Undefended(Defense, name="none"):
+    """The victim as it is."""
+
+    stage = "model"
+
+
+def at_least(attack: AnyAttack, **settings: float) -> AnyAttack:
+    """The attack with each of these settings that it has raised to the given value. True is above False."""
+    fields = type(attack).model_fields
+    return attack.replace(**{key: max(getattr(attack, key), value) for key, value in settings.items() if key in fields})
