@@ -1,7 +1,7 @@
 """The background process that holds a local cluster, and the files through which others keep track of it.
 
-It stays while it is pinned, while a client is a tenant, or while there is work. Locks mark both the holder
-and its tenants, so a killed process leaves nothing stale.
+It stays while it is pinned, while a client holds the client lock, or while there is work. Locks mark both the daemon
+and its clients, so a killed process leaves nothing stale.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from typing import Any
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
+_DAEMON_LOCK, _CLIENT_LOCK = "holder.lock", "tenants.lock"  # A running 0.2.0 cluster holds these files.
 
 
 class Daemon:
@@ -30,7 +31,7 @@ class Daemon:
 
     @contextlib.contextmanager
     def _lock(self, name: str, mode: int) -> Iterator[bool]:
-        with (self.folder / name).open("a") as file:
+        with (self.folder / name).open("a+") as file:  # NFSv4 grants a shared lock only to a reader.
             try:
                 fcntl.flock(file, mode)
                 taken = True
@@ -39,50 +40,50 @@ class Daemon:
             yield taken
 
     def alive(self) -> bool:
-        with self._lock("holder.lock", fcntl.LOCK_SH | fcntl.LOCK_NB) as free:
+        with self._lock(_DAEMON_LOCK, fcntl.LOCK_SH | fcntl.LOCK_NB) as free:
             return not free
 
-    def tenancy(self) -> contextlib.AbstractContextManager[bool]:
-        """Keeps the holder from deciding to leave."""
-        return self._lock("tenants.lock", fcntl.LOCK_SH)
+    def client_lock(self) -> contextlib.AbstractContextManager[bool]:
+        """Keeps the daemon from deciding to leave."""
+        return self._lock(_CLIENT_LOCK, fcntl.LOCK_SH)
 
-    def vacancy(self) -> contextlib.AbstractContextManager[bool]:
-        """True, and keeps tenants out, if there is none."""
-        return self._lock("tenants.lock", fcntl.LOCK_EX | fcntl.LOCK_NB)
+    def exclude_clients(self) -> contextlib.AbstractContextManager[bool]:
+        """True, and keeps clients out, if there is none."""
+        return self._lock(_CLIENT_LOCK, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
-    def occupied(self) -> bool:
-        """Whether there is a tenant. The holder's own moment of `vacancy` does not count as one."""
-        with self.vacancy() as vacant, self._lock("tenants.lock", fcntl.LOCK_SH | fcntl.LOCK_NB) as shared:
-            return not vacant and shared
+    def has_clients(self) -> bool:
+        """Whether there is a client. The daemon's own moment of `exclude_clients` does not count as one."""
+        with self.exclude_clients() as none, self._lock(_CLIENT_LOCK, fcntl.LOCK_SH | fcntl.LOCK_NB) as shared:
+            return not none and shared
 
     def launch(self, command: list[str], environment: dict[str, str]) -> "subprocess.Popen[bytes] | None":
-        """Start the holder unless one is alive. It inherits the lock, so there is no moment without one."""
-        with self._lock("launch.lock", fcntl.LOCK_EX), (self.folder / "holder.lock").open("a") as lock:
+        """Start the daemon unless one is alive. It inherits the lock, so there is no moment without one."""
+        with self._lock("launch.lock", fcntl.LOCK_EX), (self.folder / _DAEMON_LOCK).open("a+") as lock:
             if self.alive():
                 return None
             fcntl.flock(lock, fcntl.LOCK_EX)
-            self.sweep()
+            self.clean_up()
             with self.log.open("w") as log:
                 return subprocess.Popen(
                     command,
                     env=environment,
                     cwd=self.folder,
-                    stdin=lock,  # Popen closes other descriptors; `move_in` moves this one aside.
+                    stdin=lock,  # Popen closes other descriptors; `detach` moves this one aside.
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
                 )
 
     @staticmethod
-    def move_in() -> None:
-        """In the holder: keep the lock out of its children's reach, and adopt their orphans so as to reap them."""
+    def detach() -> None:
+        """In the daemon: keep the lock out of its children's reach, and adopt their orphans so as to reap them."""
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         os.dup(0)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def record(self, scratch: str) -> None:
-        """In the holder: note its processes and scratch folder, for whoever has to clean up."""
+        """In the daemon: note its processes and scratch folder, for whoever has to clean up."""
         me = psutil.Process()
         known = {}
         for process in [me, *me.children(recursive=True)]:
@@ -98,21 +99,21 @@ class Daemon:
         except FileNotFoundError:
             return {}
 
-    def sweep(self) -> None:
-        """End what the last holder started. A process counts only if its id and start time both match."""
+    def clean_up(self) -> None:
+        """End what the last daemon started. A process counts only if its id and start time both match."""
         state = self.state()
-        doomed = set()
+        leftover = set()
         for pid, started in state.get("processes", []):
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 if abs(process.create_time() - started) < 1:
-                    doomed |= {process, *process.children(recursive=True)}
-        doomed.discard(psutil.Process())
-        for process in doomed:
+                    leftover |= {process, *process.children(recursive=True)}
+        leftover.discard(psutil.Process())
+        for process in leftover:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         if state.get("pid") == os.getpid():
-            psutil.wait_procs(list(doomed), timeout=5)
+            psutil.wait_procs(list(leftover), timeout=5)
         if state:
             shutil.rmtree(state["scratch"], ignore_errors=True)
         for path in (self.ready, self.folder / "state.json"):

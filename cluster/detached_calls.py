@@ -22,7 +22,7 @@ class DetachedCalls:
         if name not in self._running:
             # Only a detached actor's death frees the placement groups of a Tuner inside it.
             options = {"lifetime": "detached", "get_if_exists": True, "num_cpus": 0, "resources": {HEAD: 0.001}}
-            actor = ray.remote(_DetachedCall).options(name=f"errand-{name}", namespace=NAMESPACE, **options).remote()
+            actor = ray.remote(_DetachedCall).options(name=f"call-{name}", namespace=NAMESPACE, **options).remote()
             self._running[name] = actor, actor.run.remote(call)  # type: ignore[attr-defined]
 
     def ended(self) -> list[tuple[str, str | None]]:

@@ -25,50 +25,50 @@ class Host:
 
     def __init__(self, make_runner: MakeRunner, gpu_share: float) -> None:
         self._runner = make_runner(gpu_share)
-        self._merger = DynamicBatcher(
-            functools.partial(self._in_turn, self._runner.forward), self._runner.device != "cpu"
+        self._batcher = DynamicBatcher(
+            functools.partial(self._on_model_thread, self._runner.forward), self._runner.device != "cpu"
         )
         self._stopped: int | None = None
         self._thread = ThreadPoolExecutor(1)
 
-    def _in_turn(self, work: Callable[..., T], *arguments: Any) -> T:
+    def _on_model_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         """Always on one thread, since each would keep its own freed memory and its own compiled kernels."""
         return self._thread.submit(work, *arguments).result()
 
     def warm(self, fully: bool) -> None:
-        self._in_turn(self._runner.warm, fully)
+        self._on_model_thread(self._runner.warm, fully)
 
     def plan(self, request: Json) -> Json:
-        return self._in_turn(self._runner.plan, request)
+        return self._on_model_thread(self._runner.plan, request)
 
-    def run(self, ticket: int, assignment: Assignment, supervisor: Any) -> StepResult | Failure:
+    def run(self, run_id: int, assignment: Assignment, supervisor: Any) -> StepResult | Failure:
         send = _throttled(supervisor, assignment.key)
 
         def report(fraction: float) -> None:
-            if self._stopped == ticket:
+            if self._stopped == run_id:
                 raise Interrupted
             send(fraction)
 
-        return self._in_turn(self._runner.run, assignment, report, None)
+        return self._on_model_thread(self._runner.run, assignment, report, None)
 
-    def interrupt(self, ticket: int) -> None:
-        self._stopped = ticket
+    def interrupt(self, run_id: int) -> None:
+        self._stopped = run_id
 
     def forward(self, reference: str, inputs: Any, seeds: Any, arguments: Json) -> Any:
         """The answer, or the exception as a value, so that the task sees it as it was raised."""
         try:
-            return self._merger(reference, inputs, seeds, arguments)
+            return self._batcher(reference, inputs, seeds, arguments)
         except Exception as error:
             return _portable(error)
 
     def describe(self, references: list[str]) -> Json:
         found = self._runner.describe(references)
-        if self._merger.merged.intersection(references):
+        if self._batcher.merged.intersection(references):
             found["notes"].append("batches merged across tasks")
         return found
 
 
-class HostLink:
+class HostHandle:
     """A host as a task sees it."""
 
     def __init__(self, host: Any) -> None:
@@ -85,7 +85,7 @@ class HostLink:
 
 
 def run_task(make_runner: MakeRunner, assignment: Assignment, host: Any, supervisor: Any) -> StepResult | Failure:
-    return make_runner(0).run(assignment, _throttled(supervisor, assignment.key), HostLink(host) if host else None)
+    return make_runner(0).run(assignment, _throttled(supervisor, assignment.key), HostHandle(host) if host else None)
 
 
 def warm_task(make_runner: MakeRunner) -> None:

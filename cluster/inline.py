@@ -13,7 +13,7 @@ class InlinePool:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._news: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._stop = threading.Event()
 
@@ -29,12 +29,12 @@ class InlinePool:
                 raise Interrupted
             if time.monotonic() - last > 0.2:
                 last = time.monotonic()
-                self._news.put((assignment.key, fraction))
+                self._events.put((assignment.key, fraction))
 
         def run() -> None:
             result = self._runner.run(assignment, report, None)
             if self._thread is threading.current_thread():
-                self._news.put((assignment.key, result))
+                self._events.put((assignment.key, result))
 
         self._thread = threading.Thread(target=run, daemon=True)
         self._thread.start()
@@ -44,11 +44,11 @@ class InlinePool:
         self._stop.set()
         if force:  # A thread cannot be killed, so it is left behind.
             self._thread = None
-            self._news.put((key, Failure("stopped", "It was stopped.")))
+            self._events.put((key, Failure("stopped", "It was stopped.")))
 
     def poll(self, timeout: float) -> list[Event]:
         try:
-            event = self._news.get(timeout=timeout)
+            event = self._events.get(timeout=timeout)
         except queue.Empty:
             return []
         if not isinstance(event[1], float | int):

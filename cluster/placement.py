@@ -11,7 +11,7 @@ from quintain.core.work import Assignment, Json
 TASKS_PER_GPU_HOST = 8
 _REMEMBERED_MODELS = 8
 _QUICK_SECONDS = 1.0
-_LONGEST_SHUN_SECONDS = 8
+_LONGEST_BACKOFF_SECONDS = 8
 
 
 @dataclass(eq=False)
@@ -33,10 +33,10 @@ class Node:
     id: str
     resources: dict[str, float]
     busy: int = 0
-    berths: list[HostSlot] = field(default_factory=list)
+    hosts: list[HostSlot] = field(default_factory=list)
     losses: int = 0
     """Steps lost on it in a row."""
-    shunned_until: float = 0.0
+    backoff_until: float = 0.0
 
     @property
     def slots(self) -> int:
@@ -48,11 +48,11 @@ class Node:
 
 @dataclass(frozen=True)
 class Allocation:
-    """Where a step runs: in its berth's host if `beside`, otherwise as a task on `node`."""
+    """Where a step runs: in its host if `beside`, otherwise as a task on `node`."""
 
     node: Node
     slots: int
-    berth: HostSlot | None
+    host: HostSlot | None
     beside: bool
 
 
@@ -64,15 +64,15 @@ class Placement:
         """Kept free for steps ahead in line that did not fit."""
 
     def new_round(self, now: float) -> None:
-        """Forget the reservations, except of nodes that are being shunned."""
-        shunned = [node for node in self.nodes.values() if node.shunned_until > now]
-        self.reserved = {*shunned, *(berth for node in shunned for berth in node.berths)}
+        """Forget the reservations, except of nodes from which it is backing off."""
+        avoided = [node for node in self.nodes.values() if node.backoff_until > now]
+        self.reserved = {*avoided, *(host for node in avoided for host in node.hosts)}
 
-    def record(self, seat: Allocation, lost: bool, now: float) -> None:
-        """Shun a node that keeps losing steps. Ray takes seconds to call one dead; retries must not run out first."""
-        for node in {seat.node, seat.berth.node if seat.berth else seat.node}:
+    def record(self, allocation: Allocation, lost: bool, now: float) -> None:
+        """Back off from a node that keeps losing steps, or retries would run out before Ray calls it dead."""
+        for node in {allocation.node, allocation.host.node if allocation.host else allocation.node}:
             node.losses = node.losses + 1 if lost else 0
-            node.shunned_until = now + min(2 ** (node.losses - 1), _LONGEST_SHUN_SECONDS) if node.losses > 1 else 0.0
+            node.backoff_until = now + min(2 ** (node.losses - 1), _LONGEST_BACKOFF_SECONDS) if node.losses > 1 else 0.0
 
     def update(self, alive: dict[str, dict[str, float]]) -> None:
         self.nodes = {name: self.nodes.get(name) or self._node(name, resources) for name, resources in alive.items()}
@@ -80,7 +80,7 @@ class Placement:
     def _node(self, name: str, resources: dict[str, float]) -> Node:
         node = Node(name, resources)
         shares = int(resources.get("GPU", 0)) * int(1 / self.gpu_share + 1e-9)
-        node.berths = [HostSlot(node, 0) for _ in range(node.slots)] + [
+        node.hosts = [HostSlot(node, 0) for _ in range(node.slots)] + [
             HostSlot(node, self.gpu_share) for _ in range(shares)
         ]
         return node
@@ -92,20 +92,20 @@ class Placement:
         return f"No node of the cluster has {', '.join(f'{amount:g} {name}' for name, amount in wanted.items())}."
 
     def take(self, step: Assignment) -> Allocation | None:
-        seat = self._find(step)
-        if seat:
-            seat.node.busy += seat.slots
-            if berth := seat.berth:
-                berth.running = seat.beside
-                berth.tasks += not seat.beside
-                berth.models = list(dict.fromkeys(step.models + berth.models))[:_REMEMBERED_MODELS]
-        return seat
+        allocation = self._find(step)
+        if allocation:
+            allocation.node.busy += allocation.slots
+            if host := allocation.host:
+                host.running = allocation.beside
+                host.tasks += not allocation.beside
+                host.models = list(dict.fromkeys(step.models + host.models))[:_REMEMBERED_MODELS]
+        return allocation
 
-    def release(self, seat: Allocation) -> None:
-        seat.node.busy -= seat.slots
-        if berth := seat.berth:
-            berth.running = False
-            berth.tasks -= not seat.beside
+    def release(self, allocation: Allocation) -> None:
+        allocation.node.busy -= allocation.slots
+        if host := allocation.host:
+            host.running = False
+            host.tasks -= not allocation.beside
 
     def _find(self, step: Assignment) -> Allocation | None:
         needs, execution = step.needs, step.execution
@@ -129,33 +129,38 @@ class Placement:
             if unreserved:
                 self.reserved.add(max(unreserved, key=room))
             return None
-        idle = [b for node in fitting for b in node.berths if not (b.gpu_share or b.running or b.tasks)]
+        idle = [host for node in fitting for host in node.hosts if not (host.gpu_share or host.running or host.tasks)]
         if not hosted:
             # A quick step borrows a warm host; a new process would take longer to start than the step to run.
-            idle = [berth for berth in idle if berth.actor and beside and needs["seconds"] < _QUICK_SECONDS]
-        berth = max(idle, key=lambda b: (self._holds(b, step), b.actor is not None, room(b.node)), default=None)
-        node = berth.node if berth else max(fitting, key=room)
+            idle = [host for host in idle if host.actor and beside and needs["seconds"] < _QUICK_SECONDS]
+        host = max(
+            idle, key=lambda host: (self._holds(host, step), host.actor is not None, room(host.node)), default=None
+        )
+        node = host.node if host else max(fitting, key=room)
         # A task and its CPU host take turns, so together they fill one slot.
-        return Allocation(node, min(needs["threads"], node.slots), berth, beside and berth is not None)
+        return Allocation(node, min(needs["threads"], node.slots), host, beside and host is not None)
 
     def _on_gpu(self, step: Assignment, nodes: list[Node], beside: bool) -> Allocation | None:
-        berths = [b for node in nodes for b in node.berths if b.gpu_share and not b.running and b not in self.reserved]
-        fitting = [berth for berth in berths if berth.tasks < (1 if beside else TASKS_PER_GPU_HOST)]
+        hosts = [
+            host
+            for node in nodes
+            for host in node.hosts
+            if host.gpu_share and not host.running and host not in self.reserved
+        ]
+        fitting = [host for host in hosts if host.tasks < (1 if beside else TASKS_PER_GPU_HOST)]
         if not fitting:
-            if berths:
-                self.reserved.add(min(berths, key=lambda berth: berth.tasks))
+            if hosts:
+                self.reserved.add(min(hosts, key=lambda host: host.tasks))
             return None
         # A model stays on one host until that has two tasks more than another, which then loads a replica.
-        berth = min(fitting, key=lambda b: b.tasks + (0 if self._holds(b, step) else 1.5))
+        host = min(fitting, key=lambda host: host.tasks + (0 if self._holds(host, step) else 1.5))
         if beside:
-            return Allocation(berth.node, 0, berth, True)
+            return Allocation(host.node, 0, host, True)
         free = [node for node in nodes if node.busy < node.slots and node not in self.reserved]
         if not free:
             return None
-        return Allocation(
-            berth.node if berth.node in free else max(free, key=lambda n: n.slots - n.busy), 1, berth, False
-        )
+        return Allocation(host.node if host.node in free else max(free, key=lambda n: n.slots - n.busy), 1, host, False)
 
     @staticmethod
-    def _holds(berth: HostSlot, step: Assignment) -> bool:
-        return all(model in berth.models for model in step.models)
+    def _holds(host: HostSlot, step: Assignment) -> bool:
+        return all(model in host.models for model in step.models)

@@ -27,8 +27,8 @@ _warm_task: Any = ray.remote(num_cpus=0, max_retries=0)(warm_task)
 
 @dataclass
 class _RunningStep:
-    ticket: int
-    seat: Allocation
+    run_id: int
+    allocation: Allocation
     actor: Any
     result: Any
     stopped: bool = False
@@ -40,21 +40,21 @@ class RayPool:
         """`supervisor` is the actor whose `report` method passes progress on to this pool's."""
         self._make_runner, self._supervisor = make_runner, supervisor
         self._placement = Placement(gpu_share)
-        self._flights: dict[str, _RunningStep] = {}
-        self._news: queue.SimpleQueue[tuple[str, Future[Any] | float]] = queue.SimpleQueue()
-        self._tickets = itertools.count()
+        self._running: dict[str, _RunningStep] = {}
+        self._events: queue.SimpleQueue[tuple[str, Future[Any] | float]] = queue.SimpleQueue()
+        self._run_ids = itertools.count()
         self._planner: Any = None
-        self._surveyed = 0.0
-        self._survey()
+        self._refreshed = 0.0
+        self._refresh_nodes()
 
     def warm(self, fully: bool) -> list[Any]:
         """Start this node's hosts, and if `fully` the planner and task workers, so that they have torch imported."""
         calls = [self._planning_host().warm.remote(True)] if fully else []
         if node := self._placement.nodes.get(ray.get_runtime_context().get_node_id()):
-            berths = ([berth for berth in node.berths if berth.gpu_share] or node.berths)[: 8 if fully else 2]
-            calls += [self._host(berth).warm.remote(fully) for berth in berths]
+            hosts = ([host for host in node.hosts if host.gpu_share] or node.hosts)[: 8 if fully else 2]
+            calls += [self._actor(host).warm.remote(fully) for host in hosts]
             if fully:
-                calls += [_warm_task.options(**_on(node)).remote(self._make_runner) for _ in berths]
+                calls += [_warm_task.options(**_on(node)).remote(self._make_runner) for _ in hosts]
         return calls
 
     def plan(self, request: Json, timeout: float, attempts: int) -> Json:
@@ -71,47 +71,49 @@ class RayPool:
         return {"error": f"The process that checks campaigns died: {cause}"}
 
     def start(self, assignment: Assignment) -> bool:
-        seat = self._placement.take(assignment)
-        if seat is None:
+        allocation = self._placement.take(assignment)
+        if allocation is None:
             return False
-        ticket, actor = next(self._tickets), self._host(seat.berth) if seat.berth else None
-        if seat.beside:
-            result = actor.run.remote(ticket, assignment, self._supervisor)  # type: ignore[union-attr]
+        run_id, actor = next(self._run_ids), self._actor(allocation.host) if allocation.host else None
+        if allocation.beside:
+            result = actor.run.remote(run_id, assignment, self._supervisor)  # type: ignore[union-attr]
         else:
-            result = _run_task.options(**_on(seat.node)).remote(self._make_runner, assignment, actor, self._supervisor)
-        self._flights[assignment.key] = _RunningStep(ticket, seat, actor, result)
-        result.future().add_done_callback(lambda future: self._news.put((assignment.key, future)))
+            result = _run_task.options(**_on(allocation.node)).remote(
+                self._make_runner, assignment, actor, self._supervisor
+            )
+        self._running[assignment.key] = _RunningStep(run_id, allocation, actor, result)
+        result.future().add_done_callback(lambda future: self._events.put((assignment.key, future)))
         return True
 
     def stop(self, key: str, force: bool = False) -> None:
-        flight = self._flights[key]
-        berth, flight.stopped = flight.seat.berth, True
-        if flight.seat.beside:
-            flight.actor.interrupt.remote(flight.ticket)
+        step = self._running[key]
+        host, step.stopped = step.allocation.host, True
+        if step.allocation.beside:
+            step.actor.interrupt.remote(step.run_id)
         else:
-            ray.cancel(flight.result, force=force, recursive=False)
+            ray.cancel(step.result, force=force, recursive=False)
         if not force:
-            flight.kill_at = time.monotonic() + _GRACE_SECONDS
+            step.kill_at = time.monotonic() + _GRACE_SECONDS
             return
-        flight.kill_at = None
-        if berth and berth.actor is flight.actor:  # Whatever ignores an interrupt may be stuck in the host.
-            self._retire(berth)
+        step.kill_at = None
+        if host and host.actor is step.actor:  # Whatever ignores an interrupt may be stuck in the host.
+            self._kill_host(host)
 
     def report(self, key: str, fraction: float) -> None:
-        self._news.put((key, fraction))
+        self._events.put((key, fraction))
 
     def wake(self) -> None:
-        """End the current `poll`, with news of no step."""
+        """End the current `poll`, with an event of no step."""
         self.report("", 0)
 
     def poll(self, timeout: float) -> list[Event]:
-        if time.monotonic() - self._surveyed > 1:
-            self._survey()
+        if time.monotonic() - self._refreshed > 1:
+            self._refresh_nodes()
         events: list[Event] = []
         try:
             while True:
-                key, news = self._news.get(timeout=0 if events else timeout)
-                events.append((key, self._land(key, news) if isinstance(news, Future) else news))
+                key, event = self._events.get(timeout=0 if events else timeout)
+                events.append((key, self._on_finished(key, event) if isinstance(event, Future) else event))
         except queue.Empty:
             self._placement.new_round(time.monotonic())
             return events
@@ -126,59 +128,59 @@ class RayPool:
                 "slots": node.slots,
                 "busy": node.busy,
                 "gpus": int(node.resources.get("GPU", 0)),
-                "hosts": sum(berth.actor is not None for berth in node.berths),
+                "hosts": sum(host.actor is not None for host in node.hosts),
             }
             for node in list(self._placement.nodes.values())
         ]
-        return {"nodes": nodes, "running": len(self._flights)}
+        return {"nodes": nodes, "running": len(self._running)}
 
     def close(self) -> None:
-        for key in self._flights:
+        for key in self._running:
             self.stop(key, force=True)
         for node in self._placement.nodes.values():
-            for berth in node.berths:
-                self._retire(berth)
+            for host in node.hosts:
+                self._kill_host(host)
         if self._planner:
             ray.kill(self._planner)
 
-    def _land(self, key: str, future: Future[Any]) -> StepResult | Failure:
-        flight = self._flights.pop(key)
-        self._placement.release(flight.seat)
+    def _on_finished(self, key: str, future: Future[Any]) -> StepResult | Failure:
+        step = self._running.pop(key)
+        self._placement.release(step.allocation)
         try:
             result: StepResult | Failure = future.result()
         except ray.exceptions.TaskCancelledError:
             result = Failure("stopped", "It was stopped.")
         except Exception as error:
             result = Failure("lost", f"Its process died or could not start. {type(error).__name__}: {error}")
-        lost = isinstance(result, Failure) and result.kind == "lost" and not flight.stopped
-        self._placement.record(flight.seat, lost, time.monotonic())
-        if (berth := flight.seat.berth) and berth.actor is flight.actor:
-            berth.last_used = time.monotonic()
+        lost = isinstance(result, Failure) and result.kind == "lost" and not step.stopped
+        self._placement.record(step.allocation, lost, time.monotonic())
+        if (host := step.allocation.host) and host.actor is step.actor:
+            host.last_used = time.monotonic()
             # A task's own death says nothing of its host; but a host that died, or whose GPU failed, is replaced.
-            host_at_fault = flight.seat.beside or future.exception() is None
+            host_at_fault = step.allocation.beside or future.exception() is None
             if isinstance(result, Failure) and host_at_fault and (result.kind == "lost" or "CUDA" in result.message):
-                self._retire(berth)
+                self._kill_host(host)
         return result
 
-    def _survey(self) -> None:
-        now = self._surveyed = time.monotonic()
+    def _refresh_nodes(self) -> None:
+        now = self._refreshed = time.monotonic()
         self._placement.update({node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]})
-        for key, flight in self._flights.items():
-            if flight.kill_at and flight.kill_at < now:
+        for key, step in self._running.items():
+            if step.kill_at and step.kill_at < now:
                 self.stop(key, force=True)
         here = ray.get_runtime_context().get_node_id()
         for node in self._placement.nodes.values():
-            for berth in node.berths:
-                idle = not berth.running and not berth.tasks and now - berth.last_used > _IDLE_HOST_SECONDS
-                if idle and (berth.gpu_share or node.id != here):  # Others may want the GPU or the node.
-                    self._retire(berth)
+            for host in node.hosts:
+                idle = not host.running and not host.tasks and now - host.last_used > _IDLE_HOST_SECONDS
+                if idle and (host.gpu_share or node.id != here):  # Others may want the GPU or the node.
+                    self._kill_host(host)
 
-    def _host(self, berth: HostSlot) -> Any:
-        berth.last_used = time.monotonic()
-        if berth.actor is None:
-            options = {"num_cpus": 0, "num_gpus": berth.gpu_share, "max_concurrency": TASKS_PER_GPU_HOST + 4}
-            berth.actor = _Host.options(**options, **_on(berth.node)).remote(self._make_runner, berth.gpu_share)
-        return berth.actor
+    def _actor(self, host: HostSlot) -> Any:
+        host.last_used = time.monotonic()
+        if host.actor is None:
+            options = {"num_cpus": 0, "num_gpus": host.gpu_share, "max_concurrency": TASKS_PER_GPU_HOST + 4}
+            host.actor = _Host.options(**options, **_on(host.node)).remote(self._make_runner, host.gpu_share)
+        return host.actor
 
     def _planning_host(self) -> Any:
         if self._planner is None:
@@ -187,10 +189,10 @@ class RayPool:
         return self._planner
 
     @staticmethod
-    def _retire(berth: HostSlot) -> None:
-        if berth.actor is not None:
-            ray.kill(berth.actor)
-            berth.actor, berth.models = None, []
+    def _kill_host(host: HostSlot) -> None:
+        if host.actor is not None:
+            ray.kill(host.actor)
+            host.actor, host.models = None, []
 
 
 def _on(node: Node) -> Json:

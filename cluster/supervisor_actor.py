@@ -33,7 +33,7 @@ class SupervisorActor:
         while True:
             try:
                 serve(self._pool, self._stop)
-            except Exception:  # The queue is in SQL, so starting afresh loses only the steps in flight.
+            except Exception:  # The queue is in SQL, so starting afresh loses only the running steps.
                 print(redact(traceback.format_exc()), flush=True)
             self._pool.close()
             if self._stop.wait(1):

@@ -9,12 +9,17 @@ from typing import Any
 from quintain.core import registry
 from quintain.core.files import Files, digest
 from quintain.core.spec import Spec
+from quintain.core.steps import Step
+
+_ACCELERATION = "quintain.tasks.nn.accelerate"
+"""Code that only speeds up loaded models. It is in the key of a step that runs one, and so in no key of training."""
 
 
 def key_of(spec: Spec) -> str:
     kinds = set(map(type, spec.walk()))
     modules = {cls.__module__ for kind in kinds for cls in kind.__mro__ if issubclass(cls, Spec)}
-    return digest([_without_paths(spec.dump()), sorted(map(_code_digest, modules))])
+    inference = not isinstance(spec, Step) or spec.runs_models
+    return digest([_without_paths(spec.dump()), sorted(_code_digest(module, inference) for module in modules)])
 
 
 def _without_paths(value: Any) -> Any:
@@ -28,7 +33,7 @@ def _without_paths(value: Any) -> Any:
 
 
 @functools.cache
-def _code_digest(module: str) -> str:
+def _code_digest(module: str, inference: bool) -> str:
     """Covers a module and all it imports from its own package, so a new attack retrains no victim."""
     if module.startswith(registry.USER_MODULE):
         return module  # The name is a digest of the file and its neighbours.
@@ -36,7 +41,7 @@ def _code_digest(module: str) -> str:
     pending = [module]
     while pending:
         name = pending.pop()
-        if name not in seen:
+        if name not in seen and (inference or not name.startswith(_ACCELERATION)):
             seen[name], imports = _read_module(name)
             pending.extend(imports)
     return digest(seen)

@@ -99,5 +99,10 @@ class Step(Method):
 
     kind: ClassVar[str] = "step"
 
+    @property
+    def runs_models(self) -> bool:
+        """Whether it has a host load a model, so that the code which speeds up inference belongs in its key."""
+        return bool(self.parts(Model))
+
     def run(self, context: Context) -> Output:
         raise NotImplementedError

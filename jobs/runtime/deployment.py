@@ -22,7 +22,7 @@ _START_SECONDS = 180.0
 _LAUNCHES = 3
 
 
-def holder_of(settings: Settings) -> Daemon:
+def daemon_of(settings: Settings) -> Daemon:
     return Daemon(settings.home / "cluster" / settings.store_id)
 
 
@@ -37,7 +37,7 @@ def has_work(database: Database) -> bool:
 class Deployment:
     def __init__(self, settings: Settings, database: Database) -> None:
         self.settings, self.database = settings, database
-        self.holder = holder_of(settings)
+        self.daemon = daemon_of(settings)
         self._child: subprocess.Popen[bytes] | None = None
         self._launches = 0
         self._missing_since: float | None = None
@@ -45,13 +45,13 @@ class Deployment:
     def supervisor(self) -> Json | None:
         """The live supervisor's owner and report. A lease may outlive a killed local cluster by some seconds."""
         found = leases.holder(self.database, leases.CLUSTER)
-        if found and found["owner"] == local_owner(self.settings) and not self.holder.alive():
+        if found and found["owner"] == local_owner(self.settings) and not self.daemon.alive():
             return None
         return found if found and found["report"] else None
 
     def absent(self) -> bool:
         """Whether running anything would mean starting a local cluster."""
-        return not (self.settings.ray_address or self.holder.alive() or self.supervisor())
+        return not (self.settings.ray_address or self.daemon.alive() or self.supervisor())
 
     def ensure(self) -> Json | None:
         """The supervisor, or None while one is starting. Call it again and again while waiting on one."""
@@ -66,28 +66,28 @@ class Deployment:
         if self.settings.ray_address:
             if first:
                 self._attach("attach")
-        elif not self.holder.alive():
+        elif not self.daemon.alive():
             if self._launches == _LAUNCHES:
                 self._launches = 0
                 raise QuintainError(f"The local cluster does not start. {self._why()}")
             self._launches += 1
-            self._child = self.holder.launch([*_SERVICE, "hold"], self.settings.environment())
+            self._child = self.daemon.launch([*_SERVICE, "hold"], self.settings.environment())
         return None
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         """While this lasts, a local cluster stays. Afterwards it is gone, unless something else needs it."""
         try:
-            with self.holder.tenancy():
+            with self.daemon.client_lock():
                 yield
         finally:
-            if self.holder.alive() and not self.holder.pin.exists():
-                self._see_off()
+            if self.daemon.alive() and not self.daemon.pin.exists():
+                self._await_exit()
 
-    def _see_off(self) -> None:
+    def _await_exit(self) -> None:
         deadline = time.monotonic() + 60
-        while not self.holder.wait_gone(0.2) and time.monotonic() < deadline:
-            if has_work(self.database) or self.holder.occupied():
+        while not self.daemon.wait_gone(0.2) and time.monotonic() < deadline:
+            if has_work(self.database) or self.daemon.has_clients():
                 return
         if self._child:
             self._child.wait(5)
@@ -95,7 +95,7 @@ class Deployment:
     def status(self) -> Json:
         found = self.supervisor()
         report = {"owner": found["owner"], **found["report"]} if found else {}
-        pid = self.holder.state().get("pid") if self.holder.alive() else None
+        pid = self.daemon.state().get("pid") if self.daemon.alive() else None
         return {"up": bool(found), "pid": pid, **report, "mlflow_backlog": mirror.backlog(self.database)[0]}
 
     def up(self) -> None:
@@ -103,23 +103,23 @@ class Deployment:
             self._attach("attach")  # Even if the lease is held: it outlives a dead cluster by some seconds.
             self._missing_since = time.monotonic()
         else:
-            self.holder.pin.touch()
-        with self.holder.tenancy():
-            while not self.ensure() or (self.holder.alive() and not self.holder.ready.exists()):
+            self.daemon.pin.touch()
+        with self.daemon.client_lock():
+            while not self.ensure() or (self.daemon.alive() and not self.daemon.ready.exists()):
                 time.sleep(0.1)
 
     def down(self) -> None:
         """End the supervisor, and the local cluster if there is one. Unfinished campaigns stay queued."""
-        self.holder.pin.unlink(missing_ok=True)
+        self.daemon.pin.unlink(missing_ok=True)
         if self.settings.ray_address:
             self._attach("detach")
         deadline = time.monotonic() + 30
-        while self.holder.alive() and time.monotonic() < deadline:
-            if pid := self.holder.state().get("pid"):
+        while self.daemon.alive() and time.monotonic() < deadline:
+            if pid := self.daemon.state().get("pid"):
                 with contextlib.suppress(psutil.Error):
                     psutil.Process(pid).terminate()
-            self.holder.wait_gone(1)
-        self.holder.sweep()
+            self.daemon.wait_gone(1)
+        self.daemon.clean_up()
 
     def _attach(self, verb: str) -> None:
         address = str(self.settings.ray_address)
@@ -146,5 +146,5 @@ class Deployment:
     def _why(self) -> str:
         if self.settings.ray_address:
             return "Its node must reach the database; see its log in Ray."
-        last = self.holder.log.read_text(errors="replace").strip().splitlines()[-5:]
-        return redact(f"Is the disk full? The end of {self.holder.log}:\n" + "\n".join(last))
+        last = self.daemon.log.read_text(errors="replace").strip().splitlines()[-5:]
+        return redact(f"Is the disk full? The end of {self.daemon.log}:\n" + "\n".join(last))

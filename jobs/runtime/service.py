@@ -20,7 +20,7 @@ from quintain.db import requests
 from quintain.db.database import Database, Unavailable
 from quintain.db.leases import CLUSTER, Lease
 from quintain.db.mirror import QUIET, Mirror, backlog
-from quintain.jobs.runtime.deployment import has_work, holder_of, local_owner
+from quintain.jobs.runtime.deployment import daemon_of, has_work, local_owner
 from quintain.jobs.runtime.supervisor import Supervisor
 from quintain.jobs.runtime.worker_config import WorkerConfig
 from quintain.jobs.settings import Settings
@@ -89,19 +89,19 @@ def _name(settings: Settings) -> str:
 
 
 def hold(settings: Settings) -> None:
-    holder = holder_of(settings)
-    holder.move_in()
+    daemon = daemon_of(settings)
+    daemon.detach()
     scratch = tempfile.mkdtemp(prefix="quintain-", dir="/tmp")  # TMPDIR may be too long for a socket's path.
-    holder.record(scratch)
+    daemon.record(scratch)
     try:
         os.environ.update(QUIET)
-        local.isolate(holder.folder / "token")
+        local.isolate(daemon.folder / "token")
         local.start(scratch, settings.workers)
-        holder.record(scratch)
+        daemon.record(scratch)
         _keep(settings, scratch)
     finally:
-        holder.record(scratch)
-        holder.sweep()
+        daemon.record(scratch)
+        daemon.clean_up()
 
 
 def _keep(settings: Settings, scratch: str) -> None:
@@ -109,7 +109,7 @@ def _keep(settings: Settings, scratch: str) -> None:
 
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    holder, database = holder_of(settings), Database.open(settings.db_url)
+    daemon, database = daemon_of(settings), Database.open(settings.db_url)
     vital = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
     actor = start(settings, local_owner(settings))
     recorded = 0.0
@@ -118,14 +118,14 @@ def _keep(settings: Settings, scratch: str) -> None:
             raise SystemExit("Ray has died.")
         if time.monotonic() - recorded > 5:
             recorded = time.monotonic()
-            holder.record(scratch)
-        if holder.pin.exists():
-            if not holder.ready.exists():
+            daemon.record(scratch)
+        if daemon.pin.exists():
+            if not daemon.ready.exists():
                 supervisor_actor.warm(actor)
-                holder.ready.touch()
+                daemon.ready.touch()
             continue
-        with holder.vacancy() as vacant, contextlib.suppress(Unavailable):
-            if vacant and not has_work(database):
+        with daemon.exclude_clients() as no_clients, contextlib.suppress(Unavailable):
+            if no_clients and not has_work(database):
                 waiting, error = backlog(database)
                 if error or not waiting:
                     break

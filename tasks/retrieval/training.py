@@ -195,6 +195,10 @@ class TrainHasher(Step, name="retrieval.train"):
     split: Split
     seed: int
 
+    @property
+    def runs_models(self) -> bool:
+        return False  # It builds `start` as a plain module.
+
     def run(self, context: Context) -> Output:
         recipe, sides = self.recipe, ("image", "text") if self.start.words else ("image",)
         with seeded(seeds.derive(self.seed, "hasher")):

@@ -22,8 +22,8 @@ from quintain.jobs import Client
 
 
 def family_of(client):
-    holder = psutil.Process(client.cluster.status()["pid"])
-    return [holder, *holder.children(recursive=True)]
+    daemon = psutil.Process(client.cluster.status()["pid"])
+    return [daemon, *daemon.children(recursive=True)]
 
 
 def survivors(processes):
@@ -92,13 +92,13 @@ def test_training_continues_from_its_checkpoint_after_everything_dies(fresh, cam
     for process in family_of(fresh):
         process.kill()
     [checkpoint] = [path for path in fresh.settings.home.glob("artifacts/checkpoints/*") if not path.suffix]
-    until(lambda: not fresh.cluster.holder.alive())
+    until(lambda: not fresh.cluster.daemon.alive())
 
     assert handle.resume().wait(240)["state"] == "done"
     assert "resumed from a checkpoint" in str(campaigns.rows(fresh.database, sa.select(schema.steps.c.provenance)))
     assert not checkpoint.exists()
     assert samples(handle) == evaluate(**keys)[0]
-    until(lambda: not fresh.cluster.holder.alive())  # It was never pinned, so it leaves with the queue empty.
+    until(lambda: not fresh.cluster.daemon.alive())  # It was never pinned, so it leaves with the queue empty.
     assert mirror.backlog(fresh.database) == (0, None)
 
 

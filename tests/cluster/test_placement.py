@@ -33,18 +33,20 @@ def test_small_models_run_beside_and_large_ones_are_queried():
 
 def test_a_model_goes_back_to_the_host_that_has_it():
     placement = cluster(a={"CPU": 2})
-    seats = [placement.take(step(model)) for model in "xy"]
-    for seat in seats:
-        placement.release(seat)
-    assert placement.take(step("y")).berth is seats[1].berth
+    allocations = [placement.take(step(model)) for model in "xy"]
+    for allocation in allocations:
+        placement.release(allocation)
+    assert placement.take(step("y")).host is allocations[1].host
 
 
 def test_replicas_follow_load_on_fractional_gpus():
     placement = cluster(0.5, head={"CPU": 8}, gpu={"CPU": 1, "GPU": 1})
-    seats = [placement.take(step()) for _ in range(6)]
-    assert {(seat.berth.node.id, seat.berth.gpu_share, seat.beside) for seat in seats} == {("gpu", 0.5, False)}
-    assert seats[0].berth is seats[1].berth is not seats[2].berth
-    assert [berth.tasks for berth in placement.nodes["gpu"].berths if berth.gpu_share] == [3, 3]
+    allocations = [placement.take(step()) for _ in range(6)]
+    assert {(allocation.host.node.id, allocation.host.gpu_share, allocation.beside) for allocation in allocations} == {
+        ("gpu", 0.5, False)
+    }
+    assert allocations[0].host is allocations[1].host is not allocations[2].host
+    assert [host.tasks for host in placement.nodes["gpu"].hosts if host.gpu_share] == [3, 3]
 
 
 def test_training_is_not_starved_of_the_only_gpu():
@@ -54,14 +56,14 @@ def test_training_is_not_starved_of_the_only_gpu():
     assert placement.take(step()) is None
     placement.release(query)
     placement.new_round(0)
-    assert placement.take(step(None, resident=True)).berth.gpu_share == 1
+    assert placement.take(step(None, resident=True)).host.gpu_share == 1
 
 
-def test_a_node_that_keeps_losing_steps_is_shunned_for_a_while():
+def test_a_node_that_keeps_losing_steps_is_avoided_for_a_while():
     placement = cluster(a={"CPU": 1})
     for _ in range(2):
-        placement.release(seat := placement.take(step()))
-        placement.record(seat, lost=True, now=0)
+        placement.release(allocation := placement.take(step()))
+        placement.record(allocation, lost=True, now=0)
         placement.new_round(0)
     assert placement.take(step()) is None
     placement.new_round(3)
@@ -92,17 +94,17 @@ def test_what_no_single_node_has_is_refused(execution):
 )
 def test_every_step_is_placed_in_the_end_and_nothing_is_oversubscribed(gpus, steps):
     placement = cluster(a={"CPU": 2}, b={"CPU": 3, **({"GPU": gpus} if gpus else {})})
-    seats = []
+    allocations = []
     for each in steps:
-        while not (seat := placement.take(each)):
-            placement.release(seats.pop(0))  # With nothing left to release, this would be a deadlock.
+        while not (allocation := placement.take(each)):
+            placement.release(allocations.pop(0))  # With nothing left to release, this would be a deadlock.
             placement.new_round(0)
-        seats.append(seat)
+        allocations.append(allocation)
         for node in placement.nodes.values():
             assert node.busy <= node.slots
-            for berth in node.berths:
-                users = [seat for seat in seats if seat.berth is berth]
-                shared = berth.gpu_share and not any(seat.beside for seat in users)
+            for host in node.hosts:
+                users = [allocation for allocation in allocations if allocation.host is host]
+                shared = host.gpu_share and not any(allocation.beside for allocation in users)
                 assert len(users) <= (TASKS_PER_GPU_HOST if shared else 1)
 
 
@@ -117,18 +119,18 @@ def test_waiting_calls_are_merged_and_a_bad_one_fails_alone(merge, sizes):
             raise ValueError
         return inputs * 10
 
-    merger = DynamicBatcher(forward, merge)
+    batcher = DynamicBatcher(forward, merge)
 
     def call(value):
         try:
-            answers[value] = merger("model", np.full(max(1, value), value), None, {}).tolist()
+            answers[value] = batcher("model", np.full(max(1, value), value), None, {}).tolist()
         except ValueError:
             answers[value] = "error"
 
     threads = [threading.Thread(target=call, args=(value,)) for value in range(4)]
     for count, thread in enumerate(threads):
         thread.start()
-        while len(merger._waiting) != count or not merger._busy.locked():
+        while len(batcher._waiting) != count or not batcher._busy.locked():
             time.sleep(0.001)
     gate.set()
     for thread in threads:

@@ -18,10 +18,10 @@ def kill_the_tuner(client):
 
 
 def kill_the_cluster(client):
-    holder = psutil.Process(client.cluster.status()["pid"])
-    for process in [holder, *holder.children(recursive=True)]:
+    daemon = psutil.Process(client.cluster.status()["pid"])
+    for process in [daemon, *daemon.children(recursive=True)]:
         process.kill()
-    until(lambda: not client.cluster.holder.alive())
+    until(lambda: not client.cluster.daemon.alive())
     client.cluster.up()
 
 
