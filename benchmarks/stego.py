@@ -19,7 +19,7 @@ import sealwatch
 
 from quintain.jobs import Client
 from quintain.tasks.stego.planes import read_plane
-from quintain.tasks.stego.sources import open_album
+from quintain.tasks.stego.sources import open_source
 
 PAYLOADS = [0.1, 0.2, 0.4]
 LOOPED = 16
@@ -28,7 +28,7 @@ LOOPED = 16
 def loop(covers: Path, embedder: str, backend: str, clock: Callable[[], float]) -> float:
     """Seconds for one cover's features and those of its three stego versions."""
     simulate = getattr(conseal, embedder.replace("-", "")).simulate_single_channel
-    images = [read_plane(*file, "spatial").values for file in open_album(covers).read(range(LOOPED))]
+    images = [read_plane(*file, "spatial").values for file in open_source(covers).read(range(LOOPED))]
     simulate(images[0], 0.4, seed=0)
     start = clock()
     with getattr(sealwatch, backend), getattr(conseal, backend if embedder == "hill" else "BACKEND_PYTHON"):
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--inline", action="store_true")
     arguments = parser.parse_args()
     clock = time.process_time if arguments.inline else time.perf_counter
-    count = min(arguments.limit, len(open_album(arguments.covers).photos))
+    count = min(arguments.limit, len(open_source(arguments.covers).photos))
 
     with tempfile.TemporaryDirectory() as home:
         client = Client(home=home, executor="inline" if arguments.inline else "ray")

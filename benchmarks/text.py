@@ -29,14 +29,14 @@ from quintain.core.files import Files
 from quintain.core.metrics import rate
 from quintain.jobs import Client
 from quintain.tasks.blackbox.harness.sandbox import Sandbox
-from quintain.tasks.text.corpus import Corpus, Source
-from quintain.tasks.text.lexicon import Lexicon, LexiconFiles
+from quintain.tasks.text.chinese.lexicon import Lexicon, LexiconFiles
+from quintain.tasks.text.data.corpus import Corpus, Source
 from quintain.tasks.text.palette import HOMOPHONES
-from quintain.tasks.text.problems import TASKS, Document
+from quintain.tasks.text.tasks import TASKS, LabelledText
 from quintain.tasks.text.threat import Threat
 from quintain.tasks.text.validity import Rule
 from quintain.tasks.text.victims.reader import boxed
-from quintain.tasks.text.victims.victim import Ground, Victim
+from quintain.tasks.text.victims.victim import PlanContext, Victim
 
 THREAT = Threat()
 
@@ -65,7 +65,7 @@ def import_textattack(cache: Path) -> Any:
 
 
 def with_textattack(
-    textattack: Any, ranking: str, model: Any, lexicon: Lexicon, documents: list[Document]
+    textattack: Any, ranking: str, model: Any, lexicon: Lexicon, documents: list[LabelledText]
 ) -> dict[str, Any]:
     now: dict[str, Any] = {"rows": 0}
 
@@ -158,11 +158,11 @@ def main() -> None:
 
         workshop = Workshop()
         source = Source(path=Files(manifest="", origin=path), text=options.text)
-        ground = Ground(workshop, Corpus(source=source, task="sentiment", seed=0), None)
-        model = workshop.load(Victim.parse(options.victim).deploy(ground).network)
+        planning = PlanContext(workshop, Corpus(source=source, task="sentiment", seed=0), None)
+        model = workshop.load(Victim.parse(options.victim).deploy(planning).network)
         files = LexiconFiles(lookalikes=Files(manifest="", origin=str(lookalikes)))
-        lexicon = Lexicon.read(workshop, files.schedule(workshop, ground.corpus))
-        documents = [ground.contents.parts["test"][row["sample"]] for row in rows if row["clean_correct"]]
+        lexicon = Lexicon.read(workshop, files.schedule(workshop, planning.corpus))
+        documents = [planning.contents.parts["test"][row["sample"]] for row in rows if row["clean_correct"]]
         textattack = import_textattack(home / "textattack")
         for ranking in options.rankings:
             results[f"TextAttack, {ranking}"] = with_textattack(textattack, ranking, model, lexicon, documents)

@@ -42,13 +42,13 @@ class Batch:
     """Some queries to attack."""
 
     context: Context
-    quarry: Target
+    target: Target
     rows: tuple[int, ...]
     ball: Ball
 
     @functools.cached_property
     def _victim(self) -> Any:
-        return self.context.load(self.quarry.encoder.network)
+        return self.context.load(self.target.encoder.network)
 
     def output(self, x: Tensor) -> Tensor:
         """The hash model's numbers before their tanh, differentiably."""
@@ -56,8 +56,8 @@ class Batch:
 
     def anchors(self, items: int) -> Tensor:
         """For each query, the code nearest in sum to some items of its target: their majority in each bit."""
-        codes = self.quarry.codes.read(self.context)
-        targets = self.quarry.collection.targets(self.context, self.rows, items)
+        codes = self.target.codes.read(self.context)
+        targets = self.target.collection.targets(self.context, self.rows, items)
         votes = np.stack([(2.0 * codes[chosen] - 1).sum(axis=0) for chosen in targets])
         return sign(torch.tensor(votes).to(self.ball.centre))
 
@@ -77,11 +77,11 @@ class HashAttack(Entry):
         """Whether it keeps to the threat's radius."""
         return True
 
-    def gradients(self, quarry: Target) -> int:
+    def gradients(self, target: Target) -> int:
         """How many gradients of the hash model it takes for one query."""
         return 0
 
-    def prepare(self, planner: Planner, data: RetrievalData, quarry: Target) -> Self:
+    def prepare(self, planner: Planner, data: RetrievalData, target: Target) -> Self:
         """Schedule any steps that must come first, and return the attack that reads them."""
         return self
 

@@ -62,11 +62,11 @@ class Retrieval(Campaign, family="retrieval"):
         expansion = _Expansion(self, planner, self.data.rows(planner, self.seed))
         for index, victim in enumerate(self.victims):
             with blame(f"victims[{index}]"):
-                quarry = expansion.quarry(victim)
+                target = expansion.target(victim)
             for place, defense in enumerate(self.defenses):
                 with blame(f"defenses[{place}]"):
-                    prepared = defense.prepare(planner, self.data, quarry.encoder, self.seed)
-                yield from expansion.cells(victim, quarry, prepared)
+                    prepared = defense.prepare(planner, self.data, target.encoder, self.seed)
+                yield from expansion.cells(victim, target, prepared)
 
 
 @dataclass
@@ -76,13 +76,13 @@ class _Expansion:
     rows: list[int]
 
     def __post_init__(self) -> None:
-        self._quarries: list[tuple[Hasher, Target]] = []
+        self._targets: list[tuple[Hasher, Target]] = []
 
-    def quarry(self, victim: Hasher) -> Target:
+    def target(self, victim: Hasher) -> Target:
         """A hash model with its encoded database."""
-        for known, quarry in self._quarries:
+        for known, target in self._targets:
             if known == victim:
-                return quarry
+                return target
         campaign, planner, data = self.campaign, self.planner, self.campaign.data
         encoder = victim.deploy(planner, data, campaign.seed)
         collection = Collection(
@@ -95,16 +95,16 @@ class _Expansion:
         collection.targets(planner, self.rows[:1])
         codes = encode(planner, encoder, collection.database, f"the database with {victim.title}")
         threat = campaign.threat
-        quarry = Target(encoder=encoder, codes=codes, collection=collection, norm=threat.norm, eps=threat.eps)
-        self._quarries.append((victim, quarry))
-        return quarry
+        target = Target(encoder=encoder, codes=codes, collection=collection, norm=threat.norm, eps=threat.eps)
+        self._targets.append((victim, target))
+        return target
 
-    def cells(self, victim: Hasher, quarry: Target, defense: Defense) -> list[Cell]:
+    def cells(self, victim: Hasher, target: Target, defense: Defense) -> list[Cell]:
         """One defense's cells, led by the worst case over the attacks that keep to the threat."""
         campaign, cells, rivals = self.campaign, [], []
         for index, attack in enumerate(campaign.attacks):
             with blame(f"attacks[{index}]"):
-                cells.append(self._cell(victim, quarry, attack, defense))
+                cells.append(self._cell(victim, target, attack, defense))
             if attack.bound and not isinstance(attack, Clean):
                 rivals.append(cells[-1])
         if len(rivals) < 2:
@@ -114,23 +114,23 @@ class _Expansion:
         ref = self.planner.add(worst, f"worst case on {victim.title} + {defense.title}")
         return [worst_case(rivals, params, ref), *cells]
 
-    def _cell(self, victim: Hasher, quarry: Target, attack: HashAttack, defense: Defense) -> Cell:
+    def _cell(self, victim: Hasher, target: Target, attack: HashAttack, defense: Defense) -> Cell:
         campaign, planner = self.campaign, self.planner
         purifier = defense if isinstance(defense, Purifier) else None
         title = f"{attack.title} on {victim.title} + {defense.title}"
         source = self._source(attack) or victim
-        known = self.quarry(source).replace(purifier=purifier if attack.adaptive else None)
-        if known.encoder.frame.shape != quarry.encoder.frame.shape:
+        known = self.target(source).replace(purifier=purifier if attack.adaptive else None)
+        if known.encoder.frame.shape != target.encoder.frame.shape:
             raise QuintainError(f"{source.title} and {victim.title} take images of different sizes. Set `data.size`.")
         most = campaign.shard or (32 if known.encoder.seconds < _CHEAP_SECONDS and not known.purifier else 8)
         cuts = shard_rows(self.rows, campaign.shard or 8, most)
-        clean = [Queries(split=quarry.collection.queries, rows=cuts[start]) for start in sorted(cuts)]
+        clean = [Queries(split=target.collection.queries, rows=cuts[start]) for start in sorted(cuts)]
         share = 0 if isinstance(attack, Clean) else campaign.threat.share
         crafted = self._craft(attack, known, clean, f"{attack.title} on {source.title}") if share else []
         step = Score(
-            encoder=quarry.encoder,
-            codes=quarry.codes,
-            collection=quarry.collection,
+            encoder=target.encoder,
+            codes=target.codes,
+            collection=target.collection,
             metric=campaign.metric,
             threat=campaign.threat,
             attacked=self._purify(purifier, crafted, title),
@@ -138,9 +138,9 @@ class _Expansion:
             bound=attack.bound,
             gradients=attack.gradients(known),
         )
-        seconds = 0.2 + len(self.rows) * (0.002 + 2 * quarry.encoder.seconds)
+        seconds = 0.2 + len(self.rows) * (0.002 + 2 * target.encoder.seconds)
         ref = planner.add(step, f"score {title}", Needs(seconds=seconds))
-        transferred = known.encoder != quarry.encoder
+        transferred = known.encoder != target.encoder
         knowledge: Knowledge = "transfer" if transferred else "adaptive" if known.purifier else "oblivious"
         params = {
             "victim": victim,
@@ -174,7 +174,7 @@ class _Expansion:
         refs = {}
         for shard in sorted(shards, key=lambda shard: -len(shard.rows)):  # As `shard_rows` orders them.
             needs = Needs(seconds=0.1 + 3 * len(shard.rows) * attack.gradients(known) * each, resident=True)
-            step = Craft(attack=prepared, quarry=known, queries=shard)
+            step = Craft(attack=prepared, target=known, queries=shard)
             refs[shard.rows] = self.planner.add(step, f"{title}, from query {shard.rows[0]}", needs)
         return [shard.replace(step=refs[shard.rows]) for shard in shards]
 

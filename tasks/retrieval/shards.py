@@ -33,14 +33,14 @@ class Queries(Spec):
 
 class Craft(Step, name="retrieval.craft"):
     attack: HashAttack
-    quarry: Target
+    target: Target
     queries: Queries
 
     def run(self, context: Context) -> Output:
         ball = Ball(
-            torch.tensor(self.queries.images(context), device=context.device), self.quarry.eps, self.quarry.norm
+            torch.tensor(self.queries.images(context), device=context.device), self.target.eps, self.target.norm
         )
-        crafted = self.attack.craft(Batch(context, self.quarry, self.queries.rows, ball))
+        crafted = self.attack.craft(Batch(context, self.target, self.queries.rows, ball))
         return self.queries.stored(crafted.detach().cpu().numpy())
 
 

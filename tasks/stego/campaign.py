@@ -11,20 +11,20 @@ from quintain.core.campaign import Campaign, Cell, OneOrMore, Planner, check_lab
 from quintain.core.errors import SettingError, blame, suggest
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Needs, Ref
-from quintain.tasks.stego.cost import Cost
-from quintain.tasks.stego.covers import CoverData, Pool
+from quintain.tasks.stego.classifier import ImageClassifier
+from quintain.tasks.stego.covers import CoverData, ImageSet
 from quintain.tasks.stego.detector import MOST_IMAGES, Detector
 from quintain.tasks.stego.embedder import Embedder
 from quintain.tasks.stego.extractor import Extractor
 from quintain.tasks.stego.ranking import Rank, Suspects
-from quintain.tasks.stego.screen import Screen
-from quintain.tasks.stego.shelves import Decode
-from quintain.tasks.stego.summary import Summarise
-from quintain.tasks.stego.training import NumberOrMore, School, Training
-from quintain.tasks.stego.trials import Crowd, Dealer, Lineup, Round
+from quintain.tasks.stego.shards import Decode
+from quintain.tasks.stego.training import NumberOrMore, Training, TrainingPlan
+from quintain.tasks.stego.trials.cost import Cost
+from quintain.tasks.stego.trials.steps import BagSampler, InnocentProfiles, RunTrials, TrialSetup
+from quintain.tasks.stego.trials.summary import Summarise
 
 _SHARD = 50
-_MOST_DEALT = 10**6
+_MOST_DRAWN = 10**6
 _REAL_SHARES = (0.2, 0.5, 1)
 """Attention that was trained on wholly stego bags may settle on a mixed bag's covers, and miss the rest."""
 
@@ -50,7 +50,7 @@ class Stego(Campaign, family="stego"):
     data: CoverData
     features: Extractor = Field("spam")  # type: ignore[assignment]
     train: Training = Field({})  # type: ignore[assignment]
-    screen: Screen = Screen()
+    screen: ImageClassifier = ImageClassifier()
     """The per-image classifier."""
     detectors: Annotated[tuple[Detector, ...], OneOrMore] = Field(min_length=1)
     embedders: Annotated[tuple[Embedder, ...], OneOrMore] = ()
@@ -71,41 +71,43 @@ class Stego(Campaign, family="stego"):
         self._check()
         embedders, payloads = self.embedders or (self.train.embedder,), self.payloads or self.train.payloads
         domain = self.train.embedder.domain
-        covers = self.data.pool(planner, "train", domain, self.seed)
+        covers = self.data.image_set(planner, "train", domain, self.seed)
         training = self.train
         if self.suspects and "shares" not in training.model_fields_set:
             training = training.replace(shares=_REAL_SHARES)
-        school = School(covers, training, self.features, self.screen, payloads, self.seed)
+        plan = TrainingPlan(covers, training, self.features, self.screen, payloads, self.seed)
         if self.suspects:
-            yield self._ranking(school, self.suspects)
+            yield self._ranking(plan, self.suspects)
             return
-        pool = self.data.pool(planner, "validation" if self.data.part == "validation" else "test", domain, self.seed)
-        if self.trials.distinct and not self.data.tile and pool.files < self.trials.users * max(self.trials.images):
-            raise SettingError("trials.distinct", f"needs users × images covers, but there are {pool.files:,}.")
-        stegos = {each.title: pool.stegos(each, payloads, self.seed) for each in embedders}
+        tested = self.data.image_set(
+            planner, "validation" if self.data.part == "validation" else "test", domain, self.seed
+        )
+        if self.trials.distinct and not self.data.tile and tested.files < self.trials.users * max(self.trials.images):
+            raise SettingError("trials.distinct", f"needs users × images covers, but there are {tested.files:,}.")
+        stegos = {each.title: tested.stegos(each, payloads, self.seed) for each in embedders}
 
         @functools.cache
         def vectors(encoder: Any, embedder: str = "", payload: float = 0) -> Ref:
-            shelves = stegos[embedder][payload] if payload else pool.covers
-            return school.encode(encoder, pool.features(school.extractor, shelves))
+            shards = stegos[embedder][payload] if payload else tested.covers
+            return plan.encode(encoder, tested.features(plan.extractor, shards))
 
         axes = (dict.fromkeys(axis) for axis in (payloads, self.shares, self.trials.images))
         for detector, embedder, payload, share, images in itertools.product(self.detectors, embedders, *axes):
-            deployed, encoder = school.detector(detector, payload)
-            dealer = Dealer(users=self.trials.users, images=images, distinct=self.trials.distinct, seed=self.seed)
-            lineup = innocent = Lineup(deployed=deployed, dealer=dealer, covers=vectors(encoder))
+            deployed, encoder = plan.detector(detector, payload)
+            sampler = BagSampler(users=self.trials.users, images=images, distinct=self.trials.distinct, seed=self.seed)
+            setup = innocent = TrialSetup(deployed=deployed, sampler=sampler, covers=vectors(encoder))
             if payload and share:
                 hidden = max(1, round(share * images))
-                lineup = lineup.replace(stegos=vectors(encoder, embedder.title, payload), hidden=hidden)
+                setup = setup.replace(stegos=vectors(encoder, embedder.title, payload), hidden=hidden)
             title = f"{detector.title} against {embedder.title} at {payload:g}, share {share:g}"
-            summary, rounds = self._trials(covers, pool, lineup, innocent, title)
+            summary, batches = self._trials(covers, tested, setup, innocent, title)
             place = {"detector": detector.title, "embedder": embedder.title, "payload": payload, "share": share}
             yield Cell(
                 coordinates=place | ({"images": images} if len(self.trials.images) > 1 else {}),
                 knowledge="oblivious",
-                params={**self._params(detector), "embedder": embedder.dump(), "trials": dealer.dump()},
+                params={**self._params(detector), "embedder": embedder.dump(), "trials": sampler.dump()},
                 summary=summary,
-                samples=rounds,
+                samples=batches,
             )
 
     def _check(self) -> None:
@@ -118,8 +120,8 @@ class Stego(Campaign, family="stego"):
                 raise SettingError(f"embedders[{index}]", f"{problem}is a {trained.domain} one.")
         if self.features.jpeg_only and trained.domain != "jpeg":
             raise SettingError("features", f"{self.features.name} reads JPEG coefficients, so it needs JPEG embedders.")
-        if self.trials.users * max(self.trials.images) > _MOST_DEALT:
-            raise SettingError("trials", f"users × images may be at most {_MOST_DEALT:,}.")
+        if self.trials.users * max(self.trials.images) > _MOST_DRAWN:
+            raise SettingError("trials", f"users × images may be at most {_MOST_DRAWN:,}.")
         for (index, detector), images in itertools.product(enumerate(self.detectors), self.trials.images):
             if objection := detector.objection(images):
                 raise SettingError(f"detectors[{index}]", objection)
@@ -129,49 +131,54 @@ class Stego(Campaign, family="stego"):
         return {**{key: part.dump() for key, part in parts.items()}, "seed": self.seed}
 
     def _trials(
-        self, training: Pool, pool: Pool, lineup: Lineup, innocent: Lineup, title: str
+        self, training: ImageSet, tested: ImageSet, setup: TrialSetup, innocent: TrialSetup, title: str
     ) -> tuple[Ref, tuple[Ref, ...]]:
-        planner, detector = pool.planner, lineup.deployed.detector
-        per_user, rounds = detector.seconds * lineup.dealer.images, []
+        planner, detector = tested.planner, setup.deployed.detector
+        per_user, batches = detector.seconds * setup.sampler.images, []
         for start in range(0, self.trials.count, _SHARD):
             stop = min(start + _SHARD, self.trials.count)
-            users, crowd = (stop - start) * lineup.dealer.users, None
-            if lineup.deployed.model:
-                step = Crowd(lineup=innocent, start=start, stop=stop)
-                crowd = planner.add(step, f"{detector.title} on innocent users", Needs(seconds=users * per_user))
+            users, innocents = (stop - start) * setup.sampler.users, None
+            if setup.deployed.model:
+                step = InnocentProfiles(setup=innocent, start=start, stop=stop)
+                innocents = planner.add(step, f"{detector.title} on innocent users", Needs(seconds=users * per_user))
                 users = stop - start
-            trials = Round(lineup=lineup, crowd=crowd, start=start, stop=stop)
-            rounds.append(planner.add(trials, f"{title}, trials {start + 1}-{stop}", Needs(seconds=users * per_user)))
+            trials = RunTrials(setup=setup, innocents=innocents, start=start, stop=stop)
+            batches.append(planner.add(trials, f"{title}, trials {start + 1}-{stop}", Needs(seconds=users * per_user)))
         cost = None
         if self.cost:
-            cost = planner.add(Cost(lineup=innocent), f"cost of {detector.title}", Needs(resident=True))
+            cost = planner.add(Cost(setup=innocent), f"cost of {detector.title}", Needs(resident=True))
         thresholds = tuple(dict.fromkeys(self.thresholds))
         summary = Summarise(
-            lineup=lineup,
-            rounds=tuple(rounds),
-            decoded=pool.shards,
+            setup=setup,
+            batches=tuple(batches),
+            decoded=tested.shards,
             decoded_for_training=training.shards,
             thresholds=thresholds,
             cost=cost,
         )
-        return planner.add(summary, f"summarise {title}"), tuple(rounds)
+        return planner.add(summary, f"summarise {title}"), tuple(batches)
 
-    def _ranking(self, school: School, suspects: Suspects) -> Cell:
-        planner, domain, known = school.planner, self.train.embedder.domain, {d.title: d for d in self.detectors}
+    def _ranking(self, plan: TrainingPlan, suspects: Suspects) -> Cell:
+        planner, domain, known = plan.planner, self.train.embedder.domain, {d.title: d for d in self.detectors}
         title = suspects.detector or self.detectors[0].title
         if title not in known:
             raise SettingError("suspects.detector", f"no detector is called '{title}'. {suggest(title, known)}")
         if objection := known[title].objection(None):
             raise SettingError("suspects.detector", objection)
         with blame("suspects.folder"):
-            album = suspects.album(planner)
+            source = suspects.source(planner)
             decode = Decode(files=suspects.folder, rows=(), domain=domain, as_found=True)
-            pool = Pool.of(planner, "suspects' images", album, range(len(album.names)), decode)
-        deployed, encoder = school.detector(known[title])
-        vectors = school.encode(encoder, pool.features(school.extractor, pool.covers))
+            tested = ImageSet.of(planner, "suspects' images", source, range(len(source.names)), decode)
+        deployed, encoder = plan.detector(known[title])
+        vectors = plan.encode(encoder, tested.features(plan.extractor, tested.covers))
         step = Rank(
-            deployed=deployed, decoded=pool.shards, vectors=vectors, domain=domain, named=suspects.named, seed=self.seed
+            deployed=deployed,
+            decoded=tested.shards,
+            vectors=vectors,
+            domain=domain,
+            named=suspects.named,
+            seed=self.seed,
         )
         ref = planner.add(step, f"rank users with {title}")
-        params = {**self._params(known[title]), "train": school.training.dump()}
+        params = {**self._params(known[title]), "train": plan.training.dump()}
         return Cell(coordinates={"detector": title}, knowledge="oblivious", params=params, summary=ref, samples=(ref,))

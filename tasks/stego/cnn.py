@@ -20,7 +20,7 @@ from quintain.tasks.nn.devices import sized_by, to_device
 from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.stego.extractor import Extractor, Pairs
 from quintain.tasks.stego.planes import SMALLEST_SIDE, Plane
-from quintain.tasks.stego.shelves import Shelf
+from quintain.tasks.stego.shards import ImageShard
 
 Update = Callable[[Tensor, Tensor], Tensor]
 """Takes (N, 1, H, W) levels from 0 to 255, and each image's payload number, which is 0 for a cover."""
@@ -124,14 +124,14 @@ class Cnn(Extractor):
 
 class TrainCnn(Step, name="stego.train-extractor"):
     extractor: Cnn
-    covers: tuple[Shelf, ...]
-    stegos: tuple[tuple[Shelf, ...], ...]
+    covers: tuple[ImageShard, ...]
+    stegos: tuple[tuple[ImageShard, ...], ...]
     seed: int
 
     @sized_by("features.batch")
     def run(self, context: Context) -> Output:
         spec, device = self.extractor, context.device
-        versions = [[p for shelf in shelves for p in shelf.load(context)] for shelves in (self.covers, *self.stegos)]
+        versions = [[p for shard in shards for p in shard.load(context)] for shards in (self.covers, *self.stegos)]
         covers = versions[0]
         if not covers:
             raise QuintainError("No training cover is usable. They are flat or under 32 pixels.")

@@ -18,8 +18,8 @@ from quintain.tasks.images.data.decoding import decode, size_of
 from quintain.tasks.stego.embedder import Embed, Embedder
 from quintain.tasks.stego.extractor import Extract, Extractor
 from quintain.tasks.stego.planes import SMALLEST_SIDE, Domain
-from quintain.tasks.stego.shelves import Decode, Shelf
-from quintain.tasks.stego.sources import Album, open_album
+from quintain.tasks.stego.shards import Decode, ImageShard
+from quintain.tasks.stego.sources import ImageSource, open_source
 
 _SURVEYED = 8
 _SHARD_PIXELS, _SHARD_FILES = 2**22, 256
@@ -29,7 +29,7 @@ _Fraction = Annotated[Number, Field(ge=0, le=1)]
 
 
 @dataclass(frozen=True)
-class Pool:
+class ImageSet:
     """Some images, in shards. Its methods add the steps that work on them."""
 
     planner: Planner
@@ -40,34 +40,34 @@ class Pool:
     """About how many each shard has."""
 
     @staticmethod
-    def of(planner: Planner, title: str, album: Album, rows: Sequence[int], step: Decode) -> "Pool":
-        surveyed = album.read(sorted({rows[i * len(rows) // _SURVEYED] for i in range(_SURVEYED)}))
+    def of(planner: Planner, title: str, source: ImageSource, rows: Sequence[int], step: Decode) -> "ImageSet":
+        surveyed = source.read(sorted({rows[i * len(rows) // _SURVEYED] for i in range(_SURVEYED)}))
         pixels = np.mean([np.prod(size_of(decode(io.BytesIO(file), name))) for file, name in surveyed])
         size = int(np.clip(_SHARD_PIXELS // pixels, 1, _SHARD_FILES))
         shards = [
             planner.add(step.replace(rows=tuple(rows[start : start + size])), f"decode {title}")
             for start in range(0, len(rows), size)
         ]
-        return Pool(planner, title, tuple(shards), len(rows), float(pixels * len(rows) / len(shards)))
+        return ImageSet(planner, title, tuple(shards), len(rows), float(pixels * len(rows) / len(shards)))
 
     @property
-    def covers(self) -> tuple[Shelf, ...]:
-        return tuple(Shelf(covers=shard) for shard in self.shards)
+    def covers(self) -> tuple[ImageShard, ...]:
+        return tuple(ImageShard(covers=shard) for shard in self.shards)
 
-    def stegos(self, embedder: Embedder, payloads: Sequence[float], seed: int) -> dict[float, tuple[Shelf, ...]]:
+    def stegos(self, embedder: Embedder, payloads: Sequence[float], seed: int) -> dict[float, tuple[ImageShard, ...]]:
         payloads = sorted(set(payloads) - {0})
         needs = Needs(seconds=self.pixels / 1e6 * (embedder.seconds + 0.03 * len(payloads)))
-        found: dict[float, tuple[Shelf, ...]] = dict.fromkeys(payloads, ())
+        found: dict[float, tuple[ImageShard, ...]] = dict.fromkeys(payloads, ())
         for shard in self.shards if payloads else ():
             step = Embed(covers=shard, embedder=embedder, payloads=tuple(payloads), seed=seed)
             changes = self.planner.add(step, f"{embedder.title} in {self.title}", needs)
             for payload in payloads:
-                found[payload] += (Shelf(covers=shard, changes=changes, payload=payload),)
+                found[payload] += (ImageShard(covers=shard, changes=changes, payload=payload),)
         return found
 
-    def features(self, extractor: Extractor, shelves: Sequence[Shelf]) -> tuple[Ref, ...]:
+    def features(self, extractor: Extractor, shards: Sequence[ImageShard]) -> tuple[Ref, ...]:
         title, needs = f"{extractor.title} of {self.title}", extractor.needs(self.pixels)
-        return tuple(self.planner.add(Extract(shelf=shelf, extractor=extractor), title, needs) for shelf in shelves)
+        return tuple(self.planner.add(Extract(shard=shard, extractor=extractor), title, needs) for shard in shards)
 
 
 class CoverData(Spec):
@@ -95,8 +95,8 @@ class CoverData(Spec):
             raise ValueError("should add up to 1")
         return split
 
-    def rows(self, album: Album, part: str, seed: int) -> list[int]:
-        photo = np.unique(album.photos[: self.limit], return_inverse=True)[1]
+    def rows(self, source: ImageSource, part: str, seed: int) -> list[int]:
+        photo = np.unique(source.photos[: self.limit], return_inverse=True)[1]
         order = seeds.stream(seed, "split").permutation(photo.max() + 1)
         chosen = np.split(order, (np.cumsum(self.split[:2]) * len(order)).round().astype(int))[_PARTS.index(part)]
         if len(chosen) < 2:
@@ -104,11 +104,13 @@ class CoverData(Spec):
             raise SettingError("data.split", problem)
         return list(np.flatnonzero(np.isin(photo, chosen)).tolist())
 
-    def pool(self, planner: Planner, part: Literal["train", "validation", "test"], domain: Domain, seed: int) -> Pool:
+    def image_set(
+        self, planner: Planner, part: Literal["train", "validation", "test"], domain: Domain, seed: int
+    ) -> ImageSet:
         if self.quality and domain != "jpeg":
             raise SettingError("data.quality", "is for JPEG embedders, and this campaign's change pixels.")
         settings = {key: getattr(self, key) for key in ("image", "photo", "quality", "tile")}
         step = Decode(files=self.covers, rows=(), domain=domain, **settings)
         with blame("data.covers"):
-            album = open_album(planner.fetch(self.covers), self.image, self.photo)
-            return Pool.of(planner, f"{part} covers", album, self.rows(album, part, seed), step)
+            source = open_source(planner.fetch(self.covers), self.image, self.photo)
+            return ImageSet.of(planner, f"{part} covers", source, self.rows(source, part, seed), step)

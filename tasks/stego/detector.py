@@ -10,13 +10,13 @@ from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Entry, Spec
 from quintain.core.steps import Array, Context, Model, Ref
-from quintain.tasks.stego.screen import Inputs
+from quintain.tasks.stego.classifier import Inputs
 
 MOST_IMAGES = 10_000
 """In one bag. A graph over them has the square of this many edges."""
 
 
-class Objective(Spec):
+class DetectorData(Spec):
     """What a detector may learn from."""
 
     vectors: tuple[Ref, ...]
@@ -40,7 +40,7 @@ class Detector(Entry):
     """Features that are `standardised`, or also `whitened`; or the per-image classifier's hidden layer (`screened`),
     `probability` or `logit`."""
 
-    def train(self, planner: Planner, lesson: Objective) -> Model:
+    def train(self, planner: Planner, data: DetectorData) -> Model:
         raise NotImplementedError
 
     def objection(self, images: int | None) -> str | None:

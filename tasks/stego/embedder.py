@@ -12,7 +12,7 @@ from quintain.core.errors import QuintainError
 from quintain.core.spec import Entry
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.tasks.stego.planes import Domain, Plane
-from quintain.tasks.stego.shelves import Shelf
+from quintain.tasks.stego.shards import ImageShard
 
 Sender = Callable[[float, np.random.Generator], Array]
 """Draws the int8 changes that would carry a payload in one cover."""
@@ -102,7 +102,7 @@ class Embed(Step, name="stego.embed"):
     def run(self, context: Context) -> Output:
         places = context.table(self.covers, "images", ["row", "tile", "name"]).to_pylist()
         columns: dict[str, list[bytes]] = {str(payload): [] for payload in self.payloads}
-        for done, (place, cover) in enumerate(zip(places, Shelf(covers=self.covers).load(context), strict=True)):
+        for done, (place, cover) in enumerate(zip(places, ImageShard(covers=self.covers).load(context), strict=True)):
             context.progress(done / len(places))
             try:
                 send = self.embedder.prepare(cover)

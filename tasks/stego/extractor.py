@@ -1,4 +1,4 @@
-"""The contract of a feature extractor, and the step that applies one to a shelf of images."""
+"""The contract of a feature extractor, and the step that applies one to a shard of images."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,16 +11,16 @@ from quintain.core.campaign import Planner
 from quintain.core.spec import Entry
 from quintain.core.steps import Array, Context, Needs, Output, Ref, Step
 from quintain.tasks.stego.planes import Plane
-from quintain.tasks.stego.shelves import Shelf
+from quintain.tasks.stego.shards import ImageShard
 
 
 @dataclass(frozen=True)
 class Pairs:
     """Training covers with their stego versions."""
 
-    covers: tuple[Shelf, ...]
-    stegos: tuple[tuple[Shelf, ...], ...]
-    """The shelves of each payload."""
+    covers: tuple[ImageShard, ...]
+    stegos: tuple[tuple[ImageShard, ...], ...]
+    """The shards of each payload."""
     pixels: float
     """About how many the covers have in all."""
 
@@ -50,11 +50,11 @@ class Extractor(Entry):
 
 
 class Extract(Step, name="stego.extract"):
-    shelf: Shelf
+    shard: ImageShard
     extractor: Extractor
 
     def run(self, context: Context) -> Output:
-        planes, rows = self.shelf.load(context), []
+        planes, rows = self.shard.load(context), []
         for row in self.extractor.extract(context, planes):
             rows.append(row)
             context.progress(len(rows) / len(planes))

@@ -18,9 +18,9 @@ from quintain.tasks.nn import fitting
 from quintain.tasks.nn.accelerate.packing import pack
 from quintain.tasks.nn.devices import sized_by, to_device
 from quintain.tasks.nn.seeding import seeded
-from quintain.tasks.stego.detector import MOST_IMAGES, Detector, Objective
+from quintain.tasks.stego.classifier import Inputs
+from quintain.tasks.stego.detector import MOST_IMAGES, Detector, DetectorData
 from quintain.tasks.stego.extractor import read_features
-from quintain.tasks.stego.screen import Inputs
 
 Views = dict[str, Tensor]
 """What a network makes of (bags, images, features). `score` is (bags, 1): the logit of guilt less that of
@@ -56,9 +56,9 @@ class BagDetector(Detector):
     def loss(self, views: Views, guilty: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(views["score"][:, 0], guilty) + views.get("penalty", 0)
 
-    def train(self, planner: Planner, lesson: Objective) -> Model:
+    def train(self, planner: Planner, data: DetectorData) -> Model:
         seconds = self.epochs * self.batches * (0.002 + 8 * self.seconds * self.bags * self.images)
-        step = TrainDetector(detector=self, lesson=lesson)
+        step = TrainDetector(detector=self, data=data)
         weights = planner.add(step, f"train {self.title}", Needs(seconds=seconds, resident=True))
         return BagNetwork(detector=self, weights=weights)
 
@@ -71,13 +71,13 @@ class BagDetector(Detector):
 
 class TrainDetector(Step, name="stego.train-detector"):
     detector: BagDetector
-    lesson: Objective
+    data: DetectorData
 
     def run(self, context: Context) -> Output:
-        spec, lesson, device = self.detector, self.lesson, context.device
-        vectors = torch.from_numpy(read_features(context, lesson.vectors)).to(device)
-        vectors = vectors.unflatten(0, (1 + lesson.payloads, -1))  # (versions, covers, features)
-        with seeded(seeds.derive(lesson.seed, "detector")):
+        spec, data, device = self.detector, self.data, context.device
+        vectors = torch.from_numpy(read_features(context, data.vectors)).to(device)
+        vectors = vectors.unflatten(0, (1 + data.payloads, -1))  # (versions, covers, features)
+        with seeded(seeds.derive(data.seed, "detector")):
             network = spec.build(vectors.shape[2]).to(device)
         parts: dict[str, fitting.Stateful] = {"network": network}
         optimiser: torch.optim.Optimizer
@@ -90,7 +90,7 @@ class TrainDetector(Step, name="stego.train-detector"):
             parts["schedule"] = schedule
         parts["optimiser"] = optimiser
         guilty = (torch.arange(2 * spec.bags, device=device) >= spec.bags).float()
-        hidden = (torch.tensor(lesson.shares) * spec.images).round().clamp_min(1)
+        hidden = (torch.tensor(data.shares) * spec.images).round().clamp_min(1)
 
         @sized_by("bags")
         def update(_: int) -> Tensor:
@@ -104,7 +104,7 @@ class TrainDetector(Step, name="stego.train-detector"):
             ]
             return fitting.descend(spec.loss(network(bags), guilty), optimiser, schedule)
 
-        fitting.fit(context, parts, spec.epochs, lesson.seed, lambda _: range(spec.batches), update)
+        fitting.fit(context, parts, spec.epochs, data.seed, lambda _: range(spec.batches), update)
         return {"weights": fitting.saved_weights(network), "features": str(vectors.shape[2]).encode()}
 
 
@@ -137,7 +137,7 @@ class LoadedNetwork:
         return views.get(arguments.get("view", "score"), torch.empty(len(inputs), 0)).cpu().numpy()
 
 
-class Judgement(nn.Linear):
+class LogitDifference(nn.Linear):
     """The classifier's two logits, as their difference."""
 
     def __init__(self, features: int) -> None:

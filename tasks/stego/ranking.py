@@ -15,8 +15,8 @@ from quintain.core.summary import Metric, Summary
 from quintain.tasks.stego.detector import MOST_IMAGES, Deployed
 from quintain.tasks.stego.extractor import read_features
 from quintain.tasks.stego.planes import Domain
-from quintain.tasks.stego.shelves import describe
-from quintain.tasks.stego.sources import FolderAlbum, images_under
+from quintain.tasks.stego.shards import describe
+from quintain.tasks.stego.sources import FolderSource, images_under
 
 NO_PROOF = (
     "A rank is no proof. Someone comes first even when everyone is innocent, and a camera or an editor that the "
@@ -35,17 +35,17 @@ class Suspects(Spec):
     named: int = Field(3, ge=1, le=100)
     """How many of each user's images to name."""
 
-    def album(self, fetcher: Fetcher) -> FolderAlbum:
-        album = images_under(fetcher.fetch(self.folder))
-        if loose := [name for name in album.names if "/" not in name]:
+    def source(self, fetcher: Fetcher) -> FolderSource:
+        source = images_under(fetcher.fetch(self.folder))
+        if loose := [name for name in source.names if "/" not in name]:
             raise QuintainError(f"The image {loose[0]} is in no user's folder. Give each user a folder of their own.")
-        users = Counter(map(_user_of, album.names))
+        users = Counter(map(_user_of, source.names))
         if len(users) < _FEWEST_USERS:
             raise QuintainError(f"A ranking needs the folders of at least two users, but there are {len(users)}.")
         user, most = users.most_common(1)[0]
         if most > MOST_IMAGES:
             raise QuintainError(f"'{user}' has {most:,} images, and a user may have at most {MOST_IMAGES:,}.")
-        return album
+        return source
 
 
 def _user_of(name: str) -> str:

@@ -14,7 +14,7 @@ from quintain.core.steps import Array
 from quintain.tasks.images.data.source import IMAGE_COLUMNS, pick_column
 
 
-class Album:
+class ImageSource:
     """The images under a path, numbered in order of their names or rows."""
 
     photos: Array
@@ -25,7 +25,7 @@ class Album:
         raise NotImplementedError
 
 
-class FolderAlbum(Album):
+class FolderSource(ImageSource):
     def __init__(self, root: Path, names: list[str]) -> None:
         self.root, self.names, self.photos = root, names, np.arange(len(names))
 
@@ -33,7 +33,7 @@ class FolderAlbum(Album):
         return (((self.root / self.names[row]).read_bytes(), self.names[row]) for row in rows)
 
 
-class ParquetAlbum(Album):
+class ParquetSource(ImageSource):
     def __init__(self, paths: list[Path], image: str | None, photo: str | None) -> None:
         self._groups: list[tuple[Path, str, int, range, int]] = []
         photos: list[str] = []
@@ -72,17 +72,17 @@ class ParquetAlbum(Album):
 
 
 @functools.lru_cache(maxsize=4)  # A fetched path is named after its contents, so it cannot go stale.
-def images_under(path: Path) -> FolderAlbum:
+def images_under(path: Path) -> FolderSource:
     root, files = (path, path.rglob("*")) if path.is_dir() else (path.parent, iter([path]))
     names = [file.relative_to(root).as_posix() for file in files if listing.is_image(file.name) and file.is_file()]
-    return FolderAlbum(root, sorted(names))
+    return FolderSource(root, sorted(names))
 
 
 @functools.lru_cache(maxsize=4)
-def open_album(path: Path, image: str | None = None, photo: str | None = None) -> Album:
+def open_source(path: Path, image: str | None = None, photo: str | None = None) -> ImageSource:
     files = sorted(path.rglob("*")) if path.is_dir() else [path]
     tables = [file for file in files if file.suffix.lower() == ".parquet" and file.is_file()]
-    album = ParquetAlbum(tables, image, photo) if tables else images_under(path)
-    if not len(album.photos):
+    source = ParquetSource(tables, image, photo) if tables else images_under(path)
+    if not len(source.photos):
         raise QuintainError("Found no images. Give PGM, PNG or JPEG files, or Parquet files that hold them.")
-    return album
+    return source

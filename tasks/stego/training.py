@@ -7,12 +7,12 @@ from pydantic import BeforeValidator, Field
 
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Needs, Ref
-from quintain.tasks.stego.covers import Pool
-from quintain.tasks.stego.detector import Deployed, Detector, Objective
+from quintain.tasks.stego.classifier import UNSUPERVISED, Encode, Encoder, ImageClassifier, TrainClassifier
+from quintain.tasks.stego.covers import ImageSet
+from quintain.tasks.stego.detector import Deployed, Detector, DetectorData
 from quintain.tasks.stego.embedder import Embedder
 from quintain.tasks.stego.extractor import Extractor, Pairs
 from quintain.tasks.stego.scale import FitScale
-from quintain.tasks.stego.screen import UNSUPERVISED, Encode, Encoder, Screen, TrainScreen
 
 NumberOrMore = BeforeValidator(lambda value: [value] if isinstance(value, int | float | str) else value)
 
@@ -30,18 +30,34 @@ class Training(Spec):
     """Train the per-image classifier and the detectors anew for each payload under test, on it alone."""
 
 
-class School:
+class TrainingPlan:
     """Adds the steps that train an extractor, per-image classifiers and detectors, each only if it is asked for."""
 
     def __init__(
-        self, pool: Pool, training: Training, extractor: Extractor, screen: Screen, tested: Sequence[float], seed: int
+        self,
+        images: ImageSet,
+        training: Training,
+        extractor: Extractor,
+        screen: ImageClassifier,
+        tested: Sequence[float],
+        seed: int,
     ) -> None:
-        self.pool, self.planner, self.training, self.screen, self.seed = pool, pool.planner, training, screen, seed
+        self.images, self.planner, self.training, self.screen, self.seed = (
+            images,
+            images.planner,
+            training,
+            screen,
+            seed,
+        )
         self.payloads = tuple(sorted(set(training.payloads)))
-        self.stegos = pool.stegos(training.embedder, [*self.payloads, *(tested if training.matched else ())], seed)
-        pairs = Pairs(pool.covers, tuple(self.stegos[each] for each in self.payloads), pool.pixels * len(pool.shards))
+        self.stegos = images.stegos(training.embedder, [*self.payloads, *(tested if training.matched else ())], seed)
+        pairs = Pairs(
+            images.covers,
+            tuple(self.stegos[each] for each in self.payloads),
+            images.pixels * len(images.shards),
+        )
         self.extractor = extractor.trained(self.planner, pairs, seed)
-        self.covers = pool.features(self.extractor, pool.covers)
+        self.covers = images.features(self.extractor, images.covers)
         self.scale = self.planner.add(FitScale(covers=self.covers, roots=extractor.frequencies), "scale features")
         self._known: dict[tuple[str, tuple[float, ...]], tuple[Deployed, Encoder]] = {}
 
@@ -49,19 +65,19 @@ class School:
         """The detector that meets a payload, and what makes its inputs."""
         key = detector.title, (payload,) if self.training.matched and payload else self.payloads
         if key not in self._known:
-            self._known[key] = self._teach(detector, key[1])
+            self._known[key] = self._train(detector, key[1])
         return self._known[key]
 
     def encode(self, encoder: Encoder, features: tuple[Ref, ...]) -> Ref:
         return self.planner.add(Encode(encoder=encoder, features=features), f"{encoder.inputs} features")
 
-    def _teach(self, detector: Detector, payloads: tuple[float, ...]) -> tuple[Deployed, Encoder]:
+    def _train(self, detector: Detector, payloads: tuple[float, ...]) -> tuple[Deployed, Encoder]:
         encoder = Encoder(inputs=detector.inputs, scale=self.scale)
         if detector.inputs in UNSUPERVISED and not detector.learns:
             return Deployed(detector=detector), encoder
-        stegos = tuple(self.pool.features(self.extractor, self.stegos[payload]) for payload in payloads)
+        stegos = tuple(self.images.features(self.extractor, self.stegos[payload]) for payload in payloads)
         if detector.inputs not in UNSUPERVISED:
-            step = TrainScreen(
+            step = TrainClassifier(
                 screen=self.screen,
                 scale=self.scale,
                 covers=self.covers,
@@ -69,7 +85,7 @@ class School:
                 payloads=payloads,
                 seed=self.seed,
             )
-            needs = Needs(seconds=2e-5 * self.screen.epochs * self.pool.files, resident=True)
+            needs = Needs(seconds=2e-5 * self.screen.epochs * self.images.files, resident=True)
             weights = self.planner.add(step, "train the per-image classifier", needs)
             encoder = encoder.replace(screen=self.screen, weights=weights)
         if not detector.learns:
@@ -78,5 +94,5 @@ class School:
             vectors: tuple[Ref, ...] = (encoder.weights,)
         else:
             vectors = tuple(self.encode(encoder, features) for features in (self.covers, *stegos))
-        lesson = Objective(vectors=vectors, payloads=len(payloads), shares=self.training.shares, seed=self.seed)
-        return Deployed(detector=detector, model=detector.train(self.planner, lesson)), encoder
+        data = DetectorData(vectors=vectors, payloads=len(payloads), shares=self.training.shares, seed=self.seed)
+        return Deployed(detector=detector, model=detector.train(self.planner, data)), encoder

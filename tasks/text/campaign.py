@@ -9,16 +9,16 @@ from quintain.core.campaign import WORST_CASE, Campaign, Cell, Knowledge, OneOrM
 from quintain.core.errors import blame
 from quintain.core.steps import Model
 from quintain.tasks.text.attack import Attack
-from quintain.tasks.text.corpus import TextData
+from quintain.tasks.text.chinese.lexicon import LexiconFiles
+from quintain.tasks.text.data.corpus import TextData
 from quintain.tasks.text.defense import Defense, Undefended
-from quintain.tasks.text.language import CausalModel, TrigramModel
-from quintain.tasks.text.lexicon import LexiconFiles
-from quintain.tasks.text.pretrained import BERT, Pretrained
-from quintain.tasks.text.problems import TaskName
+from quintain.tasks.text.models.language import CausalModel, TrigramModel
+from quintain.tasks.text.models.pretrained import BERT, Pretrained
 from quintain.tasks.text.setting import Setting
 from quintain.tasks.text.summary import Summarise, WorstCase
+from quintain.tasks.text.tasks import TaskName
 from quintain.tasks.text.threat import Threat
-from quintain.tasks.text.victims.victim import Ground, Victim
+from quintain.tasks.text.victims.victim import PlanContext, Victim
 
 
 class Text(Campaign, family="text"):
@@ -42,33 +42,33 @@ class Text(Campaign, family="text"):
         check_labels("victims", self.victims)
         check_labels("defenses", self.defenses)
         check_labels("attacks", self.attacks, reserved=[WORST_CASE])
-        ground = Ground(planner, self.data.corpus(self.task, self.seed), self.embeddings)
+        planning = PlanContext(planner, self.data.corpus(self.task, self.seed), self.embeddings)
         with blame("data"):
-            for reason, count in ground.contents.skipped.items():
+            for reason, count in planning.contents.skipped.items():
                 planner.note(f"Skipped {count:,} of the data's records because {reason}.")
-            self.data.attacked(ground.contents)
+            self.data.attacked(planning.contents)
         with blame("threat.encoder"):
             threat = self.threat.replace(encoder=self.threat.encoder and self.threat.encoder.pinned())
-        language, lexicon = self._language(ground), self.lexicon.schedule(planner, ground.corpus)
+        language, lexicon = self._language(planning), self.lexicon.schedule(planner, planning.corpus)
         for index, victim in enumerate(self.victims):
-            setting = Setting(ground, self.lexicon, lexicon, threat, victim, self.shard)
+            setting = Setting(planning, self.lexicon, lexicon, threat, victim, self.shard)
             with blame(f"victims[{index}]"):
                 _ = setting.plain
             for place in range(len(self.defenses)):
                 yield from self._cells(setting, place, language)
 
-    def _language(self, ground: Ground) -> Model | None:
+    def _language(self, planning: PlanContext) -> Model | None:
         if self.language_model:
             with blame("language_model"):
                 return CausalModel(model=self.language_model.pinned())
-        if ground.contents.parts["train"]:
-            return TrigramModel(corpus=ground.corpus)
-        ground.planner.note("Perplexity is not measured: it needs training texts, or a `language_model`.")
+        if planning.contents.parts["train"]:
+            return TrigramModel(corpus=planning.corpus)
+        planning.planner.note("Perplexity is not measured: it needs training texts, or a `language_model`.")
         return None
 
     def _cells(self, setting: Setting, which: int, language: Model | None) -> list[Cell]:
         """One defense's cells, led by the worst case over the attacks."""
-        planner, contents, victim = setting.ground.planner, setting.ground.contents, setting.victim
+        planner, contents, victim = setting.planning.planner, setting.planning.contents, setting.victim
         defense, budget = self.defenses[which], self.threat.budget
         with blame(f"defenses[{which}]"):
             target, standing = defense.deploy(setting)

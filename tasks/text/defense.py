@@ -4,22 +4,22 @@ from typing import TYPE_CHECKING, ClassVar
 
 from quintain.core.spec import Entry
 from quintain.core.steps import Context
-from quintain.tasks.text.corpus import Corpus
-from quintain.tasks.text.lexicon import Lexicon
+from quintain.tasks.text.chinese.lexicon import Lexicon
+from quintain.tasks.text.data.corpus import Corpus
 from quintain.tasks.text.victims.victim import Deployed
 
 if TYPE_CHECKING:
     from quintain.tasks.text.setting import Setting
 
 
-class Filter:
+class Preprocessor:
     """Rewrites a text before the victim reads it, one character for one, so that offsets still hold."""
 
     def __call__(self, text: str) -> str:
         return text
 
     def singly(self, characters: str) -> str:
-        """What it makes of each character out of context. A gradient attack sees the filter as this."""
+        """What it makes of each character out of context. A gradient attack sees the preprocessor as this."""
         return characters
 
 
@@ -29,11 +29,11 @@ class Defense(Entry):
     """Whether a gradient attack takes it into account, which marks that attack's cell adaptive."""
 
     def deploy(self, setting: "Setting") -> tuple[Deployed, "Defense"]:
-        """The model to attack, and the defense whose filter stands before it."""
+        """The model to attack, and the defense whose preprocessor stands before it."""
         return setting.plain, self
 
-    def filter(self, context: Context, corpus: Corpus, lexicon: Lexicon) -> Filter:
-        return Filter()
+    def preprocessor(self, context: Context, corpus: Corpus, lexicon: Lexicon) -> Preprocessor:
+        return Preprocessor()
 
 
 class Undefended(Defense, name="none"):

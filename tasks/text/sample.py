@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from quintain.core.errors import require
-from quintain.tasks.text.lexicon import Lexicon
-from quintain.tasks.text.problems import CLAUSE_END, Document
+from quintain.tasks.text.chinese.lexicon import Lexicon
+from quintain.tasks.text.tasks import CLAUSE_END, LabelledText
 from quintain.tasks.text.validity import Rule
 
 Span = tuple[int, int]
@@ -17,7 +17,7 @@ Span = tuple[int, int]
 class Sample:
     """All that an attack knows before its first query."""
 
-    document: Document
+    document: LabelledText
     rule: Rule
     lexicon: Lexicon
     rng: np.random.Generator

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.text.attack import Attack
-from quintain.tasks.text.corpus import PartName
+from quintain.tasks.text.chinese.lexicon import LexiconFiles
+from quintain.tasks.text.data.corpus import PartName
 from quintain.tasks.text.defense import Defense, Undefended
-from quintain.tasks.text.language import SentenceModel
-from quintain.tasks.text.lexicon import LexiconFiles
+from quintain.tasks.text.models.language import SentenceModel
 from quintain.tasks.text.shard import Shard
 from quintain.tasks.text.threat import Threat
-from quintain.tasks.text.victims.victim import Deployed, Ground, Victim
+from quintain.tasks.text.victims.victim import Deployed, PlanContext, Victim
 
 PAIRS = 900
 _LONGEST_PAIR = 160
@@ -23,7 +23,7 @@ _LARGE_SECONDS = 5e-5
 
 @dataclass(frozen=True)
 class Setting:
-    ground: Ground
+    planning: PlanContext
     files: LexiconFiles
     lexicon: Ref
     threat: Threat
@@ -33,7 +33,7 @@ class Setting:
     @functools.cached_property
     def plain(self) -> Deployed:
         """The victim without any defense."""
-        return self.victim.deploy(self.ground)
+        return self.victim.deploy(self.planning)
 
     @property
     def gradients(self) -> bool:
@@ -47,7 +47,7 @@ class Setting:
     def pairs(self, attacks: Sequence[Attack], count: int) -> tuple[Ref, ...]:
         """Shards that attack `count` training texts, each with one of the attacks, on the undefended victim."""
         attacks = attacks or [Attack.parse(name) for name in ("whd", "pgas", *["greedy-gradient"] * self.gradients)]
-        documents = self.ground.contents.parts["train"].values()
+        documents = self.planning.contents.parts["train"].values()
         if not documents:
             raise QuintainError("It learns from attacks on training texts, and `data` has none.")
         # Long texts cost the most to attack, and teach a model of 64-character windows no more.
@@ -77,7 +77,7 @@ class Setting:
         prepared, threat = attack.prepare(own), self.threat
         queried = own.plain if attack.surrogate else target
         large = queried.seconds > _LARGE_SECONDS
-        size, documents, refs = self.shard or (5 if large else 50), self.ground.contents.parts[part], []
+        size, documents, refs = self.shard or (5 if large else 50), self.planning.contents.parts[part], []
         for start in range(0, len(rows), size):
             step = Shard(
                 network=target.network,
@@ -87,11 +87,11 @@ class Setting:
                 attack=prepared,
                 threat=threat,
                 lexicon=self.lexicon,
-                corpus=self.ground.corpus,
+                corpus=self.planning.corpus,
                 part=part,
                 rows=tuple(rows[start : start + size]),
             )
             seconds = sum(len(documents[row].text) for row in step.rows) * queried.seconds * threat.budget / 2
             needs = Needs(seconds=seconds, large=large, resident=attack.gradients or attack.loads_model)
-            refs.append(self.ground.planner.add(step, f"{title}, texts {start + 1}-{start + len(step.rows)}", needs))
+            refs.append(self.planning.planner.add(step, f"{title}, texts {start + 1}-{start + len(step.rows)}", needs))
         return prepared, tuple(refs)

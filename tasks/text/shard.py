@@ -9,16 +9,16 @@ from quintain.core import seeds
 from quintain.core.errors import require
 from quintain.core.steps import Context, Model, Output, Ref, Step
 from quintain.tasks.text.attack import Attack
-from quintain.tasks.text.corpus import Corpus, PartName
-from quintain.tasks.text.defense import Defense, Filter
+from quintain.tasks.text.chinese.lexicon import Lexicon
+from quintain.tasks.text.data.corpus import Corpus, PartName
+from quintain.tasks.text.defense import Defense, Preprocessor
 from quintain.tasks.text.edits import Edits, apply, dump_edits
 from quintain.tasks.text.judge import Judge
-from quintain.tasks.text.language import SentenceModel
-from quintain.tasks.text.lexicon import Lexicon
 from quintain.tasks.text.meter import Meter
-from quintain.tasks.text.problems import TASKS, Items
+from quintain.tasks.text.models.language import SentenceModel
 from quintain.tasks.text.sample import Sample
 from quintain.tasks.text.system import System
+from quintain.tasks.text.tasks import TASKS, Items
 from quintain.tasks.text.threat import Threat
 from quintain.tasks.text.validity import Rule
 from quintain.tasks.text.victims.reader import boxed
@@ -71,7 +71,7 @@ class Shard(Step, name="text.shard"):
             )
             for row in self.rows
         ]
-        system = System(context, self.network, task, self.defense.filter(context, self.corpus, lexicon))
+        system = System(context, self.network, task, self.defense.preprocessor(context, self.corpus, lexicon))
         judge = Judge(system, seed)
         rows: Rows = {}
         for sample, clean in zip(samples, judge.ask(samples, [()] * len(samples), "clean"), strict=True):
@@ -83,7 +83,7 @@ class Shard(Step, name="text.shard"):
                 row["clean_correct"] = clean.correct
 
         attacked = [sample for sample in samples if rows[sample.row].get("clean_correct")]
-        target = System(context, self.surrogate, task, Filter()) if self.surrogate else system
+        target = System(context, self.surrogate, task, Preprocessor()) if self.surrogate else system
         examples = self._attack(context, Meter(target, attacked, self.threat.budget, self.attack.gradients), rows)
         valid = []
         for sample, edits in examples:

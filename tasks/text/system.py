@@ -9,9 +9,9 @@ import torch
 from quintain.core.errors import QuintainError, blames_sample
 from quintain.core.steps import Array, Context, Model
 from quintain.tasks.nn.devices import to_device
-from quintain.tasks.text.defense import Filter
+from quintain.tasks.text.defense import Preprocessor
 from quintain.tasks.text.edits import Edits, apply, codes_of, text_of
-from quintain.tasks.text.problems import Document, Task
+from quintain.tasks.text.tasks import LabelledText, Task
 from quintain.tasks.text.victims.reader import Blend, boxed, by_length
 
 
@@ -22,7 +22,7 @@ class System:
     does not round to zero where the victim is sure.
     """
 
-    def __init__(self, context: Context, network: Model, task: Task, defense: Filter) -> None:
+    def __init__(self, context: Context, network: Model, task: Task, defense: Preprocessor) -> None:
         self.context, self.network, self.task, self.defense = context, network, task, defense
         self._forward = context.forward(network)
 
@@ -43,7 +43,9 @@ class System:
         broken = [row for row, logits in enumerate(answers) if not np.isfinite(logits.max(axis=1)).all()]
         return answers, dict.fromkeys(broken, "the model's output is not finite")
 
-    def grade(self, documents: Sequence[Document], candidates: Sequence[Edits]) -> tuple[Array, Array, dict[int, str]]:
+    def grade(
+        self, documents: Sequence[LabelledText], candidates: Sequence[Edits]
+    ) -> tuple[Array, Array, dict[int, str]]:
         """The margin of each edited text, whether it is answered wrongly, and why any rows have neither."""
         task, texts = self.task, list(map(apply, (document.text for document in documents), candidates))
         answers, faults = self.logits(texts)
@@ -63,7 +65,7 @@ class System:
             fooled[rows[at]] = task.decode(chosen[starts[at] : starts[at + 1]]) != golds[at]
         return margins, fooled, faults
 
-    def gains(self, documents: Sequence[Document], blends: Sequence[Blend]) -> tuple[list[torch.Tensor], Array]:
+    def gains(self, documents: Sequence[LabelledText], blends: Sequence[Blend]) -> tuple[list[torch.Tensor], Array]:
         """How fast each blend's margin falls with the weight of each candidate, on the CPU, and the margins."""
         reader, device = self.context.load(self.network).reader, self.context.device
         found: list[Any] = [None] * len(blends)
@@ -93,7 +95,7 @@ class System:
     def _filtered(self, text: str) -> str:
         filtered = self.defense(text)
         if len(filtered) != len(text):
-            raise QuintainError("A defense's filter must replace one character by one.")
+            raise QuintainError("A defense's preprocessor must replace one character by one.")
         return filtered
 
     def _filtered_codes(self, text: str, blend: Blend) -> Array:

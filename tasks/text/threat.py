@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from quintain.core.spec import Number, Spec
-from quintain.tasks.text.pretrained import Pretrained
+from quintain.tasks.text.models.pretrained import Pretrained
 
 
 class Threat(Spec):

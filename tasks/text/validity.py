@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 
 from quintain.core.errors import require
+from quintain.tasks.text.chinese.lexicon import Lexicon
 from quintain.tasks.text.edits import Edit, Edits, added, apply
-from quintain.tasks.text.lexicon import Lexicon
-from quintain.tasks.text.problems import CLAUSE_END, Document, Task
+from quintain.tasks.text.tasks import CLAUSE_END, LabelledText, Task
 from quintain.tasks.text.threat import Threat
 
 _LONGEST_REORDERING = 9
@@ -16,7 +16,7 @@ _LONGEST_REORDERING = 9
 class Rule:
     """Which edits of one document are valid."""
 
-    def __init__(self, document: Document, task: Task, threat: Threat, lexicon: Lexicon) -> None:
+    def __init__(self, document: LabelledText, task: Task, threat: Threat, lexicon: Lexicon) -> None:
         text = self._text = document.text
         self._lexicon, self._meaning = lexicon, lexicon.meaning
         self._plain = text.translate(lexicon.folding)

@@ -27,7 +27,7 @@ class Dhta(HashAttack, name="dhta"):
     items: int = Field(9, ge=1)
     """Database items with exactly the target's labels, which vote on the anchor."""
 
-    def gradients(self, quarry: Target) -> int:
+    def gradients(self, target: Target) -> int:
         return self.steps
 
     @sized_by("shard")

@@ -36,22 +36,22 @@ class PgdEot(HashAttack, name="pgd-eot"):
     items: int = Field(9, ge=1)
     """Database items with exactly the target's labels, which vote on the anchor."""
 
-    def gradients(self, quarry: Target) -> int:
-        return self.steps * self._draws(quarry)
+    def gradients(self, target: Target) -> int:
+        return self.steps * self._draws(target)
 
-    def _draws(self, quarry: Target) -> int:
-        return self.draws if quarry.purifier and quarry.purifier.randomises_labels else 1
+    def _draws(self, target: Target) -> int:
+        return self.draws if target.purifier and target.purifier.randomises_labels else 1
 
     def through(self, purifier: Purifier, workshop: Workshop, x: Tensor, noise: Noise) -> Tensor:
         return purifier.purify(workshop, x, noise)
 
     @sized_by("shard")
     def craft(self, batch: Batch) -> Tensor:
-        context, quarry, ball, anchors = batch.context, batch.quarry, batch.ball, batch.anchors(self.items)
-        purifier = quarry.purifier.shortened(self.calls) if quarry.purifier and self.calls else quarry.purifier
+        context, target, ball, anchors = batch.context, batch.target, batch.ball, batch.anchors(self.items)
+        purifier = target.purifier.shortened(self.calls) if target.purifier and self.calls else target.purifier
         workshop = context.load(purifier.equipment) if purifier and purifier.equipment else None
         size = workshop.batch_size(ball.centre.cpu().numpy()) if workshop else len(batch.rows)
-        own = np.array([seeds.derive(quarry.collection.seed, row, "attack") for row in batch.rows], np.uint64)
+        own = np.array([seeds.derive(target.collection.seed, row, "attack") for row in batch.rows], np.uint64)
         noises = {start: RowNoise(own[start : start + size]).like for start in range(0, len(own), size)}
 
         def part(x: Tensor, start: int) -> Tensor:
@@ -63,7 +63,7 @@ class PgdEot(HashAttack, name="pgd-eot"):
 
         def slope(x: Tensor, step: int) -> Tensor:
             total = torch.zeros_like(x)
-            for _ in range(self._draws(quarry)):
+            for _ in range(self._draws(target)):
                 context.progress(step / self.steps)
                 total += torch.cat([part(x, start) for start in noises])
             return total

@@ -87,14 +87,14 @@ class Generative(HashAttack):
     def bound(self) -> bool:
         return self.bounded
 
-    def prepare(self, planner: Planner, data: RetrievalData, quarry: Target) -> Self:
-        encoder, seed = quarry.encoder, quarry.collection.seed
+    def prepare(self, planner: Planner, data: RetrievalData, target: Target) -> Self:
+        encoder, seed = target.encoder, target.collection.seed
         split = data.part_for(planner, "train", encoder.frame)
         if self.cross_modal and not encoder.text:
             raise QuintainError(f"{self.title} attacks cross-modal models. Against images alone, use pros-gan.")
         meanings = Meanings(
             split=split,
-            classes=quarry.collection.classes,
+            classes=target.collection.classes,
             words=text_size(data, planner, "train", _WORDS) if self.cross_modal else 0,
             codes=encode(planner, encoder, split, "the training set"),
         )
@@ -103,7 +103,7 @@ class Generative(HashAttack):
         ready = self.replace(
             meanings=meanings.replace(weights=planner.add(first, f"train {self.title}'s prototype", needs))
         )
-        radius = (quarry.eps, quarry.norm) if self.bounded else None
+        radius = (target.eps, target.norm) if self.bounded else None
         second = TrainGenerator(attack=ready, encoder=encoder, radius=radius, seed=seed)
         each = (
             3 * encoder.seconds + 3e-9 * self.width**2 * (4 + self.blocks) * encoder.frame.height * encoder.frame.width
@@ -114,7 +114,7 @@ class Generative(HashAttack):
     @sized_by("shard")
     def craft(self, batch: Batch) -> Tensor:
         assert self.meanings and self.generator
-        context, collection = batch.context, batch.quarry.collection
+        context, collection = batch.context, batch.target.collection
         generator = _Generator(self)
         load_weights(generator, context, self.generator)
         targets = np.concatenate(collection.targets(context, batch.rows))
@@ -176,22 +176,22 @@ class TrainPrototype(Step, name="retrieval.prototype"):
 
     def run(self, context: Context) -> Output:
         with seeded(seeds.derive(self.seed, "prototype")):
-            lesson = _Prototyping(context, self.meanings)
-        rows = len(lesson.labels)
-        optimiser = torch.optim.Adam(lesson.parameters(), self.rate, betas=(0.5, 0.999), fused=True)
+            objective = _Prototyping(context, self.meanings)
+        rows = len(objective.labels)
+        optimiser = torch.optim.Adam(objective.parameters(), self.rate, betas=(0.5, 0.999), fused=True)
         epochs = -(-self.updates // batch_count(rows, 64))
         teach(
             context,
-            lesson,
+            objective,
             optimiser,
             None,
-            inputs=lambda rows: lesson.labels[to_device(rows, context.device)],
+            inputs=lambda rows: objective.labels[to_device(rows, context.device)],
             rows=rows,
             epochs=epochs,
             batch=64,
             seed=self.seed,
         )
-        return {"weights": saved_weights(lesson.network)}
+        return {"weights": saved_weights(objective.network)}
 
 
 class _Prototyping(TrainingObjective):
@@ -216,19 +216,19 @@ class TrainGenerator(Step, name="retrieval.generator"):
     def run(self, context: Context) -> Output:
         attack = self.attack
         with seeded(seeds.derive(self.seed, "generator")):
-            lesson = _Forgery(context, self).to(context.device)
+            objective = _Generation(context, self).to(context.device)
         assert attack.meanings
-        pixels, rows = attack.meanings.split.decoded(context), len(lesson.labels)
+        pixels, rows = attack.meanings.split.decoded(context), len(objective.labels)
         updates = attack.epochs * batch_count(min(rows, attack.images or rows), attack.batch)
         optimiser = torch.optim.Adam(
-            [*lesson.generator.parameters(), *lesson.critic.parameters()], attack.rate, (0.5, 0.999)
+            [*objective.generator.parameters(), *objective.critic.parameters()], attack.rate, (0.5, 0.999)
         )
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimiser, lambda done: min(1, (1 - done / updates) / (1 - attack.steady))
         )
         teach(
             context,
-            lesson,
+            objective,
             optimiser,
             schedule,
             inputs=lambda rows: images_of(pixels, rows, context.device),
@@ -238,10 +238,10 @@ class TrainGenerator(Step, name="retrieval.generator"):
             seed=self.seed,
             most=attack.images,
         )
-        return {"weights": saved_weights(lesson.generator)}
+        return {"weights": saved_weights(objective.generator)}
 
 
-class _Forgery(TrainingObjective):
+class _Generation(TrainingObjective):
     def __init__(self, context: Context, step: TrainGenerator) -> None:
         super().__init__()
         meanings = step.attack.meanings

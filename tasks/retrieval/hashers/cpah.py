@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from quintain.core.spec import Number
 from quintain.tasks.nn.objectives import TrainingObjective, held, likelihood, sign, similar
-from quintain.tasks.retrieval.crossmodal import CrossModal, Paired, perceptron
-from quintain.tasks.retrieval.training import Optimiser, TrainingData
+from quintain.tasks.retrieval.hashers.crossmodal import CrossModal, Paired, perceptron
+from quintain.tasks.retrieval.hashers.training import Optimiser, TrainingData
 
 
 class Cpah(CrossModal, name="cpah"):
@@ -33,8 +33,8 @@ class Cpah(CrossModal, name="cpah"):
     def head(self, features: int) -> nn.Module:
         return Refiner(features, self.hidden, self.bits)
 
-    def lesson(self, course: TrainingData) -> TrainingObjective:
-        return _Consistency(self, course)
+    def objective(self, data: TrainingData) -> TrainingObjective:
+        return _Consistency(self, data)
 
 
 class Refiner(nn.Module):
@@ -58,21 +58,21 @@ class _Consistency(Paired):
     outputs: Tensor
     """The sum of both modalities' latest outputs."""
 
-    def __init__(self, design: Cpah, course: TrainingData) -> None:
-        super().__init__(course)
+    def __init__(self, design: Cpah, data: TrainingData) -> None:
+        super().__init__(data)
         self.critic = perceptron((design.hidden, design.hidden // 2, 1))
         self.kinds = nn.Linear(design.hidden, 3)
-        self.classes = nn.ModuleList(nn.Linear(design.hidden, course.labels.shape[1]) for _ in range(2))
-        self.register_buffer("outputs", torch.zeros(len(course.labels), design.bits))
+        self.classes = nn.ModuleList(nn.Linear(design.hidden, data.labels.shape[1]) for _ in range(2))
+        self.register_buffer("outputs", torch.zeros(len(data.labels), design.bits))
         self.register_buffer("codes", torch.zeros_like(self.outputs))
 
     def begin(self, epoch: int) -> None:
         self.codes = sign(self.outputs)
 
     def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
-        labels = self.course.labels[rows]
+        labels = self.data.labels[rows]
         heads: Any = self.image[1], self.text
-        inputs = self.image[0](x), self.course.texts[rows]
+        inputs = self.image[0](x), self.data.texts[rows]
         common, private = zip(*(head.split(own) for head, own in zip(heads, inputs, strict=True)), strict=True)
         image, text = (head.code(part).tanh() for head, part in zip(heads, common, strict=True))
         yield self._telling(common[0].detach(), common[1].detach())

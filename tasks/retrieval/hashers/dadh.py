@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from quintain.core.spec import Number
 from quintain.tasks.nn.objectives import TrainingObjective, cosines, held, sign
-from quintain.tasks.retrieval.crossmodal import CrossModal, Paired, perceptron
-from quintain.tasks.retrieval.training import Optimiser, TrainingData
+from quintain.tasks.retrieval.hashers.crossmodal import CrossModal, Paired, perceptron
+from quintain.tasks.retrieval.hashers.training import Optimiser, TrainingData
 
 
 class Dadh(CrossModal, name="dadh"):
@@ -37,8 +37,8 @@ class Dadh(CrossModal, name="dadh"):
     def head(self, features: int) -> nn.Module:
         return perceptron((features, *self.hidden, self.bits), normalise=True)
 
-    def lesson(self, course: TrainingData) -> TrainingObjective:
-        return _Discrete(self, course)
+    def objective(self, data: TrainingData) -> TrainingObjective:
+        return _Discrete(self, data)
 
 
 class _Discrete(Paired):
@@ -46,28 +46,28 @@ class _Discrete(Paired):
     outputs: Tensor
     """The sum of both modalities' latest outputs."""
 
-    def __init__(self, design: Dadh, course: TrainingData) -> None:
-        super().__init__(course)
+    def __init__(self, design: Dadh, data: TrainingData) -> None:
+        super().__init__(data)
         self.critics = nn.ModuleList(
             perceptron((n, n // 2 + 1, n // 4 + 1, 1)) for n in (design.hidden[-1], design.bits)
         )
-        self.register_buffer("codes", sign(torch.randn(len(course.labels), design.bits)))
+        self.register_buffer("codes", sign(torch.randn(len(data.labels), design.bits)))
         self.register_buffer("outputs", torch.zeros_like(self.codes))
 
     def begin(self, epoch: int) -> None:
-        labels = self.course.labels
+        labels = self.data.labels
         gram = labels.T @ labels + torch.eye(labels.shape[1], device=labels.device)
         self.codes = sign(labels @ torch.linalg.solve(gram, labels.T @ self.codes) + 5e-6 * self.outputs)
 
     def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
         image = _levels(self.image[1], self.image[0](x))
-        text = _levels(self.text, self.course.texts[rows])
+        text = _levels(self.text, self.data.texts[rows])
         yield torch.stack([_critic_loss(*each) for each in zip(self.critics, image, text, strict=True)]).sum()
 
         with held(self.critics):
             fooling = sum(functional.softplus(-critic(h)).mean() for critic, h in zip(self.critics, text, strict=True))
         self.outputs[rows] = (image[1] + text[1]).detach()
-        cosine, gains = cosines(image[1], text[1]), label_gains(self.course.labels[rows])
+        cosine, gains = cosines(image[1], text[1]), label_gains(self.data.labels[rows])
         discrete = (self.codes[rows] - image[1]).square().sum() + (self.codes[rows] - text[1]).square().sum()
         yield 121 * (triplets(cosine, gains) + triplets(cosine.T, gains)) + 1.1 * discrete + fooling
 

@@ -16,8 +16,8 @@ from quintain.tasks.nn.objectives import TrainingObjective, cosines, held, quant
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.hasher import Encoder
 from quintain.tasks.retrieval.hashers.pairwise import Dph, Pairs, Pairwise
+from quintain.tasks.retrieval.hashers.training import Recipe, TrainingData
 from quintain.tasks.retrieval.prototypes import LabelPrototype
-from quintain.tasks.retrieval.training import Recipe, TrainingData
 
 
 class Hardened(Recipe):
@@ -65,9 +65,9 @@ class Saat(Hardened, name="saat"):
     2023. The paper runs 20 epochs of `sgd` at 0.05.
     """
 
-    def lesson(self, course: TrainingData) -> TrainingObjective:
+    def objective(self, data: TrainingData) -> TrainingObjective:
         assert isinstance(self.base, Pairwise)
-        return _Mainstays(self, self.base, course)
+        return _Mainstays(self, self.base, data)
 
 
 def mainstay(labels: Tensor, known: Tensor, codes: Tensor) -> Tensor:
@@ -79,12 +79,12 @@ def mainstay(labels: Tensor, known: Tensor, codes: Tensor) -> Tensor:
 
 
 class _Mainstays(Pairs):
-    def __init__(self, recipe: Saat, design: Pairwise, course: TrainingData) -> None:
-        super().__init__(design, course)
+    def __init__(self, recipe: Saat, design: Pairwise, data: TrainingData) -> None:
+        super().__init__(design, data)
         self.recipe = recipe
 
     def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
-        labels = self.course.labels
+        labels = self.data.labels
         codes = mainstay(labels[rows], labels, sign(self.bank))
         clean, attacked = self.image(torch.cat([x, self.recipe.towards(-codes, self.image, x)])).chunk(2)
         h = attacked.tanh()
@@ -98,18 +98,18 @@ class Atrdh(Hardened, name="atrdh"):
     `adam` at 1e-4.
     """
 
-    def lesson(self, course: TrainingData) -> TrainingObjective:
+    def objective(self, data: TrainingData) -> TrainingObjective:
         assert isinstance(self.base, Pairwise)
-        return _Prototypes(self, Dph(bits=self.base.bits), course)
+        return _Prototypes(self, Dph(bits=self.base.bits), data)
 
 
 class _Prototypes(Pairs):
-    def __init__(self, recipe: Atrdh, design: Pairwise, course: TrainingData) -> None:
-        super().__init__(design, course)
-        self.recipe, self.prototype = recipe, LabelPrototype(course.labels.shape[1], design.bits)
+    def __init__(self, recipe: Atrdh, design: Pairwise, data: TrainingData) -> None:
+        super().__init__(design, data)
+        self.recipe, self.prototype = recipe, LabelPrototype(data.labels.shape[1], design.bits)
 
     def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
-        labels = self.course.labels
+        labels = self.data.labels
         targets = labels[to_device(torch.randint(len(labels), rows.shape), x.device)]
         _, codes, _ = self.prototype(targets)
         closeness, alike = codes @ sign(self.bank).T / self.design.bits, similar(targets, labels)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from quintain.core.spec import Number
 from quintain.tasks.nn.objectives import TrainingObjective, cosines, likelihood, quantisation, similar
-from quintain.tasks.retrieval.training import Learned, TrainingData
+from quintain.tasks.retrieval.hashers.training import Learned, TrainingData
 
 
 class Pairwise(Learned):
@@ -26,8 +26,8 @@ class Pairwise(Learned):
         """Of a batch's outputs before their tanh."""
         raise NotImplementedError
 
-    def lesson(self, course: TrainingData) -> TrainingObjective:
-        return Pairs(self, course)
+    def objective(self, data: TrainingData) -> TrainingObjective:
+        return Pairs(self, data)
 
 
 class Pairs(TrainingObjective):
@@ -35,16 +35,16 @@ class Pairs(TrainingObjective):
     """The latest output for every training image, after its tanh."""
     updates: Tensor
 
-    def __init__(self, design: Pairwise, course: TrainingData) -> None:
+    def __init__(self, design: Pairwise, data: TrainingData) -> None:
         super().__init__()
-        self.design, self.course, self.image = design, course, course.image
-        self.register_buffer("bank", course.outputs.tanh())
+        self.design, self.data, self.image = design, data, data.image
+        self.register_buffer("bank", data.outputs.tanh())
         self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
 
     def banked_loss(self, output: Tensor, rows: Tensor) -> Tensor:
         self.bank[rows] = output.detach().tanh()
         self.updates += 1
-        return self.design.loss(output, self.course.labels[rows], self)
+        return self.design.loss(output, self.data.labels[rows], self)
 
     def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
         yield self.banked_loss(self.image(x), rows)
@@ -64,7 +64,7 @@ class Dpsh(Pairwise, name="dpsh"):
     """Give similar pairs as much weight in all as dissimilar ones."""
 
     def loss(self, output: Tensor, labels: Tensor, pairs: Pairs) -> Tensor:
-        h, alike = output.tanh(), similar(labels, pairs.course.labels)
+        h, alike = output.tanh(), similar(labels, pairs.data.labels)
         terms = likelihood(h * (self.sharpness / self.bits) @ pairs.bank.T, alike)
         return (balanced(terms, alike) / 2 if self.balance else terms.mean()) + 50 / len(alike.T) * quantisation(
             h
@@ -84,7 +84,7 @@ class Dph(Pairwise, name="dph"):
     def loss(self, output: Tensor, labels: Tensor, pairs: Pairs) -> Tensor:
         h = output.tanh()
         if self.variant == "pairwise":
-            return (h @ pairs.bank.T / self.bits - (2 * similar(labels, pairs.course.labels) - 1)).square().mean()
+            return (h @ pairs.bank.T / self.bits - (2 * similar(labels, pairs.data.labels) - 1)).square().mean()
         alike = similar(labels, labels)
         rarity = len(alike.T) / alike.sum(1).clamp_min(1)
         weights = priority(cosines(h, h).detach(), alike) * torch.where(alike > 0, rarity.outer(rarity).sqrt(), 1)

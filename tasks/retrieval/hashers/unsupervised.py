@@ -12,8 +12,8 @@ from torch.nn import functional
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number
 from quintain.tasks.nn.objectives import TrainingObjective, cosines, sign
-from quintain.tasks.retrieval.crossmodal import CrossModal, Paired, perceptron
-from quintain.tasks.retrieval.training import Optimiser, TrainingData
+from quintain.tasks.retrieval.hashers.crossmodal import CrossModal, Paired, perceptron
+from quintain.tasks.retrieval.hashers.training import Optimiser, TrainingData
 
 _MAX_GRAPH = 30_000
 
@@ -48,18 +48,18 @@ class Dgcpn(Unsupervised, name="dgcpn"):
     def head(self, features: int) -> nn.Module:
         return perceptron((features, self.hidden, self.bits), dropout=0.5)
 
-    def lesson(self, course: TrainingData) -> TrainingObjective:
-        if len(course.labels) > _MAX_GRAPH:
+    def objective(self, data: TrainingData) -> TrainingObjective:
+        if len(data.labels) > _MAX_GRAPH:
             raise QuintainError(f"dgcpn keeps every pair of training items, so it takes at most {_MAX_GRAPH:,} items.")
-        return _Coherence(self, course)
+        return _Coherence(self, data)
 
 
 class _Coherence(Paired):
-    def __init__(self, design: Dgcpn, course: TrainingData) -> None:
-        super().__init__(course)
-        self.design, count = design, len(course.features)
+    def __init__(self, design: Dgcpn, data: TrainingData) -> None:
+        super().__init__(data)
+        self.design, count = design, len(data.features)
         self.kept = min(count - 1, max(1, round(design.neighbours * count)))
-        self.graph = course.features.new_zeros(count, count)
+        self.graph = data.features.new_zeros(count, count)
         """Each row sums to 1 over the item's neighbours."""
         items = torch.arange(count, device=self.graph.device)
         for rows in items.split(1024):
@@ -68,7 +68,7 @@ class _Coherence(Paired):
             self.graph[rows[:, None], places] = functional.normalize(values.clamp_min(1e-12), p=1, eps=1e-30)
 
     def direct(self, rows: Tensor, columns: Tensor) -> Tensor:
-        image, text = (cosines(side[rows], side[columns]) for side in (self.course.features, self.course.texts))
+        image, text = (cosines(side[rows], side[columns]) for side in (self.data.features, self.data.texts))
         return image.lerp(text, self.design.text_weight)
 
     def target(self, rows: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ class _Coherence(Paired):
         return 2 * (0.7 * self.direct(rows, rows) + 0.3 * shared) - 1
 
     def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
-        words, target = self.course.texts[rows], self.target(rows)
+        words, target = self.data.texts[rows], self.target(rows)
         yield _coherence(self.image(x).tanh(), self.text(words).tanh(), target)
         image, text = self.image(x).tanh(), self.text(words).tanh()
         yield _coherence(image, sign(text.detach()), target)
@@ -115,20 +115,20 @@ class Djsrh(Unsupervised, name="djsrh"):
     def head(self, features: int) -> nn.Module:
         return perceptron((features, self.hidden, self.bits))
 
-    def lesson(self, course: TrainingData) -> TrainingObjective:
-        return _Reconstruction(self, course)
+    def objective(self, data: TrainingData) -> TrainingObjective:
+        return _Reconstruction(self, data)
 
 
 class _Reconstruction(Paired):
-    def __init__(self, design: Djsrh, course: TrainingData) -> None:
-        super().__init__(course)
+    def __init__(self, design: Djsrh, data: TrainingData) -> None:
+        super().__init__(data)
         self.design, self.alpha = design, 1.0
 
     def begin(self, epoch: int) -> None:
         self.alpha = math.sqrt(epoch + 1)
 
     def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
-        features, words = self.course.features[rows], self.course.texts[rows]
+        features, words = self.data.features[rows], self.data.texts[rows]
         joint = 2 * cosines(features, features).lerp(cosines(words, words), self.design.text_weight) - 1
         target = 1.5 * (0.6 * joint + 0.4 * joint @ joint / len(rows))
         image, text = ((self.alpha * out).tanh() for out in (self.image(x), self.text(words)))

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from quintain.core.spec import Number
 from quintain.tasks.stego.detectors.sagcn import heat_kernel, node_layers
-from quintain.tasks.stego.networks import BagDetector, Judgement, Views, propagate
+from quintain.tasks.stego.networks import BagDetector, LogitDifference, Views, propagate
 
 
 class DiffPool(BagDetector, name="diffpool"):
@@ -49,7 +49,7 @@ class _Network(nn.Module):
         self.penalty = spec.penalty
         self.nodes = node_layers(features)
         self.first, self.second = Pooling(80, 40, spec.clusters), Pooling(40, 5, spec.clusters // 4)
-        self.verdict = Judgement(5)
+        self.verdict = LogitDifference(5)
 
     def forward(self, x: Tensor) -> Views:
         x = self.nodes(x)

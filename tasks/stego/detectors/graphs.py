@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.tasks.nn.devices import to_device
-from quintain.tasks.stego.detectors.sagcn import Frame, heat_kernel
+from quintain.tasks.stego.detectors.sagcn import GraphNetwork, heat_kernel
 from quintain.tasks.stego.networks import BagDetector, propagate
 
 
@@ -22,7 +22,7 @@ class Gcn(BagDetector, name="gcn"):
     """
 
     def build(self, features: int) -> nn.Module:
-        return Frame(features, Convolution(80, 40, bias=False), Convolution(40, 5, bias=False))
+        return GraphNetwork(features, Convolution(80, 40, bias=False), Convolution(40, 5, bias=False))
 
 
 class Attention(nn.Module):
@@ -44,7 +44,7 @@ class Gat(BagDetector, name="gat"):
     """
 
     def build(self, features: int) -> nn.Module:
-        return Frame(features, Attention(80, 40), Attention(40, 5))
+        return GraphNetwork(features, Attention(80, 40), Attention(40, 5))
 
 
 class Sampling(nn.Module):
@@ -73,7 +73,7 @@ class GraphSage(BagDetector, name="graphsage"):
     neighbours: int = Field(25, ge=1)
 
     def build(self, features: int) -> nn.Module:
-        return Frame(features, Sampling(80, 40, self.neighbours), Sampling(40, 5, self.neighbours))
+        return GraphNetwork(features, Sampling(80, 40, self.neighbours), Sampling(40, 5, self.neighbours))
 
 
 class Cosine(nn.Linear):
@@ -93,4 +93,4 @@ class Agnn(BagDetector, name="agnn"):
     """
 
     def build(self, features: int) -> nn.Module:
-        return Frame(features, Cosine(80, 40), Cosine(40, 5))
+        return GraphNetwork(features, Cosine(80, 40), Cosine(40, 5))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.core.spec import Number
-from quintain.tasks.stego.networks import BagDetector, Judgement, Views, propagate
+from quintain.tasks.stego.networks import BagDetector, LogitDifference, Views, propagate
 
 _EPSILON = 1e-6
 _CERTAIN = 30.0
@@ -81,7 +81,7 @@ class _Network(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(_Block(spec, spec.width if depth else features) for depth in range(spec.blocks))
         self.attend = nn.Sequential(nn.Linear(spec.width, spec.width), nn.ReLU(True), nn.Linear(spec.width, 1))
-        self.verdict = Judgement(spec.width)
+        self.verdict = LogitDifference(spec.width)
 
     def forward(self, z: Tensor) -> Views:
         views: Views = {}

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from quintain.tasks.stego.networks import BagDetector, Judgement, Views, propagate
+from quintain.tasks.stego.networks import BagDetector, LogitDifference, Views, propagate
 
 
 def heat_kernel(x: Tensor) -> Tensor:
@@ -21,14 +21,14 @@ def node_layers(features: int) -> nn.Module:
     return nn.Sequential(nn.Linear(features, 160), nn.ReLU(True), nn.Linear(160, 80))
 
 
-class Frame(nn.Module):
+class GraphNetwork(nn.Module):
     """Two layers on each image, two graph units down to 5 features, a read-out and a classifier."""
 
     def __init__(self, features: int, first: nn.Module, second: nn.Module, flattened: int | None = None) -> None:
         super().__init__()
         self.layers = nn.Sequential(node_layers(features), first, nn.LeakyReLU(), second)
         self.flattened = flattened
-        self.verdict = Judgement(5 * (flattened or 1))
+        self.verdict = LogitDifference(5 * (flattened or 1))
 
     def forward(self, x: Tensor) -> Views:
         x = self.layers(x)
@@ -67,6 +67,8 @@ class Sagcn(BagDetector, name="sagcn"):
 
     def build(self, features: int) -> nn.Module:
         if self.readout == "flatten":
-            return Frame(features, Accumulation(80, 20, (0.05,) * 3), Accumulation(20, 5, (0.1,) * 3), self.images)
+            return GraphNetwork(
+                features, Accumulation(80, 20, (0.05,) * 3), Accumulation(20, 5, (0.1,) * 3), self.images
+            )
         thresholds = (0.05, 0.1, 0.15)
-        return Frame(features, Accumulation(80, 40, thresholds), Accumulation(40, 5, thresholds))
+        return GraphNetwork(features, Accumulation(80, 40, thresholds), Accumulation(40, 5, thresholds))

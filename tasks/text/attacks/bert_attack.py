@@ -6,9 +6,9 @@ from quintain.core.steps import Context
 from quintain.tasks.text.attack import Attack, Search, drive
 from quintain.tasks.text.attacks.greedy import greedy
 from quintain.tasks.text.edits import Edit, Edits
-from quintain.tasks.text.language import MaskedModel
 from quintain.tasks.text.meter import Meter
-from quintain.tasks.text.pretrained import BERT, Pretrained
+from quintain.tasks.text.models.language import MaskedModel
+from quintain.tasks.text.models.pretrained import BERT, Pretrained
 from quintain.tasks.text.sample import Sample, Span
 from quintain.tasks.text.setting import Setting
 from quintain.tasks.text.victims.reader import boxed

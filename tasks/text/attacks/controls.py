@@ -5,9 +5,9 @@ from pydantic import Field
 
 from quintain.core.steps import Array, Context
 from quintain.tasks.text.attack import Attack, QueryAttack, Search
+from quintain.tasks.text.candidates import blend_of, candidate_codes, first_valid, substitutes
 from quintain.tasks.text.edits import Edits
 from quintain.tasks.text.meter import Meter
-from quintain.tasks.text.palette import blend_of, first_valid, palette, substitutes
 from quintain.tasks.text.sample import Sample
 
 
@@ -25,7 +25,7 @@ class RandomSubstitution(QueryAttack, name="random-substitution"):
     """Texts to try. The default is the most calls that `diffuadv` can make at its defaults."""
 
     def search(self, sample: Sample, budget: int) -> Search:
-        codes = palette(sample)
+        codes = candidate_codes(sample)
         filled = substitutes(codes)
         positions = np.flatnonzero(filled.any(axis=1))
         for _ in range(self.draws if len(positions) else 0):
@@ -61,7 +61,7 @@ class GreedyGradient(Attack, name="greedy-gradient"):
 
 class _Climb:
     def __init__(self, sample: Sample) -> None:
-        self.rule, self.codes = sample.rule, palette(sample)
+        self.rule, self.codes = sample.rule, candidate_codes(sample)
         self.slots = np.zeros(len(self.codes), np.int64)
         self.edits: Edits = ()
 

@@ -47,7 +47,7 @@ class DiffusionAttack(Attack):
 
     def prepare(self, setting: Setting) -> Attack:
         source = setting.of_own(self.pairs_from) if self.pairs_from else setting
-        ground, recipe = setting.ground, self.training
+        planning, recipe = setting.planning, self.training
         step = TrainDenoiser(
             recipe=recipe,
             copies=self.copy_share(),
@@ -55,11 +55,11 @@ class DiffusionAttack(Attack):
             network=source.plain.network if self.conditioned and source.gradients else None,
             threat=setting.threat.replace(encoder=None),
             lexicon=setting.lexicon,
-            embeddings=ground.embeddings,
-            corpus=ground.corpus,
+            embeddings=planning.embeddings,
+            corpus=planning.corpus,
         )
         needs = Needs(seconds=recipe.seconds, resident=True)
-        weights = ground.planner.add(step, f"train {self.name}'s denoiser for {source.victim.title}", needs)
+        weights = planning.planner.add(step, f"train {self.name}'s denoiser for {source.victim.title}", needs)
         return self.replace(generator=Generator(recipe=recipe, weights=weights, embeddings=step.embeddings))
 
     def sampler(self, context: Context, guidance: float, snap: bool) -> Sampler:

@@ -27,4 +27,4 @@ class AdversarialTraining(Defense, name="adv-train"):
 
     def deploy(self, setting: Setting) -> tuple[Deployed, Defense]:
         hardening = Hardening(shards=setting.pairs(self.attacks, self.pairs), weight=self.weight)
-        return setting.victim.harden(setting.ground, hardening), Undefended()
+        return setting.victim.harden(setting.planning, hardening), Undefended()

@@ -5,9 +5,9 @@ import itertools
 from collections import Counter
 
 from quintain.core.steps import Context
-from quintain.tasks.text.corpus import Corpus
-from quintain.tasks.text.defense import Defense, Filter
-from quintain.tasks.text.lexicon import Lexicon
+from quintain.tasks.text.chinese.lexicon import Lexicon
+from quintain.tasks.text.data.corpus import Corpus
+from quintain.tasks.text.defense import Defense, Preprocessor
 
 _FAMILIAR = 3
 """How often a pair of characters must stand in the training texts to be preferred to an unseen one."""
@@ -24,11 +24,11 @@ class Normalise(Defense, name="normalise"):
     lookalikes: bool = True
     """Mend look-alikes as well as folding variants."""
 
-    def filter(self, context: Context, corpus: Corpus, lexicon: Lexicon) -> Filter:
+    def preprocessor(self, context: Context, corpus: Corpus, lexicon: Lexicon) -> Preprocessor:
         return _normaliser(lexicon, tuple(corpus.read(context).training_texts) if self.lookalikes else ())
 
 
-class Normaliser(Filter):
+class Normaliser(Preprocessor):
     def __init__(self, lexicon: Lexicon, texts: tuple[str, ...]) -> None:
         counts = lexicon.counts
         # NFKC would also turn ， into a comma, though the victim has learnt from the first.

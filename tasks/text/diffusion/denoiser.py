@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from quintain.core.steps import Array
 from quintain.tasks.nn.devices import to_device
+from quintain.tasks.text.candidates import SLOTS, substitutes
 from quintain.tasks.text.diffusion.process import signal
-from quintain.tasks.text.embeddings import WIDTH
-from quintain.tasks.text.palette import SLOTS, substitutes
+from quintain.tasks.text.models.embeddings import WIDTH
 
 WINDOW = 64
 
@@ -31,7 +31,7 @@ class Canvas(NamedTuple):
 
     @staticmethod
     def of(codes: Array, gains: Tensor | None) -> "Canvas":
-        """From one text's palette, on the CPU. Its candidates are code points until it is `embedded`."""
+        """From one text's candidate codes, on the CPU. Its candidates are code points until it is `embedded`."""
         candidates, allowed = torch.tensor(codes), torch.from_numpy(substitutes(codes))
         gains = torch.zeros(codes.shape) if gains is None else (gains - gains[:, :1]) * allowed
         gains = (gains / (gains.square().sum() / allowed.sum().clamp(min=1)).sqrt().clamp(min=1e-30)).asinh()

@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from quintain.core.steps import Array
 from quintain.tasks.nn.devices import sized_by, to_device
+from quintain.tasks.text.candidates import SLOTS, blend_of, first_valid
 from quintain.tasks.text.diffusion.denoiser import WINDOW, Canvas, windows
 from quintain.tasks.text.diffusion.process import posterior, time_at
 from quintain.tasks.text.diffusion.training import LoadedGenerator
 from quintain.tasks.text.edits import Edits, apply, codes_of
-from quintain.tasks.text.embeddings import WIDTH
 from quintain.tasks.text.meter import Meter
-from quintain.tasks.text.palette import SLOTS, blend_of, first_valid
+from quintain.tasks.text.models.embeddings import WIDTH
 from quintain.tasks.text.sample import Sample
 from quintain.tasks.text.victims.reader import Blend
 
@@ -74,7 +74,9 @@ class Sampler:
 
     @sized_by("shard")
     def attack(self, meter: Meter) -> dict[int, Edits]:
-        chains = [_Chain(owner, sample, self.generator.palette(sample)) for owner, sample in enumerate(meter.samples)]
+        chains = [
+            _Chain(owner, sample, self.generator.candidate_codes(sample)) for owner, sample in enumerate(meter.samples)
+        ]
         if self.guidance and meter.budget > 1:
             originals = _differentiate(meter, chains, [blend_of(chain.codes) for chain in chains])
             for chain, gains in zip(chains, originals, strict=True):

@@ -19,20 +19,20 @@ from quintain.tasks.nn.devices import sized_by, to_device
 from quintain.tasks.nn.fitting import Stateful, descend, fit, load_weights, saved_weights
 from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.querying.outcomes import read_samples
-from quintain.tasks.text.corpus import Corpus
-from quintain.tasks.text.defense import Filter
+from quintain.tasks.text.candidates import SLOTS, blend_of, candidate_codes
+from quintain.tasks.text.chinese.lexicon import Lexicon
+from quintain.tasks.text.data.corpus import Corpus
+from quintain.tasks.text.defense import Preprocessor
 from quintain.tasks.text.diffusion.denoiser import Canvas, Denoiser, embedder, windows
 from quintain.tasks.text.diffusion.process import noised, time_at
 from quintain.tasks.text.edits import apply, codes_of
-from quintain.tasks.text.embeddings import character_vectors
-from quintain.tasks.text.lexicon import Lexicon
-from quintain.tasks.text.palette import SLOTS, blend_of, palette
-from quintain.tasks.text.problems import TASKS
+from quintain.tasks.text.models.embeddings import character_vectors
 from quintain.tasks.text.sample import Sample
 from quintain.tasks.text.system import System
+from quintain.tasks.text.tasks import TASKS
 from quintain.tasks.text.threat import Threat
 from quintain.tasks.text.validity import Rule
-from quintain.tasks.text.victims.reader import Resident
+from quintain.tasks.text.victims.reader import LoadedModel
 from quintain.tasks.text.victims.training import successes
 
 _EDITED_WEIGHT = 5
@@ -86,17 +86,17 @@ class TrainDenoiser(Step, name="text.train-denoiser"):
         recipe, seed = self.recipe, self.corpus.seed
         pairs = self._pairs(context)
         learnt = _learnt(pairs)
-        palettes = []
+        all_codes = []
         for sample, _ in pairs:
             context.progress(0)
-            palettes.append(palette(sample, learnt))
+            all_codes.append(candidate_codes(sample, learnt))
         gains: Sequence[Tensor | None] = [None] * len(pairs)
         if self.network:
-            system = System(context, self.network, TASKS[self.corpus.task], Filter())
-            gains = system.gains([sample.document for sample, _ in pairs], list(map(blend_of, palettes)))[0]
+            system = System(context, self.network, TASKS[self.corpus.task], Preprocessor())
+            gains = system.gains([sample.document for sample, _ in pairs], list(map(blend_of, all_codes)))[0]
         embed = embedder(character_vectors(context, self.embeddings), context.device)
-        canvas = Canvas.joined([Canvas.of(codes, gain) for codes, gain in zip(palettes, gains, strict=True)])
-        chosen = [_slots(codes, target) for codes, (_, target) in zip(palettes, pairs, strict=True)]
+        canvas = Canvas.joined([Canvas.of(codes, gain) for codes, gain in zip(all_codes, gains, strict=True)])
+        chosen = [_slots(codes, target) for codes, (_, target) in zip(all_codes, pairs, strict=True)]
         slots = torch.cat([windows(each) for each in chosen])
 
         with seeded(seeds.derive(seed, "denoiser")):
@@ -149,7 +149,7 @@ def _learnt(pairs: list[tuple[Sample, str]]) -> dict[str, str]:
 
 
 def _slots(codes: Array, target: str) -> Tensor:
-    """Where in the palette each character of the target is; the first slot if it is not there."""
+    """Where among the candidates each character of the target is; the first slot if it is not there."""
     return torch.from_numpy((codes == codes_of(target)[:, None]).argmax(axis=1))
 
 
@@ -162,14 +162,16 @@ class Generator(Model, name="text.generator"):
         return LoadedGenerator(self, context)
 
 
-class LoadedGenerator(Resident):
+class LoadedGenerator(LoadedModel):
     def __init__(self, model: Generator, context: Context) -> None:
         with seeded(0):
             self.denoiser = Denoiser(model.recipe.width, model.recipe.layers)
         load_weights(self.denoiser, context, model.weights)
         super().__init__(self.denoiser, context.device)
         self.embed = embedder(character_vectors(context, model.embeddings), context.device)
-        self.palette = functools.partial(palette, learnt=json.loads(context.data(model.weights, "learnt")))
+        self.candidate_codes = functools.partial(
+            candidate_codes, learnt=json.loads(context.data(model.weights, "learnt"))
+        )
 
     def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: object) -> Array:
         raise NotImplementedError("A generator is sampled beside its victim, not queried.")

@@ -12,14 +12,14 @@ from torch.nn import functional
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Ref
 from quintain.tasks.nn.devices import to_device
-from quintain.tasks.text.corpus import Corpus
+from quintain.tasks.text.data.corpus import Corpus
 from quintain.tasks.text.edits import codes_of
-from quintain.tasks.text.embeddings import WIDTH, character_vectors
-from quintain.tasks.text.problems import CLAUSE_END, TASKS, TaskName
+from quintain.tasks.text.models.embeddings import WIDTH, character_vectors
+from quintain.tasks.text.tasks import CLAUSE_END, TASKS, TaskName
 from quintain.tasks.text.victims.heads import BiLSTM, Classify, Pair, Tag
 from quintain.tasks.text.victims.reader import Blend, Reader
 from quintain.tasks.text.victims.training import Trainable
-from quintain.tasks.text.victims.victim import Ground
+from quintain.tasks.text.victims.victim import PlanContext
 
 _UNKNOWN = 0
 
@@ -80,8 +80,8 @@ class CharacterModel(Trainable):
         """From embeddings (N, L, WIDTH), zero where the mask (N, L) is, to features (N, L, `features`)."""
         raise NotImplementedError
 
-    def seconds(self, ground: Ground) -> float:
-        return self.cost * (1 if ground.corpus.task == "sentiment" else 3)
+    def seconds(self, planning: PlanContext) -> float:
+        return self.cost * (1 if planning.corpus.task == "sentiment" else 3)
 
     def build(self, context: Context, corpus: Corpus, embeddings: Ref | None) -> Reader:
         contents, task = corpus.read(context), corpus.task

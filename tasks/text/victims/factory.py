@@ -14,9 +14,9 @@ from quintain.core.steps import Array, Context, Model
 from quintain.tasks.images.victims.factory import Call
 from quintain.tasks.nn.devices import to_cpu
 from quintain.tasks.nn.seeding import seeded
-from quintain.tasks.text.problems import TASKS, TaskName
-from quintain.tasks.text.victims.reader import Resident, boxed
-from quintain.tasks.text.victims.victim import Deployed, Ground, Victim
+from quintain.tasks.text.tasks import TASKS, TaskName
+from quintain.tasks.text.victims.reader import LoadedModel, boxed
+from quintain.tasks.text.victims.victim import Deployed, PlanContext, Victim
 
 _PROBES = 8
 
@@ -50,14 +50,14 @@ class Factory(Victim, name="factory"):
             raise QuintainError(f"{self.call.function}() returned {type(model).__name__}, which cannot be called.")
         return model  # type: ignore[no-any-return]
 
-    def deploy(self, ground: Ground) -> Deployed:
+    def deploy(self, planning: PlanContext) -> Deployed:
         """Runs the model on a few texts, since nothing else tells what it returns or which weights it read."""
-        task, contents = ground.corpus.task, ground.contents
+        task, contents = planning.corpus.task, planning.contents
         texts = [document.text for document in (contents.parts["test"] or contents.parts["validation"]).values()]
         options = TASKS[task].options or len(contents.classes)
         try:
-            model = self.make(ground.planner)
-            Resident(model, "cpu")
+            model = self.make(planning.planner)
+            LoadedModel(model, "cpu")
             first, second = (np.concatenate(_scores(model, texts[:_PROBES], task, options), None) for _ in range(2))
             width = _scores(model, texts[:1], task, options)[0].shape[1]
         except (QuintainError, MemoryError):
@@ -106,7 +106,7 @@ class Built(Model, name="text.factory"):
         return _Loaded(self, self.factory.make(context), context.device)
 
 
-class _Loaded(Resident):
+class _Loaded(LoadedModel):
     def __init__(self, built: Built, model: Callable[[list[str]], Any], device: str) -> None:
         super().__init__(model, device)
         self.built, self.model = built, model

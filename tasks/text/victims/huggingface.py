@@ -13,12 +13,12 @@ from quintain.core.errors import QuintainError
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Model, Ref
 from quintain.tasks.nn.devices import to_device
-from quintain.tasks.text.corpus import Corpus
-from quintain.tasks.text.pretrained import BERT, Pretrained, token_limit
+from quintain.tasks.text.data.corpus import Corpus
+from quintain.tasks.text.models.pretrained import BERT, Pretrained, token_limit
 from quintain.tasks.text.tables import key
 from quintain.tasks.text.victims.reader import Blend, LoadedReader, Reader
 from quintain.tasks.text.victims.training import Trainable
-from quintain.tasks.text.victims.victim import Deployed, Ground, Victim
+from quintain.tasks.text.victims.victim import Deployed, PlanContext, Victim
 
 _CLASSIFIER = "AutoModelForSequenceClassification"
 
@@ -74,10 +74,10 @@ class TokenReader(Reader):
         return self._ids[codes].astype(np.int64)
 
 
-def _configuration(model: Pretrained, ground: Ground) -> Any:
-    if ground.corpus.task != "sentiment":
+def _configuration(model: Pretrained, planning: PlanContext) -> Any:
+    if planning.corpus.task != "sentiment":
         raise QuintainError("a Hugging Face classifier serves the task `sentiment`. Wrap an extractor as a `factory`.")
-    return model.read("AutoConfig", ground.planner)
+    return model.read("AutoConfig", planning.planner)
 
 
 def _seconds(config: Any) -> float:
@@ -94,9 +94,9 @@ class HuggingFace(Victim, Pretrained, name="huggingface"):
     def title(self) -> str:
         return self.label or (f"huggingface/{self.model}" if self.model else "huggingface")
 
-    def deploy(self, ground: Ground) -> Deployed:
-        victim, classes = self.pinned(), ground.contents.classes
-        config = _configuration(victim, ground)
+    def deploy(self, planning: PlanContext) -> Deployed:
+        victim, classes = self.pinned(), planning.contents.classes
+        config = _configuration(victim, planning)
         if max(2, config.num_labels) != len(classes):
             raise QuintainError(
                 f"{self.title} has {config.num_labels} outputs, but the data has {len(classes)} classes. "
@@ -104,7 +104,7 @@ class HuggingFace(Victim, Pretrained, name="huggingface"):
             )
         names = [key(config.id2label[index]) for index in range(config.num_labels)]
         named = sorted(names) == sorted(classes)
-        if not (named or ground.corpus.source.classes or classes[-1].isdigit()):
+        if not (named or planning.corpus.source.classes or classes[-1].isdigit()):
             raise QuintainError(
                 f"{self.title} calls its classes {', '.join(names)}. List the data's in that order as `data.classes`."
             )
@@ -145,10 +145,10 @@ class Bert(Trainable, name="bert"):
     def pinned(self) -> "Bert":
         return self.replace(model=self.model.pinned())
 
-    def seconds(self, ground: Ground) -> float:
-        return _seconds(_configuration(self.model, ground))
+    def seconds(self, planning: PlanContext) -> float:
+        return _seconds(_configuration(self.model, planning))
 
-    def embeddings(self, ground: Ground) -> None:
+    def embeddings(self, planning: PlanContext) -> None:
         return None
 
     def build(self, context: Context, corpus: Corpus, embeddings: Ref | None) -> Reader:

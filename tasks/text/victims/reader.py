@@ -58,7 +58,7 @@ def boxed(rows: Sequence[Any]) -> Array:
     return np.fromiter(rows, object, len(rows))
 
 
-class Resident:
+class LoadedModel:
     """What the loaded models of this family have in common."""
 
     def __init__(self, module: object, device: str) -> None:
@@ -73,7 +73,7 @@ class Resident:
         return 4096
 
 
-class LoadedReader(Resident):
+class LoadedReader(LoadedModel):
     def __init__(self, reader: Reader, device: str) -> None:
         super().__init__(reader, device)
         self.reader = reader

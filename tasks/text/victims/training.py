@@ -17,11 +17,11 @@ from quintain.tasks.nn.devices import sized_by, to_device
 from quintain.tasks.nn.fitting import Stateful, batch_count, descend, fit
 from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.querying.outcomes import read_samples
-from quintain.tasks.text.corpus import Corpus
+from quintain.tasks.text.data.corpus import Corpus
 from quintain.tasks.text.edits import Edits, apply, load_edits
-from quintain.tasks.text.problems import TASKS, Document
+from quintain.tasks.text.tasks import TASKS, LabelledText
 from quintain.tasks.text.victims.reader import LoadedReader, Reader
-from quintain.tasks.text.victims.victim import Deployed, Ground, Hardening, Victim
+from quintain.tasks.text.victims.victim import Deployed, Hardening, PlanContext, Victim
 
 _EPOCHS = {"sentiment": 4, "causal": 14, "emotion-cause": 12}
 
@@ -42,32 +42,32 @@ class Trainable(Victim):
         """The untrained model. Only the weights that require a gradient are trained and stored."""
         raise NotImplementedError
 
-    def seconds(self, ground: Ground) -> float:
+    def seconds(self, planning: PlanContext) -> float:
         raise NotImplementedError
 
-    def embeddings(self, ground: Ground) -> Ref | None:
-        return ground.embeddings
+    def embeddings(self, planning: PlanContext) -> Ref | None:
+        return planning.embeddings
 
     def pinned(self) -> "Trainable":
         """With any name on the Hub resolved to a commit."""
         return self
 
-    def deploy(self, ground: Ground) -> Deployed:
-        return self._schedule(ground, None)
+    def deploy(self, planning: PlanContext) -> Deployed:
+        return self._schedule(planning, None)
 
-    def harden(self, ground: Ground, hardening: Hardening) -> Deployed:
-        return self._schedule(ground, hardening)
+    def harden(self, planning: PlanContext, hardening: Hardening) -> Deployed:
+        return self._schedule(planning, hardening)
 
-    def _schedule(self, ground: Ground, hardening: Hardening | None) -> Deployed:
-        corpus, documents = ground.corpus, ground.contents.parts["train"].values()
+    def _schedule(self, planning: PlanContext, hardening: Hardening | None) -> Deployed:
+        corpus, documents = planning.corpus, planning.contents.parts["train"].values()
         if len({document.gold for document in documents}) < 2:
             raise QuintainError(f"Training {self.title} needs training texts with at least two different answers.")
-        epochs, seconds = self.epochs or _EPOCHS[corpus.task], self.seconds(ground)
+        epochs, seconds = self.epochs or _EPOCHS[corpus.task], self.seconds(planning)
         recipe = self.pinned().replace(epochs=epochs)
-        step = Train(victim=recipe, corpus=corpus, embeddings=self.embeddings(ground), hardening=hardening)
+        step = Train(victim=recipe, corpus=corpus, embeddings=self.embeddings(planning), hardening=hardening)
         work = 4 * epochs * seconds * sum(len(document.text) for document in documents)
         title = f"train {self.title}{' adversarially' * bool(hardening)}"
-        ref = ground.planner.add(step, title, Needs(seconds=work, resident=True, threads=self.threads))
+        ref = planning.planner.add(step, title, Needs(seconds=work, resident=True, threads=self.threads))
         return Deployed(network=Trained(victim=recipe, corpus=corpus, weights=ref), seconds=seconds)
 
 
@@ -132,7 +132,7 @@ class Train(Step, name="text.train"):
     def _examples(self, context: Context) -> list[tuple[str, Array, float]]:
         task, documents = TASKS[self.corpus.task], self.corpus.read(context).parts["train"]
 
-        def example(document: Document, edits: Edits, weight: float) -> tuple[str, Array, float]:
+        def example(document: LabelledText, edits: Edits, weight: float) -> tuple[str, Array, float]:
             text = apply(document.text, edits)
             return text, task.encode(text, task.gold(document, edits)), weight
 

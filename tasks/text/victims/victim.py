@@ -8,13 +8,13 @@ from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError, SettingError
 from quintain.core.spec import Entry, Number, Spec
 from quintain.core.steps import Model, Needs, Ref
-from quintain.tasks.text.corpus import Contents, Corpus
-from quintain.tasks.text.embeddings import Embed
-from quintain.tasks.text.pretrained import Pretrained
+from quintain.tasks.text.data.corpus import Contents, Corpus
+from quintain.tasks.text.models.embeddings import Embed
+from quintain.tasks.text.models.pretrained import Pretrained
 
 
 @dataclass(frozen=True)
-class Ground:
+class PlanContext:
     """What every victim of a campaign stands on."""
 
     planner: Planner
@@ -65,8 +65,8 @@ class Victim(Entry):
             entry = {**entry, "name": "huggingface", "model": entry["name"].partition("/")[2]}
         return super().parse(entry, context)
 
-    def deploy(self, ground: Ground) -> Deployed:
+    def deploy(self, planning: PlanContext) -> Deployed:
         raise NotImplementedError
 
-    def harden(self, ground: Ground, hardening: Hardening) -> Deployed:
+    def harden(self, planning: PlanContext, hardening: Hardening) -> Deployed:
         raise QuintainError(f"{self.title} is not trained here, so it cannot be trained adversarially.")

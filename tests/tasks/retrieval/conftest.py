@@ -43,9 +43,9 @@ def make_prior():
 
 
 @pytest.fixture(scope="session")
-def shelf(tmp_path_factory):
+def files(tmp_path_factory):
     """A folder with image-text data, a prior, and a narrow VGG-16 with random weights."""
-    folder = tmp_path_factory.mktemp("shelf")
+    folder = tmp_path_factory.mktemp("files")
     for part, count in (("train", 192), ("test", 24)):
         write_pairs(folder / f"{part}.parquet", count)
     save_prior(folder / "prior")
@@ -74,18 +74,18 @@ def hasher(backbone):
 
 
 @pytest.fixture(scope="session")
-def retpur(shelf):
-    return {"name": "retpur", "prior": str(shelf / "prior"), "features": str(shelf / "vgg.safetensors"), "steps": 2}
+def retpur(files):
+    return {"name": "retpur", "prior": str(files / "prior"), "features": str(files / "vgg.safetensors"), "steps": 2}
 
 
 @pytest.fixture(scope="session")
-def retrieval(shelf, hasher):
+def retrieval(files, hasher):
     """Makes a small campaign; keywords replace its keys."""
 
     def make(limit=16, **keys):
         return {
             "family": "retrieval",
-            "data": {"train": str(shelf / "train.parquet"), "test": str(shelf / "test.parquet"), "limit": limit},
+            "data": {"train": str(files / "train.parquet"), "test": str(files / "test.parquet"), "limit": limit},
             "victims": [hasher()],
             "threat": {"eps": 0.2},
             "attacks": ["none"],

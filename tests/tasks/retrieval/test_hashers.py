@@ -14,12 +14,12 @@ from quintain.tasks.retrieval.hashers.cpah import Refiner
 from quintain.tasks.retrieval.hashers.dadh import label_gains, triplets
 from quintain.tasks.retrieval.hashers.hardened import mainstay
 from quintain.tasks.retrieval.hashers.pairwise import Dph, balanced, priority
+from quintain.tasks.retrieval.hashers.training import TrainingData, without_head
 from quintain.tasks.retrieval.hashers.unsupervised import Dgcpn, Djsrh
-from quintain.tasks.retrieval.training import TrainingData, without_head
 from quintain.tasks.retrieval.words import vectors
 
 
-def course(labels):
+def data(labels):
     torch.manual_seed(0)
     features, texts = torch.rand(10, 6), torch.rand(10, 5)
     image = nn.Sequential(nn.Identity(), nn.Linear(6, 4))
@@ -35,7 +35,7 @@ def test_the_likelihood_is_finite_and_has_the_logistic_gradient():
 
 def test_dph_is_zero_for_equal_and_opposite_codes():
     labels, codes = torch.eye(2)[[0, 0, 1]], torch.tensor([[1.0, -1], [1, -1], [-1, 1]])
-    pairs = SimpleNamespace(bank=codes, course=SimpleNamespace(labels=labels))
+    pairs = SimpleNamespace(bank=codes, data=SimpleNamespace(labels=labels))
     assert Dph(bits=2).loss(100 * codes, labels, pairs) == 0 < Dph(bits=2).loss(-100 * codes, labels, pairs)
 
 
@@ -54,17 +54,17 @@ def test_dadh_ranks_by_shared_labels_and_bears_an_unlabelled_row():
 
 
 def test_dgcpns_neighbours_sum_to_one_and_its_target_is_symmetric():
-    lesson = Dgcpn().lesson(course(torch.eye(10)))
-    torch.testing.assert_close(lesson.graph.sum(1), torch.ones(10))
-    assert not lesson.graph.diagonal().any() and (lesson.graph > 0).sum(1).tolist() == [4] * 10
-    torch.testing.assert_close(lesson.target(torch.arange(10)), lesson.target(torch.arange(10)).T)
+    objective = Dgcpn().objective(data(torch.eye(10)))
+    torch.testing.assert_close(objective.graph.sum(1), torch.ones(10))
+    assert not objective.graph.diagonal().any() and (objective.graph > 0).sum(1).tolist() == [4] * 10
+    torch.testing.assert_close(objective.target(torch.arange(10)), objective.target(torch.arange(10)).T)
 
 
 @pytest.mark.parametrize("design", [Dgcpn, Djsrh])
 def test_labels_never_reach_an_unsupervised_loss(design):
     def losses(labels):
-        lesson, rows = design().lesson(course(labels)), torch.arange(6)
-        return list(lesson.losses(rows, lesson.course.images(rows)))
+        objective, rows = design().objective(data(labels)), torch.arange(6)
+        return list(objective.losses(rows, objective.data.images(rows)))
 
     assert losses(torch.eye(10)) == losses(torch.ones(10, 1))
 
@@ -82,8 +82,8 @@ def test_a_mainstay_is_near_similar_codes_and_far_from_the_rest():
 def test_the_anchor_has_the_least_summed_distance():
     codes = np.random.default_rng(0).random((9, 7)) < 0.5
     collection = SimpleNamespace(targets=lambda *_: [np.arange(9)])
-    quarry = SimpleNamespace(codes=SimpleNamespace(read=lambda _: codes), collection=collection)
-    anchor = Batch(None, quarry, (0,), Ball(torch.zeros(1), 1)).anchors(9).numpy() > 0
+    target = SimpleNamespace(codes=SimpleNamespace(read=lambda _: codes), collection=collection)
+    anchor = Batch(None, target, (0,), Ball(torch.zeros(1), 1)).anchors(9).numpy() > 0
     assert (codes != anchor).sum() == min((codes != code).sum() for code in itertools.product([0, 1], repeat=7))
 
 

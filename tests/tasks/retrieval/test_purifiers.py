@@ -39,8 +39,8 @@ def purifier(name="retpur", **keys):
 
 
 @pytest.fixture
-def workshop(shelf):
-    return Workshop(load_prior(local(shelf / "prior"), HERE), Vgg(local(shelf / "vgg.safetensors"), HERE), None, "cpu")
+def workshop(files):
+    return Workshop(load_prior(local(files / "prior"), HERE), Vgg(local(files / "vgg.safetensors"), HERE), None, "cpu")
 
 
 @pytest.mark.parametrize("steps", [None, 4])

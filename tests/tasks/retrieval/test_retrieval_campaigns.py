@@ -192,10 +192,10 @@ def test_bpda_without_a_purifier_is_pgd(client, measure):
     assert first.equals(second)
 
 
-def test_a_users_encoder_on_multi_label_data(client, measure, retrieval, shelf, tmp_path):
+def test_a_users_encoder_on_multi_label_data(client, measure, retrieval, files, tmp_path):
     (tmp_path / "own.py").write_text(OWN)
     for part in ("train", "test"):
-        table = pq.read_table(shelf / f"{part}.parquet")
+        table = pq.read_table(files / f"{part}.parquet")
         tags = [["abcd"[label], *["e"] * (label < 2)] for label in table["label"].to_pylist()]
         pq.write_table(pa.table({"image": table["image"], "labels": tags}), tmp_path / f"{part}.parquet")
     data = {"database": str(tmp_path / "train.parquet"), "test": str(tmp_path / "test.parquet")}
@@ -213,12 +213,12 @@ def test_a_users_encoder_on_multi_label_data(client, measure, retrieval, shelf, 
     assert found["dpsh", "none", "none", "map"] > 0.9
 
 
-def test_a_users_encoders_of_images_and_of_text_vectors(measure, shelf, tmp_path):
+def test_a_users_encoders_of_images_and_of_text_vectors(measure, files, tmp_path):
     (tmp_path / "own.py").write_text(OWN)
-    table = pq.read_table(shelf / "train.parquet")
+    table = pq.read_table(files / "train.parquet")
     vectors = (2 * np.eye(4) - 1)[(table["label"].to_numpy() + 1) % 4]
     pq.write_table(table.set_column(2, "text", pa.array(vectors.tolist())), tmp_path / "items.parquet")
-    data = {"database": str(tmp_path / "items.parquet"), "test": str(shelf / "test.parquet")}
+    data = {"database": str(tmp_path / "items.parquet"), "test": str(files / "test.parquet")}
     own = {"name": "factory", "call": f"{tmp_path}/own.py:build", "text": f"{tmp_path}/own.py:shifted"}
     _, found = measure(data=data, victims=[own])
     assert found["factory", "none", "none", "i2t_map"] == pytest.approx(1)

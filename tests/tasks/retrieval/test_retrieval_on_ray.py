@@ -4,9 +4,9 @@ def test_ray_gives_the_inline_rows(both_ways, retrieval, retpur):
     assert len(inline) == 64 and on_ray == inline
 
 
-def test_a_search_crafts_its_attack_once_and_keeps_a_promoted_trials_shards(client, retrieval, retpur, shelf):
+def test_a_search_crafts_its_attack_once_and_keeps_a_promoted_trials_shards(client, retrieval, retpur, files):
     campaign = retrieval(attacks=[{"name": "dhta", "steps": 11}], defenses=[retpur])
-    campaign["data"] |= {"validation": str(shelf / "train.parquet"), "limit": 32}
+    campaign["data"] |= {"validation": str(files / "train.parquet"), "limit": 32}
     search = {
         "campaign": campaign,
         "space": {"defenses.retpur.depth": {"randint": [20, 180]}},

@@ -12,7 +12,7 @@ from quintain.core.errors import QuintainError
 from quintain.core.pictures import PICTURES
 from quintain.db import results
 from quintain.tasks.stego.covers import CoverData
-from quintain.tasks.stego.sources import open_album
+from quintain.tasks.stego.sources import open_source
 
 EXAMPLES = sorted((Path(__file__).parents[3] / "examples" / "milgcn").glob("*/*.yaml"))
 
@@ -124,11 +124,11 @@ def test_tiles_of_one_photograph_stay_in_one_part(photo, tmp_path):
     table = pa.table({"image": cells, "Photo": [f"p{row % 20}" for row in range(60)]})
     for index in range(2):
         pq.write_table(table[30 * index :][:30], tmp_path / f"{index}.parquet", row_group_size=7)
-    album, data = open_album(tmp_path), CoverData(covers={"manifest": ""})
-    parts = [data.rows(album, part, 0) for part in ("train", "validation", "test")]
+    source, data = open_source(tmp_path), CoverData(covers={"manifest": ""})
+    parts = [data.rows(source, part, 0) for part in ("train", "validation", "test")]
     assert sorted(row for part in parts for row in part) == list(range(60))
     assert [len({row % 20 for row in part}) for part in parts] == [10, 3, 7]
-    assert [file for file, _ in album.read(parts[2])] == [cells[row]["bytes"] for row in parts[2]]
+    assert [file for file, _ in source.read(parts[2])] == [cells[row]["bytes"] for row in parts[2]]
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,20 @@
 import numpy as np
 import pytest
 
-from quintain.tasks.stego.intervals import PoolError
-from quintain.tasks.stego.summary import at_threshold
-from quintain.tasks.stego.trials import Dealer
+from quintain.tasks.stego.trials.intervals import CoverError
+from quintain.tasks.stego.trials.steps import BagSampler
+from quintain.tasks.stego.trials.summary import at_threshold
 
 
 def test_dealing():
-    dealer = Dealer(users=5, images=10, distinct=False, seed=0)
-    trials = [dealer.deal(number, 50) for number in range(200)]
+    sampler = BagSampler(users=5, images=10, distinct=False, seed=0)
+    trials = [sampler.draw(number, 50) for number in range(200)]
     assert np.bincount([trial.guilty for trial in trials]).min() > 20
     # With replacement, ten covers of fifty are all different in 38% of bags.
     assert np.mean([len(set(bag)) == 10 for trial in trials for bag in trial.bags]) == pytest.approx(0.38, abs=0.05)
     few, more = (trials[0].guilty_bag(50, hidden) >= 50 for hidden in (3, 7))
     assert (few.sum(), more.sum(), (few & more).sum()) == (3, 7, 3)
-    assert sorted(dealer.replace(distinct=True).deal(0, 50).bags.ravel()) == list(range(50))
+    assert sorted(sampler.replace(distinct=True).draw(0, 50).bags.ravel()) == list(range(50))
 
 
 def test_intervals_cover_the_truth_where_binomial_ones_do_not():
@@ -33,8 +33,8 @@ def test_intervals_cover_the_truth_where_binomial_ones_do_not():
     for _ in range(120):
         covers, stegos = pool(150)
         count = hits(covers, stegos, trials)
-        error = PoolError.estimate(covers, stegos, np.arange(300) // 2, images, images, 0)
-        intervals = [each.top1(count, trials, users) for each in (error, PoolError(0, 0, 0))]
+        error = CoverError.estimate(covers, stegos, np.arange(300) // 2, images, images, 0)
+        intervals = [each.top1(count, trials, users) for each in (error, CoverError(0, 0, 0))]
         covered.append([each.low <= truth <= each.high for each in intervals])
     widened, binomial = np.mean(covered, axis=0)
     assert 0.88 <= widened <= 0.99 and binomial < 0.5
@@ -42,7 +42,7 @@ def test_intervals_cover_the_truth_where_binomial_ones_do_not():
 
 def test_precision_and_false_positives():
     guilty, innocent = np.arange(10) < 8, np.arange(90) < 2
-    precision, false = at_threshold(PoolError(2, 0.1, 0.1), guilty, innocent, "x")
+    precision, false = at_threshold(CoverError(2, 0.1, 0.1), guilty, innocent, "x")
     assert (precision.value, precision.n, false.value, false.n) == (pytest.approx(0.8), 10, 2 / 90, 90)
     assert 0 < precision.low < 0.8 < precision.high < 1
-    assert at_threshold(PoolError(2, 0.1, 0.1), guilty & False, innocent & False, "x")[0].value is None
+    assert at_threshold(CoverError(2, 0.1, 0.1), guilty & False, innocent & False, "x")[0].value is None

@@ -106,10 +106,10 @@ def bench(texts):
 
     from quintain.core.files import Files
     from quintain.tasks.blackbox.harness.sandbox import Sandbox
-    from quintain.tasks.text.corpus import Corpus, Source
-    from quintain.tasks.text.lexicon import Lexicon, LexiconFiles
-    from quintain.tasks.text.problems import TASKS, Document
+    from quintain.tasks.text.chinese.lexicon import Lexicon, LexiconFiles
+    from quintain.tasks.text.data.corpus import Corpus, Source
     from quintain.tasks.text.sample import Sample
+    from quintain.tasks.text.tasks import TASKS, LabelledText
     from quintain.tasks.text.threat import Threat
     from quintain.tasks.text.validity import Rule
 
@@ -131,7 +131,7 @@ def bench(texts):
             return Corpus(source=source, task=task, seed=0)
 
         def sample(self, text, gold=((1,),), task="sentiment", **threat):
-            document = Document(0, text, frozenset(gold))
+            document = LabelledText(0, text, frozenset(gold))
             rule = Rule(document, TASKS[task], Threat(**threat), self.lexicon)
             return Sample(document, rule, self.lexicon, np.random.default_rng(0))
 

@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 
 from quintain.core.errors import QuintainError
 from quintain.tasks.text.edits import apply, load_edits
-from quintain.tasks.text.pretrained import Pretrained
+from quintain.tasks.text.models.pretrained import Pretrained
 from quintain.tasks.text.victims import huggingface
 
 SMALL = {"pairs": 60, "training": {"updates": 40, "width": 16, "layers": 1, "batch": 8}, "draws": 3, "steps": 4}
@@ -178,7 +178,7 @@ def test_what_cannot_run_is_refused_at_planning(client, text_campaign, own_model
 )
 def test_the_examples_plan(client, text_campaign, path, monkeypatch):
     monkeypatch.setattr(Pretrained, "pinned", lambda self: self)
-    monkeypatch.setattr(huggingface, "_configuration", lambda model, ground: None)
+    monkeypatch.setattr(huggingface, "_configuration", lambda model, planning: None)
     document = YAML(typ="safe").load(path)
     ours = text_campaign(document["task"])
     plan = client.plan({**document, "data": ours["data"], "lexicon": ours["lexicon"]})

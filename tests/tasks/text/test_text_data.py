@@ -5,8 +5,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from quintain.core.errors import QuintainError
-from quintain.tasks.text.annotations import causal_spans
-from quintain.tasks.text.corpus import TextData
+from quintain.tasks.text.data.annotations import causal_spans
+from quintain.tasks.text.data.corpus import TextData
 
 ROWS = [('很好,"安静"', 1), ("太差\n不去", 0), ("一般", 0)]
 CSV = 'text,label\n"很好,""安静""",1\n"太差\n不去",0\n一般,0\n'

@@ -9,29 +9,29 @@ from quintain.tasks.text.attacks.controls import RandomSubstitution
 from quintain.tasks.text.attacks.cwa import WordAttacker
 from quintain.tasks.text.attacks.diffuadv import DiffuAdv
 from quintain.tasks.text.attacks.ga import Genetic
-from quintain.tasks.text.defense import Filter
+from quintain.tasks.text.candidates import blend_of, candidate_codes
+from quintain.tasks.text.defense import Preprocessor
 from quintain.tasks.text.defenses.normalise import Normalise
 from quintain.tasks.text.diffusion import process
 from quintain.tasks.text.diffusion.denoiser import Canvas, Denoiser, embedder
 from quintain.tasks.text.diffusion.sampling import Sampler
 from quintain.tasks.text.diffusion.training import denoising_loss
-from quintain.tasks.text.embeddings import character_vectors
-from quintain.tasks.text.language import ALPHABET, Trigrams
 from quintain.tasks.text.meter import Meter
-from quintain.tasks.text.palette import blend_of, palette
-from quintain.tasks.text.problems import TASKS
+from quintain.tasks.text.models.embeddings import character_vectors
+from quintain.tasks.text.models.language import ALPHABET, Trigrams
 from quintain.tasks.text.setting import Setting
 from quintain.tasks.text.system import System
+from quintain.tasks.text.tasks import TASKS
 from quintain.tasks.text.threat import Threat
 from quintain.tasks.text.victims.reader import Blend
-from quintain.tasks.text.victims.victim import Ground, Victim
+from quintain.tasks.text.victims.victim import PlanContext, Victim
 
 
 def system_of(bench, name, task, epochs=1):
-    victim, ground = Victim.parse({"name": name, "epochs": epochs}), Ground(bench, bench.corpus(task), None)
-    setting = Setting(ground, bench.files, bench.compiled, Threat(budget=60), victim)
-    documents = list(ground.contents.parts["test"].values())[:12]
-    return System(bench, setting.plain.network, TASKS[task], Filter()), documents, setting
+    victim, planning = Victim.parse({"name": name, "epochs": epochs}), PlanContext(bench, bench.corpus(task), None)
+    setting = Setting(planning, bench.files, bench.compiled, Threat(budget=60), victim)
+    documents = list(planning.contents.parts["test"].values())[:12]
+    return System(bench, setting.plain.network, TASKS[task], Preprocessor()), documents, setting
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -44,7 +44,7 @@ def test_a_victim_ignores_padding_and_its_gradient_is_that_of_its_margin(bench, 
         alone, padded = reader([text]), reader([text, longer + text])
     assert len(alone) == TASKS[task].choices(text) and torch.allclose(alone, padded[: len(alone)], atol=1e-4)
 
-    blend = blend_of(palette(bench.sample(text)))
+    blend = blend_of(candidate_codes(bench.sample(text)))
     (gain,), (margin,) = system.gains(documents[:1], [blend])
     assert margin == pytest.approx(system.grade(documents[:1], [()])[0][0], abs=1e-4)
     step = 1e-3 * gain / gain.norm()
@@ -63,7 +63,9 @@ def test_the_posterior_leads_to_the_forward_marginal():
 @pytest.fixture
 def canvas(bench):
     torch.manual_seed(0)
-    return Canvas.of(palette(bench.sample("房间干净")), None).embedded(embedder(character_vectors(bench, None), "cpu"))
+    return Canvas.of(candidate_codes(bench.sample("房间干净")), None).embedded(
+        embedder(character_vectors(bench, None), "cpu")
+    )
 
 
 def test_rounding_a_clean_embedding_returns_its_character(canvas):
@@ -148,7 +150,7 @@ def test_cwa_has_all_five_kinds_of_edit(bench):
 
 
 def test_normalising_mends_only_what_makes_no_sense(bench):
-    clean = Normalise().filter(bench, bench.corpus("sentiment"), bench.lexicon)
+    clean = Normalise().preprocessor(bench, bench.corpus("sentiment"), bench.lexicon)
     assert clean("房問很千净，方\uf965") == "房問很干净，方便".translate({ord("問"): "间"})
     assert clean("早餐很差，朋友也来了") == "早餐很差，朋友也来了"
 

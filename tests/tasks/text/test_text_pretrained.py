@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from quintain.core.errors import QuintainError
+from quintain.tasks.text.candidates import blend_of, candidate_codes
 from quintain.tasks.text.edits import codes_of, load_edits
-from quintain.tasks.text.embeddings import WIDTH, Embed, character_vectors
-from quintain.tasks.text.language import CausalModel
-from quintain.tasks.text.palette import blend_of, palette
-from quintain.tasks.text.pretrained import Pretrained
+from quintain.tasks.text.models.embeddings import WIDTH, Embed, character_vectors
+from quintain.tasks.text.models.language import CausalModel
+from quintain.tasks.text.models.pretrained import Pretrained
 from quintain.tasks.text.victims.huggingface import TokenReader
 
 transformers = pytest.importorskip("transformers")
@@ -72,7 +72,7 @@ def test_a_model_without_a_trained_head_is_refused(client, text_campaign, models
 def test_a_whole_blend_reads_as_its_string(bench, models):
     folder, tokenizer = models
     model = transformers.BertForSequenceClassification.from_pretrained(folder / "classifier")
-    reader, codes = TokenReader(model, tokenizer, 64), palette(bench.sample("Wifi房间很好"))
+    reader, codes = TokenReader(model, tokenizer, 64), candidate_codes(bench.sample("Wifi房间很好"))
     slots = (codes == codes_of("Wifi方间很号")[:, None]).argmax(axis=1)
     assert torch.allclose(reader(["Wifi房间很好"], [blend_of(codes, slots)]), reader(["Wifi方间很号"]), atol=1e-5)
     assert reader.knows("方") and not reader.knows("鑫")

@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from quintain.tasks.text.candidates import candidate_codes
+from quintain.tasks.text.chinese.glyphs import Glyphs, common_characters, system_font
+from quintain.tasks.text.chinese.lexicon import Lexicon
+from quintain.tasks.text.chinese.meaning import Meaning
 from quintain.tasks.text.edits import apply, moved
-from quintain.tasks.text.glyphs import Glyphs, common_characters, system_font
-from quintain.tasks.text.lexicon import Lexicon
-from quintain.tasks.text.meaning import Meaning
-from quintain.tasks.text.palette import palette
-from quintain.tasks.text.problems import TASKS
+from quintain.tasks.text.tasks import TASKS
 
 PADDING = "我们住在这里旁边是商场出门就是马路行李放在楼上" * 2
 
@@ -85,7 +85,7 @@ def test_spans_and_clauses_are_guarded(bench):
 @given(st.text("房间不错很好茶一个般三.5导至上张干净未末，", min_size=1, max_size=8))
 def test_the_palettes_shortcut_agrees_with_the_rule(bench, text):
     sample = bench.sample(text)
-    for at, (own, row) in enumerate(zip(text, palette(sample), strict=True)):
+    for at, (own, row) in enumerate(zip(text, candidate_codes(sample), strict=True)):
         alike = bench.lexicon.homophones.get(own, "")[:8] + bench.lexicon.lookalikes.get(own, "")
         valid = {new for new in alike if not sample.rule.objection(((at, at + 1, new),))}
         assert valid == set(map(chr, row)) & set(alike)

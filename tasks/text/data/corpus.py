@@ -18,8 +18,8 @@ from quintain.core.errors import QuintainError, suggest
 from quintain.core.files import Fetcher, Files
 from quintain.core.spec import Number, Spec
 from quintain.tasks.text import tables
-from quintain.tasks.text.annotations import causal_spans, clause_pairs, ecpe_documents
-from quintain.tasks.text.problems import CLAUSE_END, Document, TaskName
+from quintain.tasks.text.data.annotations import causal_spans, clause_pairs, ecpe_documents
+from quintain.tasks.text.tasks import CLAUSE_END, LabelledText, TaskName
 
 PartName = Literal["train", "validation", "test"]
 PARTS: tuple[PartName, ...] = ("train", "validation", "test")
@@ -81,7 +81,7 @@ class Source(Spec):
 
 @dataclass(frozen=True)
 class Contents:
-    parts: dict[PartName, dict[int, Document]]
+    parts: dict[PartName, dict[int, LabelledText]]
     """Each part's documents by row, in a seeded order."""
     classes: tuple[str, ...]
     skipped: Counter[str]
@@ -151,7 +151,7 @@ def _read(corpus: Corpus, whole: Path | None, *paths: Path | None) -> Contents:
     classes = _classes({gold for *_, gold in labelled}, source) if corpus.task == "sentiment" else ()
     answers: dict[Any, Any] = {name: frozenset({(index,)}) for index, name in enumerate(classes)}
     documents = [
-        {row: Document(row, text, answers[gold] if classes else gold) for row, text, gold in part} for part in parts
+        {row: LabelledText(row, text, answers[gold] if classes else gold) for row, text, gold in part} for part in parts
     ]
     return Contents(dict(zip(PARTS, documents, strict=True)), classes, skipped)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from quintain.core.errors import QuintainError
-from quintain.tasks.text.problems import CLAUSE_END, ROLES, Items
+from quintain.tasks.text.tasks import CLAUSE_END, ROLES, Items
 
 _CCKS_ROLES = ("reason", "result")
 _CCKS_ARGUMENTS = ("product", "region", "industry")

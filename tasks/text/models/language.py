@@ -9,11 +9,11 @@ from torch.nn import functional
 
 from quintain.core.steps import Array, Context, Model
 from quintain.tasks.nn.accelerate.packing import pack
-from quintain.tasks.text.corpus import Corpus
+from quintain.tasks.text.data.corpus import Corpus
 from quintain.tasks.text.edits import codes_of
-from quintain.tasks.text.embeddings import positions_in
-from quintain.tasks.text.pretrained import Pretrained, token_limit
-from quintain.tasks.text.victims.reader import Resident, boxed
+from quintain.tasks.text.models.embeddings import positions_in
+from quintain.tasks.text.models.pretrained import Pretrained, token_limit
+from quintain.tasks.text.victims.reader import LoadedModel, boxed
 
 ALPHABET = 2**15
 """The n-gram model falls back on this many equally likely characters, so each unseen one is paid for."""
@@ -21,7 +21,7 @@ _ORDER, _DISCOUNT, _BITS = 3, 0.75, 21
 _MASKED_WINDOW = 254
 
 
-class _TextByText(Resident):
+class _TextByText(LoadedModel):
     def __init__(self, answer: Callable[[str], Any], module: object, device: str) -> None:
         super().__init__(module, device)
         self.answer = answer

@@ -9,9 +9,9 @@ from quintain.core import seeds
 from quintain.core.pictures import Chart, Matrix, Picture, Series
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.core.summary import Curve, Metric, Summary
-from quintain.tasks.stego.intervals import PoolError
-from quintain.tasks.stego.shelves import describe
-from quintain.tasks.stego.trials import Lineup
+from quintain.tasks.stego.shards import describe
+from quintain.tasks.stego.trials.intervals import CoverError
+from quintain.tasks.stego.trials.steps import TrialSetup
 
 _SHOWN_TRIALS = 200
 _SHOWN_NODES = 40
@@ -19,25 +19,25 @@ _THRESHOLDS = np.arange(1, 20) / 20
 
 
 class Summarise(Step, name="stego.summarise"):
-    lineup: Lineup
-    rounds: tuple[Ref, ...]
+    setup: TrialSetup
+    batches: tuple[Ref, ...]
     decoded: tuple[Ref, ...]
     decoded_for_training: tuple[Ref, ...]
     thresholds: tuple[float, ...]
     cost: Ref | None
 
     def run(self, context: Context) -> Output:
-        dealer, deployed, hidden = self.lineup.dealer, self.lineup.deployed, self.lineup.hidden
-        samples = pa.concat_tables(context.table(each, "samples") for each in self.rounds)
-        users = np.concatenate([np.frombuffer(context.data(each, "users")) for each in self.rounds])
-        users, ranks = users.reshape(-1, dealer.users), samples["rank"].to_numpy()
+        sampler, deployed, hidden = self.setup.sampler, self.setup.deployed, self.setup.hidden
+        samples = pa.concat_tables(context.table(each, "samples") for each in self.batches)
+        users = np.concatenate([np.frombuffer(context.data(each, "users")) for each in self.batches])
+        users, ranks = users.reshape(-1, sampler.users), samples["rank"].to_numpy()
         photos = describe(context, self.decoded, ["photo"])[0].to_numpy()
-        vectors, covers = self.lineup.vectors(context)
+        vectors, covers = self.setup.vectors(context)
         evidence = deployed.evidence(context, vectors, vectors[-covers:].mean(0) - vectors[:covers].mean(0))
-        seed = seeds.derive(dealer.seed, "bootstrap")
-        error = PoolError.estimate(evidence[:covers], evidence[-covers:], photos, dealer.images, hidden, seed)
+        seed = seeds.derive(sampler.seed, "bootstrap")
+        error = CoverError.estimate(evidence[:covers], evidence[-covers:], photos, sampler.images, hidden, seed)
 
-        found = [error.top1(int((ranks == 1).sum()), len(ranks), dealer.users), error.rank(ranks, dealer.users)]
+        found = [error.top1(int((ranks == 1).sum()), len(ranks), sampler.users), error.rank(ranks, sampler.users)]
         curves = []
         if (probabilities := deployed.detector.probabilities(users)) is not None:
             guilty, innocent = np.split(probabilities, [int(hidden > 0)], axis=1)
@@ -48,7 +48,7 @@ class Summarise(Step, name="stego.summarise"):
             found += Summary.model_validate_json(context.data(self.cost, "cost")).metrics
 
         warnings = []
-        if not dealer.distinct:
+        if not sampler.distinct:
             warnings.append(
                 f"All trials are dealt from {covers:,} covers of {len(set(photos.tolist())):,} photographs. "
                 "The intervals allow for that, and more trials cannot narrow them beyond it."
@@ -64,9 +64,9 @@ class Summarise(Step, name="stego.summarise"):
         both = {"guilty user": shown[:, 0], "highest innocent user": shown[:, 1:].max(1)}
         series = [Series(name=name, x=tuple(range(len(y))), y=y.round(4).tolist()) for name, y in both.items()]
         yield Chart(kind="points", title="Scores by trial", x_label="trial", y_label="score", series=tuple(series))
-        if not (model := self.lineup.deployed.model):
+        if not (model := self.setup.deployed.model):
             return
-        trial, hidden, forward = self.lineup.dealer.deal(0, covers), self.lineup.hidden, context.forward(model)
+        trial, hidden, forward = self.setup.sampler.draw(0, covers), self.setup.hidden, context.forward(model)
         guilty = trial.guilty_bag(covers, hidden)[trial.slots.argsort()]
         bags = vectors[np.stack([guilty, trial.bags[trial.guilty - 1]])]
         if not (attention := forward(bags[:1], view="attention")[0]).size:
@@ -82,7 +82,7 @@ class Summarise(Step, name="stego.summarise"):
             yield Matrix(title=f"First adjacency among {len(nodes)} images of {name}", values=values)
 
 
-def at_threshold(error: PoolError, guilty: Array, innocent: Array, suffix: str) -> list[Metric]:
+def at_threshold(error: CoverError, guilty: Array, innocent: Array, suffix: str) -> list[Metric]:
     """From whether each user was flagged. Precision's interval joins the worst ends of the two rates'."""
     true, false = error.flagged(guilty, innocent)
     flagged = int(guilty.sum() + innocent.sum())

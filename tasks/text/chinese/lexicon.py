@@ -14,10 +14,10 @@ from quintain.core.errors import QuintainError, require
 from quintain.core.files import Files
 from quintain.core.spec import Spec
 from quintain.core.steps import Context, Needs, Output, Ref, Step
-from quintain.tasks.text.corpus import Corpus
-from quintain.tasks.text.glyphs import Glyphs, common_characters, system_font
-from quintain.tasks.text.meaning import Meaning
-from quintain.tasks.text.synonyms import GROUPS
+from quintain.tasks.text.chinese.glyphs import Glyphs, common_characters, system_font
+from quintain.tasks.text.chinese.meaning import Meaning
+from quintain.tasks.text.chinese.synonyms import GROUPS
+from quintain.tasks.text.data.corpus import Corpus
 from quintain.tasks.text.tables import read_text
 
 _THESAURUS_CODE = re.compile(r"[A-Za-z]{2}\d\d[A-Za-z]\d\d([=#@])")

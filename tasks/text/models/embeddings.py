@@ -11,7 +11,7 @@ from torch import Tensor
 from quintain.core import seeds
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array, Context, Output, Ref, Step
-from quintain.tasks.text.pretrained import Pretrained
+from quintain.tasks.text.models.pretrained import Pretrained
 
 WIDTH = 64
 

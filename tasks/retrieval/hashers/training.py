@@ -76,7 +76,7 @@ class Recipe(Hasher):
         """`backbone_rate`, or its default."""
         return 1 if self.backbone_rate is None else self.backbone_rate
 
-    def lesson(self, course: TrainingData) -> TrainingObjective:
+    def objective(self, data: TrainingData) -> TrainingObjective:
         raise NotImplementedError
 
     def train(self, planner: Planner, data: RetrievalData, start: Encoder, seed: int, cost: float = 1) -> Encoder:
@@ -98,14 +98,14 @@ class Recipe(Hasher):
         return start.replace(network=network, text=text)
 
     def descent(
-        self, lesson: TrainingObjective, backbone: nn.Module, updates: int
+        self, objective: TrainingObjective, backbone: nn.Module, updates: int
     ) -> tuple[torch.optim.Optimizer, Any]:
         """The optimiser, and its schedule if it has one."""
         slow = set(backbone.parameters())
         groups: list[dict[str, Any]] = [
-            {"params": [weight for weight in lesson.parameters() if weight not in slow], "lr": self.rate},
+            {"params": [weight for weight in objective.parameters() if weight not in slow], "lr": self.rate},
             {
-                "params": [weight for weight in lesson.parameters() if weight in slow],
+                "params": [weight for weight in objective.parameters() if weight in slow],
                 "lr": self.rate * self.pace,
             },
         ]
@@ -203,16 +203,16 @@ class TrainHasher(Step, name="retrieval.train"):
         recipe, sides = self.recipe, ("image", "text") if self.start.words else ("image",)
         with seeded(seeds.derive(self.seed, "hasher")):
             modules = {side: self.start.replace(side=side).build(context).to(context.device) for side in sides}
-            course = self._course(context, modules)
-            lesson = recipe.lesson(course).to(context.device)
-        rows = len(course.labels)
-        optimiser, schedule = recipe.descent(lesson, course.image[0], recipe.epochs * batch_count(rows, recipe.batch))
+            data = self._data(context, modules)
+            objective = recipe.objective(data).to(context.device)
+        rows = len(data.labels)
+        optimiser, schedule = recipe.descent(objective, data.image[0], recipe.epochs * batch_count(rows, recipe.batch))
         teach(
             context,
-            lesson,
+            objective,
             optimiser,
             schedule,
-            inputs=course.images,
+            inputs=data.images,
             rows=rows,
             epochs=recipe.epochs,
             batch=recipe.batch,
@@ -220,7 +220,7 @@ class TrainHasher(Step, name="retrieval.train"):
         )
         return {side: saved_weights(module) for side, module in modules.items()}
 
-    def _course(self, context: Context, modules: dict[str, nn.Sequential]) -> TrainingData:
+    def _data(self, context: Context, modules: dict[str, nn.Sequential]) -> TrainingData:
         device, (trunk, head) = context.device, modules["image"]
         pixels = self.split.decoded(context)
         labels = torch.tensor(self.split.label_sets(context, self.split.class_count(context)), device=device).float()

@@ -12,7 +12,7 @@ from quintain.core.spec import Number
 from quintain.tasks.images.victims.victim import Victim
 from quintain.tasks.nn.objectives import TrainingObjective
 from quintain.tasks.retrieval.data import RetrievalData
-from quintain.tasks.retrieval.training import Learned, TrainingData
+from quintain.tasks.retrieval.hashers.training import Learned, TrainingData
 from quintain.tasks.retrieval.words import text_size
 
 
@@ -33,9 +33,9 @@ class CrossModal(Learned):
 
 
 class Paired(TrainingObjective):
-    def __init__(self, course: TrainingData) -> None:
+    def __init__(self, data: TrainingData) -> None:
         super().__init__()
-        self.course, self.image, self.text = course, course.image, course.text
+        self.data, self.image, self.text = data, data.image, data.text
 
 
 def perceptron(sizes: Sequence[int], normalise: bool = False, dropout: float = 0) -> nn.Sequential:

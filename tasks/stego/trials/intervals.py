@@ -21,7 +21,7 @@ _NODES, _WEIGHTS = hermite_e.hermegauss(96)
 
 
 @dataclass(frozen=True)
-class PoolError:
+class CoverError:
     """In standard deviations of an innocent user's score."""
 
     gap: float
@@ -32,7 +32,7 @@ class PoolError:
     """The standard error of an innocent user's mean score."""
 
     @staticmethod
-    def estimate(covers: Array, stegos: Array, photos: Array, images: int, hidden: int, seed: int) -> "PoolError":
+    def estimate(covers: Array, stegos: Array, photos: Array, images: int, hidden: int, seed: int) -> "CoverError":
         """From each image's evidence as a cover and as a stego image."""
         photo = np.unique(photos, return_inverse=True)[1]
         centred = (covers - covers.mean()) / (covers.std() or 1)
@@ -42,7 +42,7 @@ class PoolError:
         totals = np.stack([np.bincount(rng.integers(count, size=count), None, count) @ sums for _ in range(_RESAMPLES)])
         _, mean, square, rise = (totals / totals[:, :1]).T
         gaps = rise / np.sqrt(np.maximum(square - mean**2, 1e-12))
-        return PoolError(float(raised.mean()), float(gaps.std()), float(mean.std() * images**0.5))
+        return CoverError(float(raised.mean()), float(gaps.std()), float(mean.std() * images**0.5))
 
     def top1(self, hits: int, trials: int, users: int) -> Metric:
         curve = special.ndtr(_GAPS[:, None] + _NODES) ** (users - 1) @ _WEIGHTS / _WEIGHTS.sum()

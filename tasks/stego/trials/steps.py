@@ -28,7 +28,7 @@ class Trial(NamedTuple):
         return np.asarray(self.bags[self.guilty] + covers * (self.slots < hidden))
 
 
-class Dealer(Spec):
+class BagSampler(Spec):
     """It knows nothing of detector, embedder or payload, so all cells have the same trials."""
 
     users: int
@@ -36,7 +36,7 @@ class Dealer(Spec):
     distinct: bool
     seed: int
 
-    def deal(self, number: int, covers: int) -> Trial:
+    def draw(self, number: int, covers: int) -> Trial:
         if covers < (needed := self.users * self.images if self.distinct else 2):
             raise QuintainError(f"A trial needs {needed:,} covers, but only {covers:,} are usable.")
         rng = seeds.stream(self.seed, "trial", number)
@@ -45,11 +45,11 @@ class Dealer(Spec):
         return Trial(bags, int(rng.integers(self.users)), rng.permutation(self.images), rng.permutation(self.users))
 
 
-class Lineup(Spec):
+class TrialSetup(Spec):
     """All that one cell's trials share."""
 
     deployed: Deployed
-    dealer: Dealer
+    sampler: BagSampler
     covers: Ref
     stegos: Ref | None = None
     hidden: int = 0
@@ -62,45 +62,47 @@ class Lineup(Spec):
         return vectors, len(vectors) // len(refs)
 
 
-class Crowd(Step, name="stego.crowd"):
+class InnocentProfiles(Step, name="stego.crowd"):
     """Every user's profile while all are innocent. A cell then puts only its guilty users through the network."""
 
-    lineup: Lineup
+    setup: TrialSetup
     start: int
     stop: int
 
     def run(self, context: Context) -> Output:
-        vectors, covers = self.lineup.vectors(context)
+        vectors, covers = self.setup.vectors(context)
         profiles = []
         for number in range(self.start, self.stop):
             context.progress((number - self.start) / (self.stop - self.start))
-            bags = self.lineup.dealer.deal(number, covers).bags
-            profiles.append(self.lineup.deployed.profiles(context, vectors, bags))
+            bags = self.setup.sampler.draw(number, covers).bags
+            profiles.append(self.setup.deployed.profiles(context, vectors, bags))
         return {"profiles": safetensors.numpy.save({"profiles": np.stack(profiles)})}
 
 
-class Round(Step, name="stego.trials"):
+class RunTrials(Step, name="stego.trials"):
     """Returns a row of `samples` for each trial, and the scores of its `users` with the guilty one's first."""
 
-    lineup: Lineup
-    crowd: Ref | None
+    setup: TrialSetup
+    innocents: Ref | None
     start: int
     stop: int
 
     def run(self, context: Context) -> Output:
-        deployed, dealer, numbers = self.lineup.deployed, self.lineup.dealer, range(self.start, self.stop)
-        vectors, covers = self.lineup.vectors(context)
-        trials = [dealer.deal(number, covers) for number in numbers]
-        bags = np.stack([trial.guilty_bag(covers, self.lineup.hidden) for trial in trials])
+        deployed, sampler, numbers = self.setup.deployed, self.setup.sampler, range(self.start, self.stop)
+        vectors, covers = self.setup.vectors(context)
+        trials = [sampler.draw(number, covers) for number in numbers]
+        bags = np.stack([trial.guilty_bag(covers, self.setup.hidden) for trial in trials])
         guilty = deployed.profiles(context, vectors, bags)
-        crowd = safetensors.numpy.load(context.data(self.crowd, "profiles"))["profiles"] if self.crowd else None
+        innocents = (
+            safetensors.numpy.load(context.data(self.innocents, "profiles"))["profiles"] if self.innocents else None
+        )
         ranks, rows = [], []
         for index, (number, trial) in enumerate(zip(numbers, trials, strict=True)):
             context.progress(index / len(trials))
-            profiles = deployed.profiles(context, vectors, trial.bags) if crowd is None else crowd[index].copy()
-            if self.lineup.hidden:
+            profiles = deployed.profiles(context, vectors, trial.bags) if innocents is None else innocents[index].copy()
+            if self.setup.hidden:
                 profiles[trial.guilty] = guilty[index]
-            scores = deployed.scores(profiles, seeds.stream(dealer.seed, "detector", number))
+            scores = deployed.scores(profiles, seeds.stream(sampler.seed, "detector", number))
             ranks.append(1 + np.lexsort([trial.ties, -scores]).tolist().index(trial.guilty))
             rows.append(np.roll(scores, -trial.guilty))
         users = np.array(rows, np.float64)

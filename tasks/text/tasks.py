@@ -25,7 +25,7 @@ CLAUSE_END = "\n"
 
 
 @dataclass(frozen=True, slots=True)
-class Document:
+class LabelledText:
     row: int
     """Its place among its file's records, from 0."""
     text: str
@@ -46,11 +46,11 @@ class Task:
     def decode(self, chosen: Array) -> Items:
         raise NotImplementedError
 
-    def gold(self, document: Document, edits: Edits) -> Items:
+    def gold(self, document: LabelledText, edits: Edits) -> Items:
         """The right answer for the edited text."""
         return document.gold
 
-    def spans(self, document: Document) -> list[tuple[int, int]]:
+    def spans(self, document: LabelledText) -> list[tuple[int, int]]:
         """The stretches of text that the right answer names. No edit may cross their ends."""
         return []
 
@@ -93,11 +93,11 @@ class Causal(Task):
                     spans.append([at, at + 1, role])
         return frozenset(map(tuple, spans))
 
-    def gold(self, document: Document, edits: Edits) -> Items:
+    def gold(self, document: LabelledText, edits: Edits) -> Items:
         spans = ((moved(start, edits, True), moved(end, edits, False), role) for start, end, role in document.gold)
         return frozenset(span for span in spans if span[0] < span[1])
 
-    def spans(self, document: Document) -> list[tuple[int, int]]:
+    def spans(self, document: LabelledText) -> list[tuple[int, int]]:
         return [(start, end) for start, end, _ in document.gold]
 
 
@@ -118,7 +118,7 @@ class EmotionCause(Task):
     def decode(self, chosen: Array) -> Items:
         return frozenset(divmod(at, math.isqrt(len(chosen))) for at in np.flatnonzero(chosen).tolist())
 
-    def spans(self, document: Document) -> list[tuple[int, int]]:
+    def spans(self, document: LabelledText) -> list[tuple[int, int]]:
         ends = [-1, *self.frozen(document.text), len(document.text)]
         return [(ends[clause] + 1, ends[clause + 1]) for pair in document.gold for clause in pair]
 

@@ -26,7 +26,7 @@ _DISCRIMINANT_SPREAD = 3
 """Above that of the training noise, which would otherwise drown it."""
 
 
-class Screen(Spec):
+class ImageClassifier(Spec):
     """A small classifier of single images. It is to fixed features what training is to the paper's extractor."""
 
     width: int = Field(64, ge=1, le=4096)
@@ -45,10 +45,10 @@ class Screen(Spec):
         return nn.Sequential(*hidden, nn.Linear(self.width, 1))
 
 
-class TrainScreen(Step, name="stego.train-screen"):
+class TrainClassifier(Step, name="stego.train-screen"):
     """Returns `weights`, and as `features` its hidden layer on the covers and then on each payload."""
 
-    screen: Screen
+    screen: ImageClassifier
     scale: Ref
     covers: tuple[Ref, ...]
     stegos: tuple[tuple[Ref, ...], ...]
@@ -101,7 +101,7 @@ def _condensed(x: Tensor, scale: Scale, payloads: tuple[float, ...]) -> tuple[Te
 class Encoder(Spec):
     inputs: Inputs
     scale: Ref
-    screen: Screen | None = None
+    screen: ImageClassifier | None = None
     weights: Ref | None = None
 
 

@@ -9,7 +9,7 @@ from quintain.core.files import Files
 from quintain.core.spec import Spec
 from quintain.core.steps import Context, Output, Ref, Step
 from quintain.tasks.stego.planes import Domain, Plane, is_jpeg, read_plane
-from quintain.tasks.stego.sources import images_under, open_album
+from quintain.tasks.stego.sources import images_under, open_source
 
 _IMAGES = pa.schema(
     {
@@ -40,9 +40,9 @@ class Decode(Step, name="stego.decode"):
 
     def run(self, context: Context) -> Output:
         path = context.fetch(self.files)
-        album = images_under(path) if self.as_found else open_album(path, self.image, self.photo)
+        source = images_under(path) if self.as_found else open_source(path, self.image, self.photo)
         kept, left_out = [], []
-        for done, (row, (encoded, name)) in enumerate(zip(self.rows, album.read(self.rows), strict=True)):
+        for done, (row, (encoded, name)) in enumerate(zip(self.rows, source.read(self.rows), strict=True)):
             context.progress(done / len(self.rows))
             if self.as_found and self.domain == "jpeg" and not is_jpeg(encoded):
                 left_out.append(name)
@@ -52,7 +52,7 @@ class Decode(Step, name="stego.decode"):
                 if not plane.usable():
                     left_out.append(name)
                     continue
-                place = {"row": row, "tile": tile, "photo": album.photos[row], "name": name, "jpeg": is_jpeg(encoded)}
+                place = {"row": row, "tile": tile, "photo": source.photos[row], "name": name, "jpeg": is_jpeg(encoded)}
                 table = None if plane.table is None else plane.table.ravel()
                 kept.append({**place, "shape": plane.values.shape, "values": plane.values.tobytes(), "table": table})
         return {
@@ -61,7 +61,7 @@ class Decode(Step, name="stego.decode"):
         }
 
 
-class Shelf(Spec):
+class ImageShard(Spec):
     """One shard of covers, or of their stego versions at one payload."""
 
     covers: Ref

@@ -1,0 +1,1 @@
+"""Trials with a known guilty user, and their metrics."""
