@@ -1,11 +1,9 @@
 """Tables that list image files. Shipping and reading share this, so they agree on which files a table names."""
 
-import csv
 import hashlib
-import io
 from pathlib import Path
 
-from quintain.core.errors import QuintainError
+from quintain.core import delimited
 
 TABLES = (".csv", ".tsv", ".txt")
 IMAGES = (
@@ -18,27 +16,16 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGES)
 
 
-def read(path: Path) -> list[tuple[int, list[str]]]:
-    """The line number and cells of each row that has any, under the separator that best sets image names apart."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise QuintainError(f"{path.name} is not UTF-8 text. Save it as 'CSV UTF-8'.") from error
-
-    def split(text: str, separator: str) -> list[tuple[int, list[str]]]:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        return [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
+def read(path: Path) -> list[delimited.Row]:
+    """A table's rows, under the separator that best sets image names apart."""
+    text = delimited.read_text(path)
 
     def merit(separator: str) -> tuple[int, int]:
-        names = [
-            cell for _, cells in split(text[: 2**16], separator) if len(cells) > 1 for cell in cells if is_image(cell)
-        ]
-        return len(names), -sum(name.count(mark) for name in names for mark in ',;\t|"')
+        rows = (delimited.cells_of(line, separator) for line in text[: 2**16].split("\n"))
+        names = [cell for cells in rows if len(cells) > 1 for cell in cells if is_image(cell)]
+        return len(names), -sum(name.count(mark) for name in names for mark in delimited.SEPARATORS + '"')
 
-    try:
-        return split(text, max(",;\t| ", key=merit))
-    except csv.Error as error:
-        raise QuintainError(f"{path.name} is not a table: {error}.") from error
+    return delimited.rows_of(path.name, text, max(delimited.SEPARATORS + " ", key=merit))
 
 
 def portable(cell: str) -> str:

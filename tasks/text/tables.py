@@ -1,16 +1,16 @@
 """Records from CSV, TSV, JSON Lines and Parquet files, as people save them."""
 
-import csv
 import io
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from quintain.core import delimited
 from quintain.core.errors import QuintainError
 
 Record = tuple[str, dict[str, Any]]
@@ -18,7 +18,6 @@ Record = tuple[str, dict[str, Any]]
 
 _PARQUET, _JSON = (".parquet", ".pq"), (".jsonl", ".ndjson", ".json")
 SUFFIXES = (*_PARQUET, *_JSON, ".csv", ".tsv")
-_SEPARATORS = ",\t;|"
 _TITLE_ROWS = 50
 
 
@@ -27,12 +26,7 @@ def key(name: object) -> str:
 
 
 def read_text(path: Path, encoding: str) -> str:
-    try:
-        return path.read_text(encoding).removeprefix("\ufeff")
-    except UnicodeError as error:
-        raise QuintainError(
-            f"{path.name} is not {encoding} text. Save it as UTF-8, or set `encoding`, such as gb18030 or utf-16."
-        ) from error
+    return delimited.read_text(path, encoding, "Save it as UTF-8, or set `encoding`, such as gb18030 or utf-16.")
 
 
 def records(path: Path, encoding: str, column: str) -> Iterator[Record]:
@@ -74,26 +68,11 @@ def _json(name: str, text: str) -> Iterator[tuple[str, Any]]:
             yield f"{name}, line {number}", value
 
 
-def _rows(text: str, separator: str, quoted: bool) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(
-        io.StringIO(text),
-        delimiter=separator,
-        quotechar='"' if quoted else None,
-        skipinitialspace=True,
-        strict=True,
-    )
-    try:
-        for row in reader:
-            yield reader.line_num, [cell.strip() for cell in row]
-    except csv.Error as error:
-        raise csv.Error(f"line {reader.line_num}: {error}") from error
-
-
 def _header(name: str, text: str, column: str) -> tuple[int, str, list[str]]:
     """The header's line from 0, the separator, and the columns."""
     lines = list(itertools.islice(io.StringIO(text), _TITLE_ROWS))
-    for (index, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
-        names = [key(cell) for cell in next(csv.reader([line[: 2**16]], delimiter=separator, skipinitialspace=True))]
+    for (index, line), separator in itertools.product(enumerate(lines), delimited.SEPARATORS):
+        names = [key(cell) for cell in delimited.cells_of(line, separator)]
         if column in names and sum(map(bool, names)) > 1:
             return index, separator, names[: max(at for at, each in enumerate(names, 1) if each)]
     first = next((line.strip()[:80] for line in lines if line.strip()), "")
@@ -105,14 +84,7 @@ def _delimited(name: str, text: str, column: str) -> Iterator[tuple[str, Any]]:
     if twice := [each for each in names if each and names.count(each) > 1]:
         raise QuintainError(f"{name} has two columns named '{twice[0]}'. Rename one.")
     body = "\n" * (index + 1) + "".join(text.split("\n", index + 1)[index + 1 :])
-    rows: Sequence[tuple[int, list[str]]]
-    try:
-        rows = list(_rows(body, separator, quoted=True))
-    except csv.Error as error:
-        if separator != "\t":
-            raise QuintainError(f"{name}, {error}. A quote inside a quoted text must be doubled.") from error
-        rows = list(_rows(body, separator, quoted=False))  # Most programs write TSV with quotes as plain text.
-    for number, cells in rows:
+    for number, cells in delimited.rows_of(name, body, separator):
         if any(cell for column, cell in itertools.zip_longest(names, cells) if column is None):
             raise QuintainError(
                 f"{name}, line {number} has more cells than the header. Quote a text that holds {separator!r}."

@@ -1,10 +1,8 @@
 """Parquet files in the Hugging Face layout."""
 
-import bisect
 import io
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,51 +13,24 @@ import pyarrow.parquet as pq
 
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array
-from quintain.tasks.images.data.source import IMAGE_COLUMNS, LABEL_COLUMNS, TEXT_COLUMNS, EncodedReader, pick_column
+from quintain.tasks.images.data.parquet_images import ParquetImages, open_parquet
+from quintain.tasks.images.data.source import LABEL_COLUMNS, TEXT_COLUMNS, EncodedReader, pick_column
 
 _MAX_LABELS = 10_000
-
-
-@dataclass(frozen=True)
-class _Group:
-    path: Path
-    column: str
-    index: int
-    start: int
-    """Its first row, counted through all the files."""
-    offset: int
-    """Its file's first row, counted likewise."""
-
-
-@dataclass
-class _Cursor:
-    group: _Group
-    batches: Iterator[Any]
-    start: int
-    cells: Any = ()
 
 
 class ParquetReader(EncodedReader):
     def __init__(self, paths: list[Path], image: str | None, label: str | None, text: str | None = None) -> None:
         self._paths, self._text = paths, text
-        self._groups: list[_Group] = []
-        self._cursor: _Cursor | None = None
-        columns, lists, rows = [], [], 0
-        for path in paths:
-            try:
-                file = pq.ParquetFile(path)
-                names = file.schema_arrow.names
-                column = pick_column("image", image, names, IMAGE_COLUMNS, path.name)
-                chosen = pick_column("label", label, [n for n in names if n != column], LABEL_COLUMNS, path.name)
+        self._images = ParquetImages(paths, image)
+        columns, lists = [], []
+        for path, column in self._images.columns.items():
+            with open_parquet(path) as file:
+                names = [name for name in file.schema_arrow.names if name != column]
+                chosen = pick_column("label", label, names, LABEL_COLUMNS, path.name)
                 columns.append(self._labels(file, chosen, path))
                 if not label and chosen == "label" and "labels" in names and _lists(file.schema_arrow.field("labels")):
                     lists.append(self._labels(file, "labels", path))
-            except (pa.ArrowInvalid, OSError) as error:
-                raise QuintainError(f"{path.name} is not a Parquet file, or is damaged.") from error
-            offset = rows
-            for index in range(file.num_row_groups):
-                self._groups.append(_Group(path, column, index, rows, offset))
-                rows += file.metadata.row_group(index).num_rows
         self._take(columns, paths[0].name)
         if len(lists) == len(paths) and self.single:  # One main label beside the full set.
             main, classes = self.labels, self.classes
@@ -117,23 +88,7 @@ class ParquetReader(EncodedReader):
         return np.array(parts, object if isinstance(parts[0], str) else np.float32)
 
     def files(self, rows: Sequence[int]) -> Iterator[tuple[IO[bytes], str]]:
-        # A row group can only be read from its start, so the next call goes on from where this one ends.
-        cursor, self._cursor = self._cursor, None
-        for row in rows:
-            group = self._groups[bisect.bisect_right(self._groups, row, key=lambda group: group.start) - 1]
-            name = f"in row {row - group.offset} of {group.path.name}"
-            if cursor is None or cursor.group is not group or row < cursor.start:
-                file = pq.ParquetFile(group.path, buffer_size=2**20, pre_buffer=False)
-                cursor = _Cursor(group, file.iter_batches(64, [group.index], [group.column], False), group.start)
-            while row >= cursor.start + len(cursor.cells):
-                cursor.start += len(cursor.cells)
-                cursor.cells = next(cursor.batches)[0]
-            cell = cursor.cells[row - cursor.start].as_py()
-            encoded = cell.get("bytes") if isinstance(cell, dict) else cell
-            if not isinstance(encoded, bytes):
-                raise QuintainError(f"The column '{group.column}' holds no encoded image {name}.")
-            yield io.BytesIO(encoded), name
-        self._cursor = cursor
+        return ((io.BytesIO(encoded), name) for encoded, name in self._images.read(rows))
 
 
 def _lists(column: Any) -> bool:
