@@ -14,7 +14,7 @@ import torch
 
 from quintain.core.metrics import difference
 from quintain.jobs import Client
-from quintain.tasks.images.purifiers.purifier import Equipment, Purifier
+from quintain.tasks.images.purifiers.purifier import Purifier
 
 PRIOR, DEPTH, CALLS = "google/ddpm-cifar10-32", 45, 5
 
@@ -30,9 +30,9 @@ def pipeline():
 class PlainLoop(Purifier, name="" if __name__ == "__main__" else "plain-loop"):
     def prepare(self, planner, data, victim, seed):
         pipeline()  # Loaded now, so that loading is not timed.
-        return self.replace(equipment=Equipment())
+        return super().prepare(planner, data, victim, seed)
 
-    def purify(self, workshop, x, noise):
+    def purify(self, loaded, x, noise):
         unet, scheduler = pipeline()
         generator = torch.Generator().manual_seed(0)
         x = scheduler.add_noise(2 * x - 1, noise(x), torch.tensor(DEPTH - 1))

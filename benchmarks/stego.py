@@ -18,8 +18,8 @@ import conseal
 import sealwatch
 
 from quintain.jobs import Client
+from quintain.tasks.images.data.unlabelled import open_source
 from quintain.tasks.stego.planes import read_plane
-from quintain.tasks.stego.sources import open_source
 
 PAYLOADS = [0.1, 0.2, 0.4]
 LOOPED = 16

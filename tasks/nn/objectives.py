@@ -1,4 +1,4 @@
-"""What the family's trained models share: a model says what its losses are, and `teach` descends them."""
+"""Training on several losses: an objective says what they are, and `train_objective` descends them."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -26,9 +26,9 @@ class TrainingObjective(nn.Module):
         raise NotImplementedError
 
 
-def teach(
+def train_objective(
     context: Context,
-    lesson: TrainingObjective,
+    objective: TrainingObjective,
     optimiser: torch.optim.Optimizer,
     schedule: torch.optim.lr_scheduler.LRScheduler | None,
     *,
@@ -45,23 +45,23 @@ def teach(
     """
 
     def batches(epoch: int) -> Sequence[Tensor]:
-        lesson.begin(epoch)
+        objective.begin(epoch)
         return shuffled(rows, batch, most)
 
     @sized_by("batch")
     def update(chosen: Tensor) -> Tensor:
-        losses = lesson.losses(to_device(chosen, context.device), inputs(chosen))
+        losses = objective.losses(to_device(chosen, context.device), inputs(chosen))
         total = torch.stack([descend(loss, optimiser) for loss in losses]).sum()
         if schedule:
             schedule.step()
         return total
 
-    parts: dict[str, Stateful] = {"lesson": lesson.train(), "optimiser": optimiser}
+    parts: dict[str, Stateful] = {"objective": objective.train(), "optimiser": optimiser}
     fit(context, parts | ({"schedule": schedule} if schedule else {}), epochs, seed, batches, update)
 
 
 @contextlib.contextmanager
-def held(module: nn.Module) -> Iterator[None]:
+def frozen(module: nn.Module) -> Iterator[None]:
     """Calls to the module in here train neither its weights nor its batch norms."""
     module.eval().requires_grad_(False)
     try:

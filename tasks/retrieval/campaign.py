@@ -145,7 +145,7 @@ class _Expansion:
         params = {
             "victim": victim,
             "attack": attack,
-            "defense": purifier.replace(equipment=None) if purifier else defense,
+            "defense": purifier.replace(model=None) if purifier else defense,
             "threat": campaign.threat,
             "metric": campaign.metric,
         }

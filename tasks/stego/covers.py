@@ -15,11 +15,11 @@ from quintain.core.files import Files
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.images.data.decoding import decode, size_of
+from quintain.tasks.images.data.unlabelled import ImageSource, open_source
 from quintain.tasks.stego.embedder import Embed, Embedder
 from quintain.tasks.stego.extractor import Extract, Extractor
 from quintain.tasks.stego.planes import SMALLEST_SIDE, Domain
 from quintain.tasks.stego.shards import Decode, ImageShard
-from quintain.tasks.stego.sources import ImageSource, open_source
 
 _SURVEYED = 8
 _SHARD_PIXELS, _SHARD_FILES = 2**22, 256

@@ -12,11 +12,11 @@ from quintain.core.files import Fetcher, Files
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.core.summary import Metric, Summary
+from quintain.tasks.images.data.unlabelled import FolderSource, images_under
 from quintain.tasks.stego.detector import MOST_IMAGES, Deployed
 from quintain.tasks.stego.extractor import read_features
 from quintain.tasks.stego.planes import Domain
 from quintain.tasks.stego.shards import describe
-from quintain.tasks.stego.sources import FolderSource, images_under
 
 NO_PROOF = (
     "A rank is no proof. Someone comes first even when everyone is innocent, and a camera or an editor that the "

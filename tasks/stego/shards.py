@@ -8,8 +8,8 @@ import pyarrow as pa
 from quintain.core.files import Files
 from quintain.core.spec import Spec
 from quintain.core.steps import Context, Output, Ref, Step
+from quintain.tasks.images.data.unlabelled import images_under, open_source
 from quintain.tasks.stego.planes import Domain, Plane, is_jpeg, read_plane
-from quintain.tasks.stego.sources import images_under, open_source
 
 _IMAGES = pa.schema(
     {

@@ -71,7 +71,7 @@ class Guidance(Spec):
         return measure
 
 
-def slope(distance: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def guidance_gradient(distance: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """∇D at `x`. It stays in the graph while an attack is differentiating the purifier."""
     traced = torch.is_grad_enabled() and x.requires_grad
     with torch.enable_grad():

@@ -12,7 +12,7 @@ from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.split import Frame
 from quintain.tasks.images.diffusion.pretrained import Pretrained
 from quintain.tasks.images.diffusion.sampler import Guide, Noise, diffuse, respaced, reverse
-from quintain.tasks.images.purifiers.purifier import Equipment, Purifier, Workshop
+from quintain.tasks.images.purifiers.purifier import LoadedPurifier, Purifier, PurifierModel
 from quintain.tasks.images.victims.victim import Deployed
 
 
@@ -35,7 +35,7 @@ class DiffPure(Purifier, name="diffpure"):
     """What is done with an image larger than the prior's. A smaller one is always enlarged, and reduced afterwards."""
 
     def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Self:
-        return self.replace(equipment=Equipment(prior=self.prior))
+        return self.replace(model=PurifierModel(prior=self.prior))
 
     def seconds(self, frame: Frame) -> float:
         return 7e-5 * frame.height * frame.width * self.rounds * (len(respaced(self.depth, self.steps)) - 1)
@@ -43,18 +43,18 @@ class DiffPure(Purifier, name="diffpure"):
     def shortened(self, calls: int) -> Self:
         return self.replace(steps=min(calls, self.steps or calls))
 
-    def guide(self, workshop: Workshop, query: Tensor, noise: Noise) -> Guide | None:
+    def guide(self, loaded: LoadedPurifier, query: Tensor, noise: Noise) -> Guide | None:
         return None
 
-    def purify(self, workshop: Workshop, x: Tensor, noise: Noise) -> Tensor:
-        prior = workshop.prior
+    def purify(self, loaded: LoadedPurifier, x: Tensor, noise: Noise) -> Tensor:
+        prior = loaded.prior
         assert prior
         if self.depth >= len(prior.signal):
             raise QuintainError(f"`depth` is {self.depth}, but the prior has {len(prior.signal) - 1} levels.")
         channels, height, width = x.shape[1:]
         size = prior.size if self.fit == "resize" else (max(height, prior.size[0]), max(width, prior.size[1]))
         x = 2 * _reshaped(x, prior.channels, size) - 1
-        guide = self.guide(workshop, x, noise)
+        guide = self.guide(loaded, x, noise)
         for _ in range(self.rounds):
             x = reverse(prior, diffuse(prior, x, self.depth, noise), respaced(self.depth, self.steps), noise, guide)
         return _reshaped((x + 1) / 2, channels, (height, width)).clamp(0, 1)

@@ -46,7 +46,7 @@ class ImPure(Restoring, name="impure"):
     def restored(self, network: nn.Module, x: Tensor, noise: Noise) -> Any:
         return network(x, noise)
 
-    def lesson(self, context: Context, network: nn.Module, examples: Examples, frame: Frame) -> TrainingObjective:
+    def objective(self, context: Context, network: nn.Module, examples: Examples, frame: Frame) -> TrainingObjective:
         vgg = Vgg(self.features, context).to(context.device) if self.perceptual_weight else None
         return _Masking(self, network, examples, vgg)
 

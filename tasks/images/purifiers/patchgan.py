@@ -13,8 +13,8 @@ from quintain.tasks.images.data.split import Frame
 from quintain.tasks.images.defense import at_least
 from quintain.tasks.images.diffusion.sampler import Noise
 from quintain.tasks.images.purifiers.restoring import Examples, Restoring
-from quintain.tasks.nn.objectives import TrainingObjective, held
-from quintain.tasks.nn.translator import Translator, discriminator
+from quintain.tasks.images.translator import Translator, discriminator
+from quintain.tasks.nn.objectives import TrainingObjective, frozen
 
 
 class PatchGan(Restoring, name="patchgan"):
@@ -43,7 +43,7 @@ class PatchGan(Restoring, name="patchgan"):
     def restored(self, network: nn.Module, x: Tensor, noise: Noise) -> Any:
         return network(x)
 
-    def lesson(self, context: Context, network: nn.Module, examples: Examples, frame: Frame) -> TrainingObjective:
+    def objective(self, context: Context, network: nn.Module, examples: Examples, frame: Frame) -> TrainingObjective:
         return _Translation(network, discriminator(2 * frame.channels, 1, self.width, 4), examples)
 
 
@@ -56,10 +56,10 @@ class _Translation(TrainingObjective):
         attacked = self.examples(x)
         made = self.network(attacked)
 
-        def doubt(image: Tensor, real: int) -> Tensor:
+        def critic_loss(image: Tensor, real: int) -> Tensor:
             return functional.softplus(-real * self.critic(2 * torch.cat([attacked, image], 1) - 1)).mean()
 
-        yield (doubt(x, 1) + doubt(made.detach(), -1)) / 2
-        with held(self.critic):
-            realism = doubt(made, 1)
+        yield (critic_loss(x, 1) + critic_loss(made.detach(), -1)) / 2
+        with frozen(self.critic):
+            realism = critic_loss(made, 1)
         yield realism + 100 * 2 * functional.l1_loss(made, x)  # The paper's images lie in [−1, 1].

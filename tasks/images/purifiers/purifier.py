@@ -9,7 +9,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from quintain.core import seeds
+from quintain.core.campaign import Planner
 from quintain.core.steps import Array, Context, Model
+from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.split import Frame
 from quintain.tasks.images.defense import Defense, Differentiable, Scorer
 from quintain.tasks.images.diffusion.pretrained import Pretrained
@@ -17,7 +19,7 @@ from quintain.tasks.images.diffusion.prior import Prior, load_prior
 from quintain.tasks.images.diffusion.sampler import Noise
 from quintain.tasks.images.diffusion.vgg import Vgg
 from quintain.tasks.images.victims.noise import RowNoise
-from quintain.tasks.images.victims.victim import Network
+from quintain.tasks.images.victims.victim import Deployed, Network
 from quintain.tasks.nn.accelerate.packing import pack
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.nn.fitting import clock_for
@@ -26,23 +28,23 @@ _priors: weakref.WeakValueDictionary[tuple[Any, str], Prior] = weakref.WeakValue
 """Purifiers with and without VGG share one copy of a prior, for as long as a host keeps either."""
 
 
-class Equipment(Model, name="purifier"):
+class PurifierModel(Model, name="purifier"):
     """A purifier's networks. Its settings come with each call, so changing one loads nothing."""
 
     prior: Pretrained | None = None
     features: Pretrained | None = None
     restorer: Network | None = None
 
-    def load(self, context: Context) -> "Workshop":
+    def load(self, context: Context) -> "LoadedPurifier":
         prior = None
         if self.prior:
             key = (self.prior, context.device)
             prior = _priors[key] = _priors.get(key) or load_prior(self.prior, context)
         vgg = Vgg(self.features, context) if self.features else None
-        return Workshop(prior, vgg, self.restorer.build(context) if self.restorer else None, context.device)
+        return LoadedPurifier(prior, vgg, self.restorer.build(context) if self.restorer else None, context.device)
 
 
-class Workshop:
+class LoadedPurifier:
     def __init__(self, prior: Prior | None, vgg: Vgg | None, restorer: nn.Module | None, device: str) -> None:
         self.prior, self.vgg, self.restorer, self.device = prior, vgg, restorer, device
         parts = nn.ModuleList(filter(None, (prior, vgg, restorer))).to(device).eval().requires_grad_(False)
@@ -71,15 +73,18 @@ class Workshop:
 
 
 class Purifier(Defense):
-    """Replaces each query with a cleaner image. `prepare` gives it its `equipment`."""
+    """Replaces each query with a cleaner image. `prepare` gives it the `model` that holds its networks."""
 
-    equipment: Equipment | None = Field(None, repr=False)
+    model: PurifierModel | None = Field(None, repr=False)
 
     @property
     def randomises_labels(self) -> bool:
         return True
 
-    def purify(self, workshop: Workshop, x: Tensor, noise: Noise) -> Tensor:
+    def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Self:
+        return self.replace(model=PurifierModel())
+
+    def purify(self, loaded: LoadedPurifier, x: Tensor, noise: Noise) -> Tensor:
         """Images in [0, 1] to others of that shape, differentiably. A row depends on itself and its noise alone."""
         raise NotImplementedError
 
@@ -87,18 +92,18 @@ class Purifier(Defense):
         return 2e-5 * frame.height * frame.width
 
     def shortened(self, calls: int) -> Self:
-        """A cheaper likeness, for an attack to differentiate."""
+        """A cheaper approximation, for an attack to differentiate."""
         return self
 
     def apply(self, context: Context, images: Array, row_seeds: Array) -> Array:
-        """`Workshop`'s records, from wherever the equipment is loaded."""
-        assert self.equipment
-        return context.forward(self.equipment)(images, row_seeds, purifier=self.replace(equipment=None).dump())
+        """`LoadedPurifier`'s records, from wherever the model is loaded."""
+        assert self.model
+        return context.forward(self.model)(images, row_seeds, purifier=self.replace(model=None).dump())
 
     def wrap(self, victim: Scorer, context: Context) -> Scorer:
         return lambda x, row_seeds: victim(self.apply(context, x, seeds.mix(row_seeds, 0))["image"], row_seeds)
 
     def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
-        assert self.equipment
-        workshop, short = context.load(self.equipment), self.shortened(5)
-        return lambda x: victim(short.purify(workshop, x, torch.randn_like))
+        assert self.model
+        loaded, short = context.load(self.model), self.shortened(5)
+        return lambda x: victim(short.purify(loaded, x, torch.randn_like))

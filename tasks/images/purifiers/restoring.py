@@ -13,13 +13,13 @@ from quintain.core.spec import Number
 from quintain.core.steps import Context, Needs, Output, Ref, Step
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.split import Frame, Split
-from quintain.tasks.images.diffusion.guidance import Guidance, slope
+from quintain.tasks.images.diffusion.guidance import Guidance, guidance_gradient
 from quintain.tasks.images.diffusion.sampler import Noise
-from quintain.tasks.images.purifiers.purifier import Equipment, Purifier, Workshop
+from quintain.tasks.images.purifiers.purifier import LoadedPurifier, Purifier, PurifierModel
 from quintain.tasks.images.victims.victim import Deployed, Network
 from quintain.tasks.nn.fitting import images_of, load_weights, saved_weights
 from quintain.tasks.nn.gradients import perturbed
-from quintain.tasks.nn.objectives import TrainingObjective, teach
+from quintain.tasks.nn.objectives import TrainingObjective, train_objective
 from quintain.tasks.nn.seeding import seeded
 
 Examples = Callable[[Tensor], Tensor]
@@ -52,7 +52,7 @@ class Restoring(Guidance, Purifier):
     def restored(self, network: nn.Module, x: Tensor, noise: Noise) -> Tensor:
         raise NotImplementedError
 
-    def lesson(self, context: Context, network: nn.Module, examples: Examples, frame: Frame) -> TrainingObjective:
+    def objective(self, context: Context, network: nn.Module, examples: Examples, frame: Frame) -> TrainingObjective:
         raise NotImplementedError
 
     @property
@@ -69,13 +69,13 @@ class Restoring(Guidance, Purifier):
         ref = planner.add(step, f"train {self.title}", Needs(seconds=seconds, resident=True, threads=self.threads))
         restorer = Restorer(recipe=recipe, frame=victim.frame, weights=ref)
         features = self.features if self._guides and self.perceptual else None
-        return self.replace(equipment=Equipment(restorer=restorer, features=features))
+        return self.replace(model=PurifierModel(restorer=restorer, features=features))
 
-    def purify(self, workshop: Workshop, x: Tensor, noise: Noise) -> Tensor:
-        assert workshop.restorer
-        y = self.restored(workshop.restorer, x, noise)
+    def purify(self, loaded: LoadedPurifier, x: Tensor, noise: Noise) -> Tensor:
+        assert loaded.restorer
+        y = self.restored(loaded.restorer, x, noise)
         if self._guides:  # Guidance is defined on [−1, 1], where a step is twice as long.
-            y = y - self.strength(x) * slope(self.distance_from(2 * x - 1, workshop.vgg), 2 * y - 1) / 2
+            y = y - self.strength(x) * guidance_gradient(self.distance_from(2 * x - 1, loaded.vgg), 2 * y - 1) / 2
         return y.clamp(0, 1)
 
 
@@ -109,11 +109,11 @@ class TrainRestorer(Step, name="retrieval.restorer"):
 
         with seeded(seeds.derive(self.seed, "restorer")):
             network = recipe.architecture(self.split.frame)
-            lesson = recipe.lesson(context, network, examples, self.split.frame).to(context.device)
-        optimiser = torch.optim.Adam(lesson.parameters(), recipe.rate, (0.5, 0.999))
-        teach(
+            objective = recipe.objective(context, network, examples, self.split.frame).to(context.device)
+        optimiser = torch.optim.Adam(objective.parameters(), recipe.rate, (0.5, 0.999))
+        train_objective(
             context,
-            lesson,
+            objective,
             optimiser,
             None,
             inputs=lambda rows: images_of(pixels, rows, context.device),

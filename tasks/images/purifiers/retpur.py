@@ -9,11 +9,11 @@ from torch import Tensor
 from quintain.core.campaign import Planner
 from quintain.core.spec import Number
 from quintain.tasks.images.data.section import ImageData
-from quintain.tasks.images.diffusion.guidance import Distance, Guidance, slope
+from quintain.tasks.images.diffusion.guidance import Distance, Guidance, guidance_gradient
 from quintain.tasks.images.diffusion.prior import Prior
 from quintain.tasks.images.diffusion.sampler import Guide, Noise, diffuse, posterior_variance
 from quintain.tasks.images.purifiers.diffpure import DiffPure
-from quintain.tasks.images.purifiers.purifier import Equipment, Workshop
+from quintain.tasks.images.purifiers.purifier import LoadedPurifier, PurifierModel
 from quintain.tasks.images.victims.victim import Deployed
 
 Schedule = Literal["constant", "variance", "gdmp"]
@@ -39,19 +39,19 @@ class RetPur(Guidance, DiffPure, name="retpur"):
     """Whether the query is compared as it is, or diffused afresh to each level."""
 
     def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Self:
-        return self.replace(equipment=Equipment(prior=self.prior, features=self.features if self.perceptual else None))
+        return self.replace(model=PurifierModel(prior=self.prior, features=self.features if self.perceptual else None))
 
-    def guide(self, workshop: Workshop, query: Tensor, noise: Noise) -> Guide | None:
-        prior = workshop.prior
+    def guide(self, loaded: LoadedPurifier, query: Tensor, noise: Noise) -> Guide | None:
+        prior = loaded.prior
         assert prior
         scale = self.strength(query, self._at_256(prior))
         if not scale:
             return None
-        fixed = self.distance_from(query, workshop.vgg) if self.reference == "fixed" else None
+        fixed = self.distance_from(query, loaded.vgg) if self.reference == "fixed" else None
 
         def pull(x: Tensor, level: int, over: range) -> Tensor:
-            distance = fixed or self.distance_from(diffuse(prior, query, level, noise), workshop.vgg)
-            return scale * sum(self._weight(prior, each) for each in over) * slope(distance, x)
+            distance = fixed or self.distance_from(diffuse(prior, query, level, noise), loaded.vgg)
+            return scale * sum(self._weight(prior, each) for each in over) * guidance_gradient(distance, x)
 
         return pull
 

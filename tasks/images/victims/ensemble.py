@@ -28,26 +28,26 @@ def ensemble_of(members: Sequence[Deployed]) -> Deployed:
     return first.replace(network=network, weights=weights, output="logits")
 
 
-class EnsembleNetwork(Network, name="committee"):
+class EnsembleNetwork(Network, name="ensemble"):
     members: tuple[Deployed, ...]
 
     def build(self, context: Context) -> nn.Module:
         frame = self.members[0].frame
-        voters, counts = [], set()
+        modules, counts = [], set()
         for member in self.members:
             module = member.network.build(context)
             with seeded(0):
                 probes = torch.rand(4, frame.channels, frame.height, frame.width).numpy()
                 raw = Classifier(module, context.device, optimize=False)(probes, output="raw")
             output = read_output(module, raw) if member.output == "auto" else member.output
-            voters.append(_Voter(module, output, raw.shape[1]))
+            modules.append(_Member(module, output, raw.shape[1]))
             counts.add(max(2, raw.shape[1]))
         if len(counts) > 1:
             raise QuintainError(f"The members of an ensemble have {sorted(counts)} classes; they must agree.")
-        return _Vote(voters).eval()
+        return _MeanProbability(modules).eval()
 
 
-class _Voter(nn.Module):
+class _Member(nn.Module):
     def __init__(self, module: nn.Module, output: str, columns: int) -> None:
         super().__init__()
         self.module, self.form, self.columns = module, output, columns
@@ -58,10 +58,10 @@ class _Voter(nn.Module):
         return as_logits(scores.reshape(-1, self.columns).double(), self.form, self.columns).log_softmax(1)
 
 
-class _Vote(nn.Module):
-    def __init__(self, voters: Sequence[nn.Module]) -> None:
+class _MeanProbability(nn.Module):
+    def __init__(self, members: Sequence[nn.Module]) -> None:
         super().__init__()
-        self.voters = nn.ModuleList(voters)
+        self.members = nn.ModuleList(members)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.stack([voter(x) for voter in self.voters]).logsumexp(0) - math.log(len(self.voters))
+        return torch.stack([member(x) for member in self.members]).logsumexp(0) - math.log(len(self.members))

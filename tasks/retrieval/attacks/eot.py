@@ -8,7 +8,7 @@ from torch import Tensor
 from quintain.core import seeds
 from quintain.core.spec import Number
 from quintain.tasks.images.diffusion.sampler import Noise
-from quintain.tasks.images.purifiers.purifier import Purifier, Workshop
+from quintain.tasks.images.purifiers.purifier import LoadedPurifier, Purifier
 from quintain.tasks.images.victims.noise import RowNoise
 from quintain.tasks.nn.devices import sized_by
 from quintain.tasks.nn.gradients import gradient_of, pgd
@@ -42,21 +42,21 @@ class PgdEot(HashAttack, name="pgd-eot"):
     def _draws(self, target: Target) -> int:
         return self.draws if target.purifier and target.purifier.randomises_labels else 1
 
-    def through(self, purifier: Purifier, workshop: Workshop, x: Tensor, noise: Noise) -> Tensor:
-        return purifier.purify(workshop, x, noise)
+    def through(self, purifier: Purifier, loaded: LoadedPurifier, x: Tensor, noise: Noise) -> Tensor:
+        return purifier.purify(loaded, x, noise)
 
     @sized_by("shard")
     def craft(self, batch: Batch) -> Tensor:
         context, target, ball, anchors = batch.context, batch.target, batch.ball, batch.anchors(self.items)
         purifier = target.purifier.shortened(self.calls) if target.purifier and self.calls else target.purifier
-        workshop = context.load(purifier.equipment) if purifier and purifier.equipment else None
-        size = workshop.batch_size(ball.centre.cpu().numpy()) if workshop else len(batch.rows)
+        loaded = context.load(purifier.model) if purifier and purifier.model else None
+        size = loaded.batch_size(ball.centre.cpu().numpy()) if loaded else len(batch.rows)
         own = np.array([seeds.derive(target.collection.seed, row, "attack") for row in batch.rows], np.uint64)
         noises = {start: RowNoise(own[start : start + size]).like for start in range(0, len(own), size)}
 
         def part(x: Tensor, start: int) -> Tensor:
             def loss(x: Tensor) -> Tensor:
-                seen = self.through(purifier, workshop, x, noises[start]) if purifier and workshop else x
+                seen = self.through(purifier, loaded, x, noises[start]) if purifier and loaded else x
                 return -(anchors[start : start + size] * batch.output(seen).tanh()).mean(1)
 
             return gradient_of(loss, x[start : start + size])
@@ -85,7 +85,7 @@ class BpdaEot(PgdEot, name="bpda-eot"):
     calls: int | None = Field(None, ge=1)
     """The most calls to the denoiser in the attacker's copy of the purifier, or null for the defender's own number."""
 
-    def through(self, purifier: Purifier, workshop: Workshop, x: Tensor, noise: Noise) -> Tensor:
+    def through(self, purifier: Purifier, loaded: LoadedPurifier, x: Tensor, noise: Noise) -> Tensor:
         with torch.no_grad():
-            purified = purifier.purify(workshop, x.detach(), noise)
+            purified = purifier.purify(loaded, x.detach(), noise)
         return purified + (x - x.detach())

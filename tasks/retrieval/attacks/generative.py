@@ -15,12 +15,20 @@ from quintain.core.errors import QuintainError
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Context, Needs, Output, Ref, Step
 from quintain.tasks.images.data.split import Split
+from quintain.tasks.images.translator import Translator, discriminator
 from quintain.tasks.nn.devices import sized_by, to_device
 from quintain.tasks.nn.fitting import batch_count, images_of, load_weights, saved_weights
 from quintain.tasks.nn.gradients import Ball
-from quintain.tasks.nn.objectives import TrainingObjective, held, likelihood, quantisation, sign, similar, teach
+from quintain.tasks.nn.objectives import (
+    TrainingObjective,
+    frozen,
+    likelihood,
+    quantisation,
+    sign,
+    similar,
+    train_objective,
+)
 from quintain.tasks.nn.seeding import seeded
-from quintain.tasks.nn.translator import Translator, discriminator
 from quintain.tasks.retrieval.attack import Batch, HashAttack, Target
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.database import Codes, encode
@@ -180,7 +188,7 @@ class TrainPrototype(Step, name="retrieval.prototype"):
         rows = len(objective.labels)
         optimiser = torch.optim.Adam(objective.parameters(), self.rate, betas=(0.5, 0.999), fused=True)
         epochs = -(-self.updates // batch_count(rows, 64))
-        teach(
+        train_objective(
             context,
             objective,
             optimiser,
@@ -226,7 +234,7 @@ class TrainGenerator(Step, name="retrieval.generator"):
         schedule = torch.optim.lr_scheduler.LambdaLR(
             optimiser, lambda done: min(1, (1 - done / updates) / (1 - attack.steady))
         )
-        teach(
+        train_objective(
             context,
             objective,
             optimiser,
@@ -264,7 +272,7 @@ class _Generation(TrainingObjective):
         if self.turn % 3 == 0:
             yield (self._verdict(x, self.labels[rows], 0) + self._verdict(made.detach(), self.labels[targets], 1)) / 2
         self.turn += 1
-        with held(self.critic):
+        with frozen(self.critic):
             realism = self._verdict(made, self.labels[targets], 0)
         aim = code if attack.cross_modal else sign(code)
         miss = 1 - (aim * self.victim.differentiable(made, "raw").float().tanh()).mean()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.core.spec import Number
-from quintain.tasks.nn.objectives import TrainingObjective, held, likelihood, sign, similar
+from quintain.tasks.nn.objectives import TrainingObjective, frozen, likelihood, sign, similar
 from quintain.tasks.retrieval.hashers.crossmodal import CrossModal, Paired, perceptron
 from quintain.tasks.retrieval.hashers.training import Optimiser, TrainingData
 
@@ -77,7 +77,7 @@ class _Consistency(Paired):
         image, text = (head.code(part).tanh() for head, part in zip(heads, common, strict=True))
         yield self._telling(common[0].detach(), common[1].detach())
 
-        with held(self.critic):
+        with frozen(self.critic):
             fooling = self._telling(common[1], common[0])
         # Until an item has been seen it has no code to be drawn to.
         codes = self.codes[rows] * self.outputs[rows].any(1, keepdim=True)

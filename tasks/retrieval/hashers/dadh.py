@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.core.spec import Number
-from quintain.tasks.nn.objectives import TrainingObjective, cosines, held, sign
+from quintain.tasks.nn.objectives import TrainingObjective, cosines, frozen, sign
 from quintain.tasks.retrieval.hashers.crossmodal import CrossModal, Paired, perceptron
 from quintain.tasks.retrieval.hashers.training import Optimiser, TrainingData
 
@@ -64,7 +64,7 @@ class _Discrete(Paired):
         text = _levels(self.text, self.data.texts[rows])
         yield torch.stack([_critic_loss(*each) for each in zip(self.critics, image, text, strict=True)]).sum()
 
-        with held(self.critics):
+        with frozen(self.critics):
             fooling = sum(functional.softplus(-critic(h)).mean() for critic, h in zip(self.critics, text, strict=True))
         self.outputs[rows] = (image[1] + text[1]).detach()
         cosine, gains = cosines(image[1], text[1]), label_gains(self.data.labels[rows])

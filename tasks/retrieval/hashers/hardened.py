@@ -12,7 +12,7 @@ from quintain.core.campaign import Planner
 from quintain.core.spec import Number
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.nn.gradients import perturbed
-from quintain.tasks.nn.objectives import TrainingObjective, cosines, held, quantisation, sign, similar
+from quintain.tasks.nn.objectives import TrainingObjective, cosines, frozen, quantisation, sign, similar
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.hasher import Encoder
 from quintain.tasks.retrieval.hashers.pairwise import Dph, Pairs, Pairwise
@@ -54,7 +54,7 @@ class Hardened(Recipe):
     def towards(self, codes: Tensor, image: nn.Module, x: Tensor) -> Tensor:
         """Examples whose codes approach these."""
         size = self.eps * max(0.25, 1.75 / self.steps)
-        with held(image):
+        with frozen(image):
             return perturbed(lambda x: -(codes * image(x).tanh()).mean(1), x, self.eps, self.steps, size)
 
 

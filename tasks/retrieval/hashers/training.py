@@ -19,7 +19,7 @@ from quintain.tasks.images.victims.training import Trainable, augmented
 from quintain.tasks.images.victims.victim import Network, Victim
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.nn.fitting import batch_count, images_of, load_weights, saved_weights
-from quintain.tasks.nn.objectives import TrainingObjective, teach
+from quintain.tasks.nn.objectives import TrainingObjective, train_objective
 from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.hasher import Encoder, Hasher, TextSide
@@ -207,7 +207,7 @@ class TrainHasher(Step, name="retrieval.train"):
             objective = recipe.objective(data).to(context.device)
         rows = len(data.labels)
         optimiser, schedule = recipe.descent(objective, data.image[0], recipe.epochs * batch_count(rows, recipe.batch))
-        teach(
+        train_objective(
             context,
             objective,
             optimiser,

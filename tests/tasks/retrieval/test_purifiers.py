@@ -11,12 +11,12 @@ from quintain.core.files import Files
 from quintain.tasks.images.data.split import Frame
 from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.diffusion.filters import blur, ssim
-from quintain.tasks.images.diffusion.guidance import Guidance, slope
+from quintain.tasks.images.diffusion.guidance import Guidance, guidance_gradient
 from quintain.tasks.images.diffusion.prior import load_prior
 from quintain.tasks.images.diffusion.sampler import respaced, reverse
 from quintain.tasks.images.diffusion.vgg import Vgg
 from quintain.tasks.images.purifiers.impure import Autoencoder
-from quintain.tasks.images.purifiers.purifier import Workshop
+from quintain.tasks.images.purifiers.purifier import LoadedPurifier
 from quintain.tasks.images.victims.noise import RowNoise
 
 HERE = SimpleNamespace(fetch=lambda files: Path(files.manifest))
@@ -39,8 +39,10 @@ def purifier(name="retpur", **keys):
 
 
 @pytest.fixture
-def workshop(files):
-    return Workshop(load_prior(local(files / "prior"), HERE), Vgg(local(files / "vgg.safetensors"), HERE), None, "cpu")
+def loaded(files):
+    return LoadedPurifier(
+        load_prior(local(files / "prior"), HERE), Vgg(local(files / "vgg.safetensors"), HERE), None, "cpu"
+    )
 
 
 @pytest.mark.parametrize("steps", [None, 4])
@@ -66,47 +68,47 @@ def test_the_sampler_is_that_of_diffusers(make_prior, tmp_path, settings, steps)
 
 
 @pytest.mark.parametrize("shape", [(3, 8, 8), (3, 13, 19), (1, 8, 8)])
-def test_an_oracle_denoiser_recovers_its_image_at_any_size(workshop, shape):
+def test_an_oracle_denoiser_recovers_its_image_at_any_size(loaded, shape):
     def oracle(x, index):
-        signal = workshop.prior.signal[index + 1]
+        signal = loaded.prior.signal[index + 1]
         return SimpleNamespace(sample=(x - signal**0.5 * 0.4) / (1 - signal) ** 0.5)
 
-    workshop.prior.unet.forward = oracle
+    loaded.prior.unet.forward = oracle
     for fit in ("tile", "resize"):
-        found = purifier("diffpure", fit=fit).purify(workshop, images(2, *shape), noise(2))
+        found = purifier("diffpure", fit=fit).purify(loaded, images(2, *shape), noise(2))
         torch.testing.assert_close(found, torch.full((2, *shape), 0.7))
 
 
-def test_retpur_without_guidance_is_diffpure(workshop):
+def test_retpur_without_guidance_is_diffpure(loaded):
     x = images(2, 3, 8, 8)
-    plain = purifier("diffpure").purify(workshop, x, noise(2))
-    assert torch.equal(purifier(scale=0).purify(workshop, x, noise(2)), plain)
+    plain = purifier("diffpure").purify(loaded, x, noise(2))
+    assert torch.equal(purifier(scale=0).purify(loaded, x, noise(2)), plain)
     for guided in (purifier(), purifier("gdmp"), purifier(schedule="variance", scale=50)):
-        assert ssim(guided.purify(workshop, x, noise(2)), x).mean() > ssim(plain, x).mean()
+        assert ssim(guided.purify(loaded, x, noise(2)), x).mean() > ssim(plain, x).mean()
 
 
-def test_each_level_is_guided_as_in_equation_31_and_jumps_keep_the_total(workshop):
+def test_each_level_is_guided_as_in_equation_31_and_jumps_keep_the_total(loaded):
     x, seen = images(1, 3, 8, 8), []
-    plain = reverse(workshop.prior, x, [1, 0], noise(1))
-    torch.testing.assert_close(reverse(workshop.prior, x, [1, 0], noise(1), lambda x, *_: x / 10), plain - x / 10)
-    reverse(workshop.prior, x, respaced(45, 4), noise(1), lambda x, _, over: seen.extend(over) or 0)
+    plain = reverse(loaded.prior, x, [1, 0], noise(1))
+    torch.testing.assert_close(reverse(loaded.prior, x, [1, 0], noise(1), lambda x, *_: x / 10), plain - x / 10)
+    reverse(loaded.prior, x, respaced(45, 4), noise(1), lambda x, _, over: seen.extend(over) or 0)
     assert seen == list(range(45, 0, -1))
 
 
 @pytest.mark.parametrize("keys", [{"scale": 2}, {"name": "gdmp", "reference": "noised", "rounds": 2}])
-def test_a_result_does_not_depend_on_its_batch(workshop, keys):
-    workshop.prior.double(), workshop.vgg.double()  # In float32, rounding can move the winner of a max-pool.
+def test_a_result_does_not_depend_on_its_batch(loaded, keys):
+    loaded.prior.double(), loaded.vgg.double()  # In float32, rounding can move the winner of a max-pool.
     x, method = images(3, 3, 10, 12).double(), purifier(**keys)
-    together, alone = method.purify(workshop, x, noise(3)), method.purify(workshop, x[2:], noise(1, first=2))
+    together, alone = method.purify(loaded, x, noise(3)), method.purify(loaded, x[2:], noise(1, first=2))
     torch.testing.assert_close(together[2:], alone, atol=1e-9, rtol=0)
 
 
-def test_the_checkpointed_gradient_through_guidance_matches_finite_differences(workshop):
-    workshop.prior.double(), workshop.vgg.double()
+def test_the_checkpointed_gradient_through_guidance_matches_finite_differences(loaded):
+    loaded.prior.double(), loaded.vgg.double()
     x, weights, direction = images(3, 1, 3, 8, 8).double()
 
     def loss(x):
-        return (weights * purifier(scale=1).purify(workshop, x, noise(1))).sum()
+        return (weights * purifier(scale=1).purify(loaded, x, noise(1))).sum()
 
     (gradient,) = torch.autograd.grad(loss(x.requires_grad_()), x)
     with torch.no_grad():
@@ -115,12 +117,12 @@ def test_the_checkpointed_gradient_through_guidance_matches_finite_differences(w
 
 
 @pytest.mark.parametrize("distance", ["mixed", "vgg", "ssim", "lpips", "cosine", "mse"])
-def test_a_small_step_of_guidance_lowers_the_distance(workshop, monkeypatch, distance):
+def test_a_small_step_of_guidance_lowers_the_distance(loaded, monkeypatch, distance):
     monkeypatch.setattr("quintain.tasks.images.diffusion.vgg._lpips_weights", lambda *_: [torch.ones(1, 8, 1, 1)] * 5)
     query, x = 2 * images(2, 2, 3, 8, 8) - 1
-    measure = Guidance(distance=distance).distance_from(query, workshop.vgg)
+    measure = Guidance(distance=distance).distance_from(query, loaded.vgg)
     assert measure(query).abs().max() < 1e-4
-    assert (measure(x - 0.1 * slope(measure, x)) < measure(x)).all()
+    assert (measure(x - 0.1 * guidance_gradient(measure, x)) < measure(x)).all()
 
 
 def test_blur_and_ssim_are_scipys():
@@ -149,8 +151,8 @@ def test_impure_puts_every_patch_back_once_in_its_own_place():
     assert (2 * network(images(2, 1, 6, 6), noise(2)) - 1)[:, 0, ::2, ::2].flatten(1).tolist() == [list(range(9))] * 2
 
 
-def test_a_wrong_prior_or_depth_is_named(workshop, tmp_path):
+def test_a_wrong_prior_or_depth_is_named(loaded, tmp_path):
     with pytest.raises(QuintainError, match="Cannot load the prior"):
         load_prior(local(tmp_path), HERE)
     with pytest.raises(QuintainError, match="has 1000 levels"):
-        purifier(depth=1001).purify(workshop, images(1, 3, 8, 8), noise(1))
+        purifier(depth=1001).purify(loaded, images(1, 3, 8, 8), noise(1))

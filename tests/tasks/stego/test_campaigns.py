@@ -11,8 +11,8 @@ from quintain.core import registry
 from quintain.core.errors import QuintainError
 from quintain.core.pictures import PICTURES
 from quintain.db import results
+from quintain.tasks.images.data.unlabelled import open_source
 from quintain.tasks.stego.covers import CoverData
-from quintain.tasks.stego.sources import open_source
 
 EXAMPLES = sorted((Path(__file__).parents[3] / "examples" / "milgcn").glob("*/*.yaml"))
 

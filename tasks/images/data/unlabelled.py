@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from quintain.core import listing
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array
-from quintain.tasks.images.data.source import IMAGE_COLUMNS, pick_column
+from quintain.tasks.images.data.parquet_images import ParquetImages, open_parquet
+from quintain.tasks.images.data.source import pick_column
 
 
 class ImageSource:
@@ -35,40 +34,20 @@ class FolderSource(ImageSource):
 
 class ParquetSource(ImageSource):
     def __init__(self, paths: list[Path], image: str | None, photo: str | None) -> None:
-        self._groups: list[tuple[Path, str, int, range, int]] = []
-        photos: list[str] = []
+        self._images = ParquetImages(paths, image)
+        values: list[object] = []
         for path in paths:
-            try:
-                file = pq.ParquetFile(path)
-            except (pa.ArrowInvalid, OSError) as error:
-                raise QuintainError(f"{path.name} is not a Parquet file, or is damaged.") from error
-            names, offset = file.schema_arrow.names, len(photos)
-            column = pick_column("image", image, names, IMAGE_COLUMNS, path.name)
-            start = offset
-            for index in range(file.num_row_groups):
-                rows = range(start, start + file.metadata.row_group(index).num_rows)
-                self._groups.append((path, column, index, rows, offset))
-                start = rows.stop
-            values = [None] * (start - offset)
-            if photo or "photo" in map(str.casefold, names):
-                values = file.read([pick_column("photo", photo or "photo", names, (), path.name)])[0].to_pylist()
-            photos += [f"row {offset + i:012}" if value is None else f"photo {value}" for i, value in enumerate(values)]
+            with open_parquet(path) as file:
+                names = file.schema_arrow.names
+                if photo or "photo" in map(str.casefold, names):
+                    values += file.read([pick_column("photo", photo or "photo", names, (), path.name)])[0].to_pylist()
+                else:
+                    values += [None] * file.metadata.num_rows
+        photos = [f"row {row:012}" if value is None else f"photo {value}" for row, value in enumerate(values)]
         self.photos = np.unique(photos, return_inverse=True)[1]
 
     def read(self, rows: Sequence[int]) -> Iterator[tuple[bytes, str]]:
-        wanted = set(rows)
-        for path, column, index, held, offset in self._groups:
-            if not (here := wanted.intersection(held)):
-                continue
-            batches = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False).iter_batches(64, [index], [column])
-            cells = (cell for batch in batches for cell in batch[0])
-            for row, cell in zip(range(held.start, max(here) + 1), cells, strict=False):
-                if row in here:
-                    value, name = cell.as_py(), f"in row {row - offset} of {path.name}"
-                    encoded = value.get("bytes") if isinstance(value, dict) else value
-                    if not isinstance(encoded, bytes):
-                        raise QuintainError(f"The column '{column}' holds no encoded image {name}.")
-                    yield encoded, name
+        return self._images.read(rows)
 
 
 @functools.lru_cache(maxsize=4)  # A fetched path is named after its contents, so it cannot go stale.
