@@ -148,7 +148,7 @@ def time_pages(environment: dict[str, str]) -> None:
     try:
         address = re.search(r"http://[\d.:]+", server.stderr.readline())[0]
         fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
-        fetch(address + "/static/board.css").read()
+        fetch(address + "/static/dashboard.css").read()
         with sync_playwright() as playwright:
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
             page = browser.new_page()

@@ -21,6 +21,15 @@ Part = Literal["all", "validation", "test"]
 WORST_CASE = "worst-case"
 """The `attack` of the cell that holds the per-sample worst case over the others."""
 
+NOTHING = "none"
+"""The attack that changes nothing, and the absence of a defense."""
+
+PUBLIC_COORDINATES = {
+    **dict.fromkeys(("victim", "attack", "defense", "detector", "embedder"), str),
+    **dict.fromkeys(("payload", "share"), float),
+}
+"""Those that the manual promises as columns in users' SQL, whichever families have run."""
+
 OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str | dict) else value)
 """Lets a list of one entry be written without its brackets."""
 
@@ -40,6 +49,24 @@ class Execution(Spec):
     """The most steps to run at once. By default as many as the cluster has room for."""
     deadline: Number = Field(1800, gt=0)
     """Seconds that a step may go without reporting progress before it is ended and retried."""
+
+
+class Roles(Spec):
+    """What a family's coordinates and settings mean. It is stored with each campaign, for the history to read.
+
+    A coordinate without a role, such as a payload or a swept key, is a condition of the evaluation.
+    """
+
+    victim: str = "victim"
+    attack: str = "attack"
+    defense: str | None = "defense"
+    """None where the victim is its own defense, as a detector is."""
+    protocol: tuple[str, ...] = ("data", "threat")
+    """The settings that must agree for two figures to be compared."""
+    incidental: tuple[str, ...] = ("data.train", "data.validation", "data.limit")
+    """Those among them that may differ all the same: what was trained on, and how many samples were taken."""
+    threat: tuple[str, ...] = ("{norm}", "{eps}", "· {budget} queries", "· target {target}")
+    """The threat in a few words. A part whose setting is unset is left out."""
 
 
 class Cell(Spec):
@@ -69,7 +96,8 @@ class Campaign(Spec):
     kind: ClassVar[str] = "family"
     registered: ClassVar[str]
     headline: ClassVar[str] = "robust_accuracy"
-    """The metric that reports lead with. Higher is better for the defender."""
+    """The metric that reports lead with."""
+    roles: ClassVar[Roles] = Roles()
     size_key: ClassVar[str] = "data.limit"
     """The key that sets the number of samples. A larger value only adds samples, so a search can raise it by stages."""
 

@@ -1,13 +1,18 @@
 """What a family reports of one cell."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from quintain.core.pictures import PICTURES, Picture
 from quintain.core.spec import Spec
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+Direction = Literal["higher", "lower"] | None
+
+ABBREVIATIONS = {"t map": "T-MAP", "top1": "top-1", **{name: name.upper() for name in ("map", "psnr", "ssim", "f1")}}
+"""How the field writes some words in the names of metrics."""
 
 
 class Metric(Spec):
@@ -18,6 +23,10 @@ class Metric(Spec):
     low: float | None
     high: float | None
     n: int
+    unit: Literal["number", "fraction"] = "number"
+    """A fraction of 1 is shown as a percentage."""
+    better: Direction = None
+    """Which way is better for the defender, if either is. A headline that does not say is better when higher."""
 
 
 class Curve(Spec):

@@ -1,88 +1,95 @@
 """What the page of one campaign shows."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
+from quintain.core.campaign import NOTHING
 from quintain.core.errors import QuintainError
 from quintain.core.pictures import PICTURES, Chart, Matrix, Passage
 from quintain.core.work import Json
 from quintain.dashboards import charts, searches
-from quintain.dashboards.pages import Site
+from quintain.dashboards.pages import Dashboard
 from quintain.db import activity, results
 from quintain.db.campaigns import rows, statuses
 from quintain.db.history import records
-from quintain.db.history.formatting import ATTACKERS, DEFENDERS, NOTHING, place
 from quintain.db.history.records import Record
-from quintain.db.history.verdicts import Verdict, value_of, verdicts
+from quintain.db.history.verdicts import Verdict, verdicts
 from quintain.db.schema import SEARCH, campaigns, cells
 
 MOST_CELLS = 600
 """A page shows no more. The rest are for `results` and `query`."""
 
 
-def page(site: Site, name: str) -> tuple[str, Json]:
+def page(dashboard: Dashboard, name: str) -> tuple[str, Json]:
     """The template for a campaign or a search, and its values."""
-    campaign = records.resolve(site.database, name)
-    [head] = records.heads(site.database, campaigns.c.id == campaign)
-    [row] = rows(site.database, sa.select(*campaigns.c["provenance", "document"]).where(campaigns.c.id == campaign))
-    common = {"head": head, **row, **progress(site, campaign), "log": activity.last_messages(site.database, campaign)}
+    campaign = records.resolve(dashboard.database, name)
+    [head] = records.heads(dashboard.database, campaigns.c.id == campaign)
+    [row] = rows(
+        dashboard.database, sa.select(*campaigns.c["provenance", "document"]).where(campaigns.c.id == campaign)
+    )
+    common = {
+        "head": head,
+        **row,
+        **progress(dashboard, campaign),
+        "log": activity.last_messages(dashboard.database, campaign),
+    }
     if head["family"] == SEARCH:
-        return "search", common | searches.page(site, head)
+        return "search", common | searches.page(dashboard, head)
 
-    everything = records.records(site.database, campaigns.c.id == campaign)
+    everything = records.records(dashboard.database, campaigns.c.id == campaign)
     judged = list(_within(verdicts(everything)))
     shown = sorted((cell for verdict in judged for cell in verdict.cells), key=lambda cell: cell.cell)[:MOST_CELLS]
-    details = _details(site, campaign, cells.c.cell.in_([cell.cell for cell in shown]))
+    details = _details(dashboard, campaign, cells.c.cell.in_([cell.cell for cell in shown]))
     varying = charts.varying_keys(everything)
-    outputs = results.summary_outputs(site.database, campaign)
+    outputs = results.summary_outputs(dashboard.database, campaign)
     pictured = [cell for cell in shown if "pictures" in outputs.get(cell.cell, ())]
     failed = [cell for cell in shown if cell.state == "failed"]
-    scores = [value_of(cell) for cell in shown if cell.score]
+    scores = [cell.score["value"] for cell in shown if cell.score]
     warned = [cell.warnings for cell in shown if cell.state == "done"]
-    keys = dict.fromkeys(key for cell in shown for key in cell.coordinates)
+    first = shown[0]
     return "campaign", {
         **common,
         "cells": shown,
         "total": len(everything),
         "varying": varying,
-        "only": functools.partial(charts.apart, varying=varying),
+        "only": lambda coordinates: first.describe(coordinates, varying),
+        "describe": first.describe,
         "metrics": list(dict.fromkeys(name for cell in shown for name in cell.metrics)),
         "scale": (min([0, *scores]), max([1, *scores])) if scores else None,
-        "defenders": list(charts.grouped(judged, lambda verdict: place(verdict.cells[0].defender)).values()),
+        "defenders": list(charts.grouped(judged, lambda verdict: first.describe(verdict.cells[0].defender)).values()),
         "general": [text for text in (warned[0] if warned else ()) if all(text in own for own in warned)],
-        "sides": [[key for key in side if key in keys][-1:] for side in (ATTACKERS, DEFENDERS)],
-        "heat": _heat(shown, varying),
+        "sides": [first.roles.attack] * bool(first.attacker) + list(first.defender)[-1:],
+        "heat": _heat_map(shown, varying),
         "curves": charts.curves(shown, {cell: detail["curves"] for cell, detail in details.items()}),
         "sweeps": charts.sweeps(judged),
         "failures": charts.grouped(failed, lambda cell: details[cell.cell]["error"]),
         "pictured": pictured,
-        "chosen": _most_telling(pictured or shown),
-        "earlier": next(iter(records.before(site.database, head)), None),
-        "machines": activity.machines(site.database, campaign),
+        "chosen": _first_shown(pictured or shown),
+        "earlier": next(iter(records.before(dashboard.database, head)), None),
+        "machines": activity.machines(dashboard.database, campaign),
     }
 
 
-def progress(site: Site, campaign: str) -> Json:
-    found = statuses(site.database, campaign)
+def progress(dashboard: Dashboard, campaign: str) -> Json:
+    found = statuses(dashboard.database, campaign)
     if not found:
         raise QuintainError(f"There is no campaign {campaign}.")
-    return {"status": found[0], "finished": activity.finished_cells(site.database, campaign)}
+    return {"status": found[0], "finished": activity.finished_cells(dashboard.database, campaign)}
 
 
-def panels(site: Site, chosen: Sequence[Record]) -> Iterator[Json]:
+def panels(dashboard: Dashboard, chosen: Sequence[Record]) -> Iterator[Json]:
     """For each of one campaign's cells, all that there is to see of it."""
     campaign = chosen[0].head["id"]
-    outputs = results.summary_outputs(site.database, campaign)
-    details = _details(site, campaign, cells.c.cell.in_([cell.cell for cell in chosen]))
+    outputs = results.summary_outputs(dashboard.database, campaign)
+    details = _details(dashboard, campaign, cells.c.cell.in_([cell.cell for cell in chosen]))
     for cell in chosen:
         pictures: list[Any] = []
         missing = None
         if name := outputs.get(cell.cell, {}).get("pictures"):
             try:
-                pictures = list(PICTURES.validate_json(site.artifacts.data(name)))
+                pictures = list(PICTURES.validate_json(dashboard.artifacts.data(name)))
             except QuintainError as error:  # The figures are in SQL, and still worth showing.
                 missing = str(error)
         yield {
@@ -99,9 +106,9 @@ def panels(site: Site, chosen: Sequence[Record]) -> Iterator[Json]:
         }
 
 
-def _details(site: Site, campaign: str, which: records.Where) -> dict[int, Json]:
+def _details(dashboard: Dashboard, campaign: str, which: records.Where) -> dict[int, Json]:
     query = sa.select(*cells.c["cell", "curves", "error", "mlflow_run"]).where(cells.c.campaign_id == campaign, which)
-    return {row.pop("cell"): row for row in rows(site.database, query)}
+    return {row.pop("cell"): row for row in rows(dashboard.database, query)}
 
 
 def _within(found: list[Verdict]) -> Iterator[Verdict]:
@@ -113,33 +120,32 @@ def _within(found: list[Verdict]) -> Iterator[Verdict]:
         count += len(verdict.cells)
 
 
-def _heat(shown: list[Record], varying: list[str]) -> Json:
+def _heat_map(shown: list[Record], varying: list[str]) -> Json:
     """A row per attack under each set of conditions, and a column per defender."""
 
     def row_of(cell: Record) -> tuple[str, str]:
-        return charts.apart(cell.conditions, varying), cell.attacker
+        return cell.describe(cell.conditions, varying), cell.attacker
 
     drawn = [cell for cell in shown if cell.score or cell.state != "done"]
-    columns = {place(cell.defender): cell.defender for cell in drawn}
+    columns = {cell.describe(cell.defender): cell.defender for cell in drawn}
     lines = charts.grouped(drawn, row_of)
     blocks = charts.grouped(lines, lambda row: row[0])
     return {
         "columns": columns,
         "blocks": {
-            conditions: {row[1]: {place(cell.defender): cell for cell in lines[row]} for row in block}
+            conditions: {row[1]: {cell.describe(cell.defender): cell for cell in lines[row]} for row in block}
             for conditions, block in blocks.items()
         },
     }
 
 
-def _most_telling(found: list[Record]) -> Record:
+def _first_shown(found: list[Record]) -> Record:
     """The strongest attack on a defended model, if there is one."""
 
     def rank(cell: Record) -> tuple[bool, bool, float]:
-        bare = cell.coordinates.get("defense") == NOTHING
         # Without a defense, the lowest figure is often that of a control, such as a payload of 0.
-        sign = 1 if "defense" in cell.coordinates else -1
-        return not cell.score or cell.attacker == NOTHING, bare, sign * value_of(cell) if cell.score else 0
+        sign = 1 if cell.roles.defense in cell.coordinates else -1
+        return not cell.score or cell.attacker == NOTHING, not cell.defended, sign * cell.merit if cell.score else 0
 
     return min(found, key=rank)
 

@@ -3,16 +3,17 @@
 import functools
 import html
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from quintain.core.campaign import WORST_CASE
 from quintain.core.pictures import Chart, Matrix
 from quintain.core.work import Json
 from quintain.db.history import formatting
-from quintain.db.history.formatting import WORST_CASE, place, words
+from quintain.db.history.formatting import words
 from quintain.db.history.records import Record
-from quintain.db.history.verdicts import Verdict, value_of
+from quintain.db.history.verdicts import Verdict
 
 T = TypeVar("T")
 
@@ -45,13 +46,13 @@ class Figure:
     layout: Json
 
 
-def plain(text: Any) -> str:
+def escaped(text: Any) -> str:
     return html.escape(formatting.text(text), quote=False)
 
 
-def axis(title: str, metric: str = "", /, **options: Any) -> Json:
-    share = {"tickformat": ".0%", "hoverformat": ".1%"} if formatting.is_share(metric) else {}
-    return {"title": {"text": plain(words(title))}, **share, **options}
+def axis(title: str, unit: str | None = None, /, **options: Any) -> Json:
+    share = {"tickformat": ".0%", "hoverformat": ".1%"} if unit == "fraction" else {}
+    return {"title": {"text": escaped(words(title))}, **share, **options}
 
 
 def scale_for(values: Sequence[float]) -> Json:
@@ -79,7 +80,7 @@ def of_picture(picture: Chart | Matrix) -> Figure:
         )
     style = {"lines": {"mode": "lines"}, "points": {"mode": "markers"}, "bars": {"type": "bar"}}[picture.kind]
     data = [
-        {**style, "name": plain(series.name), "x": series.x, "y": series.y, "marker": {"color": _colour(index)}}
+        {**style, "name": escaped(series.name), "x": series.x, "y": series.y, "marker": {"color": _colour(index)}}
         for index, series in enumerate(picture.series)
     ]
     layout = {"xaxis": axis(picture.x_label), "yaxis": axis(picture.y_label), "showlegend": len(data) > 1}
@@ -94,7 +95,7 @@ def curves(cells: Sequence[Record], stored: dict[int, list[Json]]) -> dict[str, 
 
     def names(cell: Record) -> tuple[str, str]:
         """Of its figure and of its line."""
-        defender = apart(cell.defender, varying) or place(cell.defender)
+        defender = cell.describe(cell.defender, varying) or _defender(cell)
         return (cell.attacker, defender) if one_attack else (defender, cell.attacker)
 
     lines = list(dict.fromkeys(names(cell)[1] for cell, _ in drawn if cell.attacker != WORST_CASE))
@@ -102,14 +103,14 @@ def curves(cells: Sequence[Record], stored: dict[int, list[Json]]) -> dict[str, 
     def trace(cell: Record, curve: Json) -> Json:
         name = names(cell)[1]
         line = {"color": _colour(lines.index(name))} if name in lines else {"color": GREY, "dash": "dot", "width": 3}
-        return {"mode": "lines", "name": plain(name), "x": curve["x"], "y": curve["y"], "line": line}
+        return {"mode": "lines", "name": escaped(name), "x": curve["x"], "y": curve["y"], "line": line}
 
     found = defaultdict(list)
     for name, kind in kinds.items():
         xs, ys = ([value for _, curve in kind for value in curve[side]] for side in "xy")
         up = axis(name.partition("_by_")[0], **span_for(ys))
         layout = {"xaxis": axis(kind[0][1]["x_label"], **span_for(xs) or scale_for(xs)), "yaxis": up}
-        facets = grouped(kind, lambda pair: (apart(pair[0].conditions, varying), names(pair[0])[0]))
+        facets = grouped(kind, lambda pair: (pair[0].describe(pair[0].conditions, varying), names(pair[0])[0]))
         for (conditions, subject), facet in facets.items():
             title = f"{formatting.heading(name)}: {subject}".removesuffix(": ")
             found[conditions].append(Figure(title, [trace(*pair) for pair in facet], layout))
@@ -122,27 +123,27 @@ def sweeps(verdicts: Sequence[Verdict]) -> dict[str, list[Figure]]:
     attacks = list(dict.fromkeys(cell.attacker for cell in cells))
     if len(attacks) > len(_DASHES):
         cells, attacks = [verdict.lead for verdict in verdicts if verdict.lead], []
-    defenders = list(dict.fromkeys(place(cell.defender) for cell in cells))
+    defenders = list(dict.fromkeys(_defender(cell) for cell in cells))
     varying = varying_keys(cells)
 
     def others(key: str, cell: Record) -> str:
-        return apart(cell.conditions, set(varying) - {key})
+        return cell.describe(cell.conditions, set(varying) - {key})
 
     def trace(line: list[Record], key: str) -> Json:
         line = sorted(line, key=lambda cell: cell.coordinates[key])
         first, scores = line[0], [cell.score for cell in line if cell.score]
-        name = apart(first.defender, varying) or place(first.defender)
+        name = first.describe(first.defender, varying) or _defender(first)
         plus, minus = (
             [abs(s[end] - s["value"]) if s[end] is not None else 0 for s in scores] for end in ("high", "low")
         )
         return {
             "mode": "lines+markers",
-            "name": plain(name + f" · {first.attacker}" * (len(attacks) > 1)),
+            "name": escaped(name + f" · {first.attacker}" * (len(attacks) > 1)),
             "x": [cell.coordinates[key] for cell in line],
             "y": [score["value"] for score in scores],
             "error_y": {"array": plus, "arrayminus": minus, "thickness": 1, "width": 2},
             "line": {
-                "color": _colour(defenders.index(place(first.defender))),
+                "color": _colour(defenders.index(_defender(first))),
                 "dash": _DASHES[attacks.index(first.attacker) if attacks else 0],
             },
         }
@@ -152,13 +153,14 @@ def sweeps(verdicts: Sequence[Verdict]) -> dict[str, list[Figure]]:
         if not all(type(cell.conditions.get(key)) in (int, float) for cell in cells):
             continue
         headline, values = cells[0].head["headline"], sorted({cell.coordinates[key] for cell in cells})
-        ticks: Json = {"tickvals": values, "ticktext": list(map(plain, values))} if len(values) <= 8 else {}
-        up = axis(headline, headline, **span_for(list(map(value_of, cells))))
+        ticks: Json = {"tickvals": values, "ticktext": list(map(escaped, values))} if len(values) <= 8 else {}
+        scores = [cell.metrics[headline] for cell in cells]
+        up = axis(headline, scores[0]["unit"], **span_for([score["value"] for score in scores]))
         layout = {"xaxis": axis(key, **ticks), "yaxis": up}
         facets = grouped(cells, functools.partial(others, key))
         found[key] = []
         for title, facet in facets.items():
-            lines = grouped(facet, lambda cell: (place(cell.defender), cell.attacker if attacks else ""))
+            lines = grouped(facet, lambda cell: (_defender(cell), cell.attacker if attacks else ""))
             found[key].append(Figure(title, [trace(line, key) for line in lines.values()], layout))
     return found
 
@@ -168,9 +170,8 @@ def varying_keys(cells: Sequence[Record]) -> list[str]:
     return [key for key in keys if len({cell.coordinates.get(key) for cell in cells}) > 1]
 
 
-def apart(coordinates: Json, varying: Collection[str]) -> str:
-    """The coordinates that set a cell apart from its campaign's others."""
-    return place({key: value for key, value in coordinates.items() if key in varying})
+def _defender(cell: Record) -> str:
+    return cell.describe(cell.defender)
 
 
 def _colour(index: int) -> str:

@@ -27,7 +27,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def turn_away(request: Request, token: str | None) -> Response | None:
+def refusal(request: Request, token: str | None) -> Response | None:
     """The answer to a request that must not reach a page, or None."""
     # A browser lets no other site's page set a header of its own here.
     if request.method not in ("GET", "HEAD") and "x-quintain" not in request.headers:

@@ -27,7 +27,9 @@ KNOWLEDGE = {
 
 
 @dataclass(frozen=True)
-class Site:
+class Dashboard:
+    """A workspace as the pages see it."""
+
     database: Database
     artifacts: Artifacts
     mlflow: str | None = None
@@ -35,11 +37,11 @@ class Site:
     allow_cancel: bool = False
 
     def render(self, template: str, **values: Any) -> str:
-        return _templates().get_template(f"{template}.html").render({"site": self, "served": True, **values})
+        return _templates().get_template(f"{template}.html").render({"dashboard": self, "served": True, **values})
 
 
 @dataclass(frozen=True)
-class Leaf:
+class Page:
     """One page of a long list."""
 
     everything: Sequence[Any]

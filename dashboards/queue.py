@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from quintain.core.work import Json
-from quintain.dashboards.pages import Site
+from quintain.dashboards.pages import Dashboard
 from quintain.db import activity, mirror
 from quintain.db.campaigns import statuses
 
@@ -13,7 +13,7 @@ _WINDOW = 120.0
 _RECENT = 10
 
 
-class Pace:
+class StepRate:
     """Steps a minute, from how the counts have moved while someone was watching."""
 
     def __init__(self) -> None:
@@ -33,12 +33,12 @@ class Pace:
             return rates
 
 
-def page(site: Site, pace: Pace) -> Json:
-    active = statuses(site.database, active=True)
+def page(dashboard: Dashboard, rate: StepRate) -> Json:
+    active = statuses(dashboard.database, active=True)
     return {
         "active": sorted(active, key=lambda row: (row["state"] != "running", -row["priority"], row["submitted_at"])),
-        "recent": activity.last_ended(site.database, _RECENT),
-        "rates": pace.measure(activity.computed_steps(site.database), time.monotonic()),
-        "supervisors": activity.supervisors(site.database),
-        "backlog": mirror.backlog(site.database),
+        "recent": activity.last_ended(dashboard.database, _RECENT),
+        "rates": rate.measure(activity.computed_steps(dashboard.database), time.monotonic()),
+        "supervisors": activity.supervisors(dashboard.database),
+        "backlog": mirror.backlog(dashboard.database),
     }

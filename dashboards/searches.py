@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from quintain.core.work import Json
-from quintain.dashboards.charts import COLOURS, GREY, Figure, axis, grouped, plain, scale_for, span_for
-from quintain.dashboards.pages import Site
-from quintain.db import searches
+from quintain.dashboards.charts import COLOURS, GREY, Figure, axis, escaped, grouped, scale_for, span_for
+from quintain.dashboards.pages import Dashboard
+from quintain.db import results, searches
 from quintain.db.history.formatting import words
 
 _MARKERS = {
@@ -22,21 +22,23 @@ _MARKERS = {
 _Reading = Callable[[Json], Any]
 
 
-def page(site: Site, head: Json) -> Json:
-    found = {"front": [], "test": None, "verdict": None, **searches.report(site.database, head["id"])}
+def page(dashboard: Dashboard, head: Json) -> Json:
+    found = {"front": [], "test": None, "verdict": None, **searches.report(dashboard.database, head["id"])}
     objectives, trials = head["settings"]["objectives"], found["trials"]
     for trial in trials:
-        trial["standing"] = _standing(trial, found, len(objectives))
+        trial["status"] = _status(trial, found, len(objectives))
     measured = [trial for trial in trials if trial["values"] and trial["state"] != "failed"]
     settings = list(dict.fromkeys(key for trial in trials for key in trial["params"]))
     values = list(dict.fromkeys(key for trial in measured for key in trial["values"]))
+    ran = results.units(dashboard.database, [trial["campaign"] for trial in measured])
+    units = {name: ran.get(name.partition(" ")[0]) for name in values}  # A name starts with its metric's.
     first, *others = (objective["name"] for objective in objectives)
 
     def against(title: str, read: _Reading, joined: bool = False, **options: Any) -> Figure:
         traces = _traces(measured, read, lambda trial: trial["values"].get(first), joined)
         heights = list({trial["values"][first] for trial in measured})
-        up = axis(first, first, **({} if heights[1:] else span_for(heights)))
-        return Figure(words(title), traces, {"xaxis": axis(title, title, **options), "yaxis": up})
+        up = axis(first, units.get(first), **({} if heights[1:] else span_for(heights)))
+        return Figure(words(title), traces, {"xaxis": axis(title, units.get(title), **options), "yaxis": up})
 
     def value(name: str) -> _Reading:
         return lambda trial: trial["values"].get(name)
@@ -44,21 +46,21 @@ def page(site: Site, head: Json) -> Json:
     def setting(key: str) -> Figure:
         tried = [trial["params"].get(key) for trial in measured]
         if any(type(each) not in (int, float) for each in tried):
-            return against(key, lambda trial: plain(trial["params"].get(key)), type="category")
+            return against(key, lambda trial: escaped(trial["params"].get(key)), type="category")
         return against(key, lambda trial: trial["params"][key], **scale_for(tried))
 
     return {
         **found,
         "objectives": objectives,
         "settings": settings,
-        "measures": values,
+        "units": units,
         # In more than two dimensions a front is no line.
         "fronts": [against(name, value(name), joined=others == [name]) for name in values if name != first],
         "effects": [against("trial", lambda trial: trial["number"]), *map(setting, settings)] if measured else [],
     }
 
 
-def _standing(trial: Json, found: Json, objectives: int) -> str:
+def _status(trial: Json, found: Json, objectives: int) -> str:
     if trial["state"] != "complete":
         return "stopped early" if trial["state"] == "stopped" else str(trial["state"])
     if not trial["feasible"]:
@@ -69,17 +71,17 @@ def _standing(trial: Json, found: Json, objectives: int) -> str:
 
 
 def _traces(trials: list[Json], x: _Reading, y: _Reading, joined: bool) -> list[Json]:
-    groups = grouped(trials, lambda trial: trial["standing"])
+    groups = grouped(trials, lambda trial: trial["status"])
     traces = []
     if joined and (front := sorted([*groups["winner"], *groups["Pareto front"]], key=x)):
         line = {"mode": "lines", "line": {"color": COLOURS[1], "width": 1.5}, "showlegend": False, "hoverinfo": "skip"}
         traces.append({**line, "x": list(map(x, front)), "y": list(map(y, front))})
-    for standing, marker in _MARKERS.items():
-        if group := groups[standing]:
+    for status, marker in _MARKERS.items():
+        if group := groups[status]:
             notes = [
-                "<br>".join([f"trial {t['number']}", *(f"{plain(k)} = {plain(v)}" for k, v in t["params"].items())])
+                "<br>".join([f"trial {t['number']}", *(f"{escaped(k)} = {escaped(v)}" for k, v in t["params"].items())])
                 for t in group
             ]
             points = {"x": list(map(x, group)), "y": list(map(y, group)), "hovertext": notes}
-            traces.append({"mode": "markers", "name": standing, "marker": marker, **points})
+            traces.append({"mode": "markers", "name": status, "marker": marker, **points})
     return traces

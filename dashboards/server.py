@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 
 from quintain.core.errors import QuintainError, redact
 from quintain.dashboards import campaign, guard, queue
-from quintain.dashboards.pages import STATIC, Leaf, Site, plotly_script
+from quintain.dashboards.pages import STATIC, Dashboard, Page, plotly_script
 from quintain.dashboards.report import report
 from quintain.db.campaigns import cancel, rows
 from quintain.db.database import Unavailable
@@ -28,7 +28,7 @@ _FILTERS = ("family", "name", "victim", "attack", "defense", "tag", "since", "un
 _LISTED = campaigns.c.search_id.is_(None)
 
 
-def serve(site: Site, host: str, port: int, token: str | None, announce: Callable[[str], None]) -> None:
+def serve(dashboard: Dashboard, host: str, port: int, token: str | None, announce: Callable[[str], None]) -> None:
     if not token and not guard.is_loopback(host):
         raise QuintainError(f"Others could reach {host}, so it needs a token. Set QUINTAIN_DASHBOARD_TOKEN.")
     six = ":" in host
@@ -40,121 +40,127 @@ def serve(site: Site, host: str, port: int, token: str | None, announce: Callabl
     announce(f"The dashboard is at {address}{'?token=…' if token else ''} (Ctrl-C ends it)")
     gc.set_threshold(100_000)  # A page makes many small objects and few cycles.
     # No access log, which would hold the token.
-    uvicorn.Server(uvicorn.Config(application(site, token), log_level="warning", access_log=False)).run([listener])
+    uvicorn.Server(uvicorn.Config(application(dashboard, token), log_level="warning", access_log=False)).run([listener])
 
 
-def application(site: Site, token: str | None = None) -> FastAPI:
+def application(dashboard: Dashboard, token: str | None = None) -> FastAPI:
     app = FastAPI(openapi_url=None, default_response_class=HTMLResponse)
     app.mount("/static", StaticFiles(directory=STATIC))
 
     @app.middleware("http")
-    async def screen(request: Request, proceed: Callable[[Request], Awaitable[Response]]) -> Response:
-        response = guard.turn_away(request, token) or await proceed(request)
+    async def check_access(request: Request, proceed: Callable[[Request], Awaitable[Response]]) -> Response:
+        response = guard.refusal(request, token) or await proceed(request)
         response.headers.update(guard.HEADERS)
         response.headers.setdefault("Cache-Control", "no-cache")
         return response
 
-    def trouble(_: Request, error: Exception) -> Response:
+    def error_page(_: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             status, message = error.status_code, error.detail
         elif isinstance(error, QuintainError):
             status, message = 503 if isinstance(error, Unavailable) else 404, redact(str(error))
         else:
             status, message = 400, "A number in this address is not valid."
-        return HTMLResponse(site.render("trouble", status=status, message=message), status)
+        return HTMLResponse(dashboard.render("error", status=status, message=message), status)
 
     for kind in (QuintainError, HTTPException, RequestValidationError):
-        app.add_exception_handler(kind, trouble)
+        app.add_exception_handler(kind, error_page)
 
     @app.get("/plotly.js")
     def plotly() -> Response:
         return FileResponse(plotly_script(), headers={"Cache-Control": "private, max-age=86400"})
 
-    _add_queue(app, site)
-    _add_campaign(app, site)
-    _add_history(app, site)
+    _add_queue(app, dashboard)
+    _add_campaign(app, dashboard)
+    _add_history(app, dashboard)
     return app
 
 
-def _add_queue(app: FastAPI, site: Site) -> None:
-    pace = queue.Pace()
+def _add_queue(app: FastAPI, dashboard: Dashboard) -> None:
+    rate = queue.StepRate()
 
     @app.get("/")
     def home() -> str:
-        return site.render("queue", **queue.page(site, pace))
+        return dashboard.render("queue", **queue.page(dashboard, rate))
 
     @app.get("/live")
     def live() -> str:
-        return site.render("queue_live", **queue.page(site, pace))
+        return dashboard.render("queue_live", **queue.page(dashboard, rate))
 
     @app.post("/campaigns/{name}/cancel")
     def stop(name: str) -> str:
-        if not site.allow_cancel:
+        if not dashboard.allow_cancel:
             raise HTTPException(403, "This dashboard is read-only. Start it with --allow-cancel.")
-        cancel(site.database, records.resolve(site.database, name))
+        cancel(dashboard.database, records.resolve(dashboard.database, name))
         return ""
 
 
-def _add_campaign(app: FastAPI, site: Site) -> None:
+def _add_campaign(app: FastAPI, dashboard: Dashboard) -> None:
     @app.get("/campaigns/{name}")
     def one(name: str) -> str:
-        template, values = campaign.page(site, name)
-        panel = next(campaign.panels(site, [values["chosen"]])) if template == "campaign" else None
-        return site.render(template, panel=panel, **values)
+        template, values = campaign.page(dashboard, name)
+        panel = next(campaign.panels(dashboard, [values["chosen"]])) if template == "campaign" else None
+        return dashboard.render(template, panel=panel, **values)
 
     @app.get("/campaigns/{name}/progress")
     def progress(name: str, seen: int = 0) -> str:
-        return site.render("progress", seen=seen, **campaign.progress(site, name))
+        return dashboard.render("progress", seen=seen, **campaign.progress(dashboard, name))
 
     @app.get("/campaigns/{name}/cells/{number}")
     def cell(name: str, number: int) -> str:
-        found = [each for each in records.records(site.database, campaigns.c.id == name) if each.cell == number]
+        found = [each for each in records.records(dashboard.database, campaigns.c.id == name) if each.cell == number]
         if not found:
             raise QuintainError(f"{name} has no cell {number}.")
-        return site.render("cell", **next(campaign.panels(site, found)))
+        return dashboard.render("cell", **next(campaign.panels(dashboard, found)))
 
     @app.get("/campaigns/{name}/report")
     def download(name: str) -> Response:
-        found = records.resolve(site.database, name)
+        found = records.resolve(dashboard.database, name)
         return HTMLResponse(
-            report(site, found), headers={"Content-Disposition": f'attachment; filename="{found}.html"'}
+            report(dashboard, found), headers={"Content-Disposition": f'attachment; filename="{found}.html"'}
         )
 
 
-def _add_history(app: FastAPI, site: Site) -> None:
+def _add_history(app: FastAPI, dashboard: Dashboard) -> None:
     def form(request: Request, template: str, answer: Callable[[lookup.Filter], Any], **values: Any) -> Response:
-        """A page that answers the question in its address. A mistake in that is shown under the form."""
+        """A page that answers the filters in its address. A mistake in them is shown under the form."""
         given = {key: value.strip() for key, value in request.query_params.items()}
         filters: dict[str, Any] = {key: given[key] for key in _FILTERS if given.get(key)}
-        question = lookup.Filter(**filters, where=_conditions(given, "where"), strongest="strongest" in given)
+        chosen = lookup.Filter(**filters, where=_conditions(given, "where"), strongest="strongest" in given)
         families = sa.select(campaigns.c.family).distinct().order_by(campaigns.c.family)
-        values |= {"given": given, "families": [row["family"] for row in rows(site.database, families)]}
+        values |= {"given": given, "families": [row["family"] for row in rows(dashboard.database, families)]}
         try:
-            return HTMLResponse(site.render(template, mistake=None, found=answer(question), **values))
+            return HTMLResponse(dashboard.render(template, error=None, found=answer(chosen), **values))
         except Unavailable:
             raise
         except QuintainError as error:
-            return HTMLResponse(site.render(template, mistake=str(error), found=None, **values), 400)
+            return HTMLResponse(dashboard.render(template, error=str(error), found=None, **values), 400)
 
     @app.get("/campaigns")
     def listing(request: Request, page: Number = 1, q: str = "", state: str = "") -> Response:
-        def answer(question: lookup.Filter) -> Leaf:
-            heads = records.heads(site.database, *question.scope(), campaigns.c.state == state if state else sa.true())
+        def answer(filters: lookup.Filter) -> Page:
+            heads = records.heads(
+                dashboard.database, *filters.scope(), campaigns.c.state == state if state else sa.true()
+            )
             sought = f"*{q.strip()}*"
             named = (h for h in heads if any(lookup.matches(sought, text) for text in (h["name"], h["id"], *h["tags"])))
-            return Leaf(list(filter(question.admits, named)), page, 50)
+            return Page(list(filter(filters.admits, named)), page, 50)
 
         return form(request, "campaigns", answer)
 
     @app.get("/history")
     def past(request: Request, page: Number = 1) -> Response:
-        return form(request, "history", lambda asked: Leaf(lookup.ask(site.database, asked, False), page, 100))
+        return form(
+            request, "history", lambda asked: Page(lookup.find_cells(dashboard.database, asked, False), page, 100)
+        )
 
     @app.get("/leaderboard")
     def leaderboard(request: Request, page: Number = 1) -> Response:
-        def answer(question: lookup.Filter) -> Leaf:
-            found = records.records(site.database, *question.scope(), metric=metrics.c.metric == campaigns.c.headline)
-            return Leaf(verdicts.leaderboard(cell for cell in found if question.admits(cell.head)), page, 10)
+        def answer(filters: lookup.Filter) -> Page:
+            found = records.records(
+                dashboard.database, *filters.scope(), metric=metrics.c.metric == campaigns.c.headline
+            )
+            return Page(verdicts.leaderboard(cell for cell in found if filters.admits(cell.head)), page, 10)
 
         return form(request, "leaderboard", answer)
 
@@ -162,17 +168,17 @@ def _add_history(app: FastAPI, site: Site) -> None:
     def compare(request: Request, a: str = "", b: str = "") -> Response:
         def answer(_: lookup.Filter) -> Any:
             in_a, in_b = (_conditions(dict(request.query_params), key) for key in ("in_a", "in_b"))
-            return comparison.compare(site.database, site.artifacts, a, b, in_a, in_b) if a and b else None
+            return comparison.compare(dashboard.database, dashboard.artifacts, a, b, in_a, in_b) if a and b else None
 
         recent = sa.select(*campaigns.c["id", "name", "submitted_at"]).where(_LISTED, campaigns.c.family != SEARCH)
-        choices = rows(site.database, recent.order_by(campaigns.c.submitted_at.desc()).limit(200))
+        choices = rows(dashboard.database, recent.order_by(campaigns.c.submitted_at.desc()).limit(200))
         return form(request, "compare", answer, choices=choices)
 
     @app.get("/searches")
     def searches(page: Number = 1) -> str:
         columns = campaigns.c["id", "name", "state", "headline", "submitted_at", "findings"]
         query = sa.select(*columns).where(campaigns.c.family == SEARCH).order_by(campaigns.c.submitted_at.desc())
-        return site.render("searches", given={}, found=Leaf(rows(site.database, query), page, 50))
+        return dashboard.render("searches", given={}, found=Page(rows(dashboard.database, query), page, 50))
 
 
 def _conditions(given: dict[str, str], key: str) -> list[str]:

@@ -20,6 +20,7 @@ def enqueue(database: Database, campaign: str, plan: Json, queue: str, search: s
     """Store a plan, as `jobs.planner` makes it, for the holder of the lease `queue` to run."""
     head = {key: plan[key] for key in ("name", "family", "headline", "priority", "document", "resolved", "provenance")}
     counts = {"steps": len(plan["steps"]), "steps_done": 0, "progress": 0, "search_id": search}
+    head["roles"] = plan.get("roles")
     pending = {"campaign_id": campaign, "state": "pending"}
     children = {
         steps: [{**pending, "position": i, "attempts": 0, **step} for i, step in enumerate(plan["steps"])],

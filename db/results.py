@@ -9,7 +9,7 @@ from quintain.core.work import Json, Outputs
 from quintain.db.artifacts import Artifacts
 from quintain.db.campaigns import rows
 from quintain.db.database import Database
-from quintain.db.schema import cells, metrics, steps
+from quintain.db.schema import ESTIMATE, cells, metrics, steps
 
 
 def cells_of(database: Database, campaign: str) -> list[Json]:
@@ -17,9 +17,7 @@ def cells_of(database: Database, campaign: str) -> list[Json]:
     found = rows(database, sa.select(cells).where(cells.c.campaign_id == campaign).order_by(cells.c.cell))
     for cell in found:
         cell["metrics"] = []
-    query = sa.select(*metrics.c["cell", "metric", "value", "low", "high", "n"]).where(
-        metrics.c.campaign_id == campaign
-    )
+    query = sa.select(*metrics.c["cell", *ESTIMATE, "unit", "better"]).where(metrics.c.campaign_id == campaign)
     for row in rows(database, query.order_by(metrics.c.cell, metrics.c.position)):
         found[row.pop("cell")]["metrics"].append(row)
     return found
@@ -27,10 +25,17 @@ def cells_of(database: Database, campaign: str) -> list[Json]:
 
 def metric_rows(database: Database, campaign: str) -> list[Json]:
     return [
-        {"campaign": campaign, **cell["coordinates"], "knowledge": cell["knowledge"], **metric}
+        {"campaign": campaign, **cell["coordinates"], "knowledge": cell["knowledge"]}
+        | {key: metric[key] for key in ESTIMATE}
         for cell in cells_of(database, campaign)
         for metric in cell["metrics"]
     ]
+
+
+def units(database: Database, campaigns: list[str]) -> dict[str, str]:
+    """The unit of each metric that some campaigns have."""
+    query = sa.select(metrics.c.metric, metrics.c.unit).where(metrics.c.campaign_id.in_(campaigns)).distinct()
+    return {row["metric"]: row["unit"] for row in rows(database, query)}
 
 
 def summary_outputs(database: Database, campaign: str) -> dict[int, Outputs]:

@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-REVISION = "0001"
+REVISION = "0002"
 
 ACTIVE = ("queued", "running")
 """A campaign's states before it is `done`, `failed` or `cancelled`."""
@@ -48,6 +48,7 @@ campaigns = sa.Table(
     sa.Column("headline", sa.Text, nullable=False),  # the metric that reports lead with
     sa.Column("search_id", sa.Text, sa.ForeignKey("campaigns.id", ondelete="CASCADE"), index=True),
     sa.Column("findings", _Json),  # what a search found
+    sa.Column("roles", _Json),  # a core.campaign.Roles; null for its defaults
 )
 
 # A search is a row of `campaigns` whose family is SEARCH. Each stage of each trial is a campaign that names it.
@@ -118,8 +119,13 @@ metrics = sa.Table(
     sa.Column("low", sa.Double),
     sa.Column("high", sa.Double),
     sa.Column("n", sa.BigInteger, nullable=False),
+    sa.Column("unit", sa.Text, nullable=False, server_default="number"),
+    sa.Column("better", sa.Text),
     sa.ForeignKeyConstraint(["campaign_id", "cell"], ["cells.campaign_id", "cells.cell"], ondelete="CASCADE"),
 )
+
+ESTIMATE = ("metric", "value", "low", "high", "n")
+"""The keys that a metric gives to a row of results."""
 
 logs = sa.Table(
     "logs",

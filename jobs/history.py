@@ -39,9 +39,9 @@ class History:
         The filters are `family`, `name`, `victim`, `attack`, `defense`, `where` (such as `"threat.eps<=8/255"`),
         `tag`, `since`, `until`, `metric`, `strongest` and `trials`, as on the command line.
         """
-        question = lookup.Filter(**filters)
-        found = lookup.ask(self.database, question)[:limit]
-        return export.table_of(lookup.metric_rows(found, question.metric), COLUMNS)
+        chosen = lookup.Filter(**filters)
+        found = lookup.find_cells(self.database, chosen)[:limit]
+        return export.table_of(lookup.metric_rows(found, chosen.metric), COLUMNS)
 
     def compare(
         self, a: str, b: str, in_a: Sequence[str] = (), in_b: Sequence[str] = (), tolerance: float = 0
@@ -76,10 +76,10 @@ class History:
 
     def report(self, campaign: str, path: str | os.PathLike[str]) -> None:
         """Write a campaign's page as one HTML file that needs nothing else."""
-        from quintain.dashboards.pages import Site
+        from quintain.dashboards.pages import Dashboard
         from quintain.dashboards.report import report
 
-        Path(path).write_text(report(Site(self.database, self.artifacts), campaign), encoding="utf-8")
+        Path(path).write_text(report(Dashboard(self.database, self.artifacts), campaign), encoding="utf-8")
 
     def delete(self, *ids: str) -> int:
         """Delete campaigns that have ended, and return how many went. `collect` then frees their files."""
@@ -98,12 +98,12 @@ class History:
             if not dry_run:
                 self._enrol()
                 self.artifacts.remove(file)
-        haul = cleanup.collect(self.database, self.artifacts, dry_run, grace)
-        removed = set(() if dry_run else haul.removed)
+        freed = cleanup.collect(self.database, self.artifacts, dry_run, grace)
+        removed = set(() if dry_run else freed.removed)
         for unpacked in self.settings.home.glob("inputs/*/*-*"):
             if unpacked.name.rpartition("-")[2] in removed:
                 shutil.rmtree(unpacked, ignore_errors=True)
-        return {**vars(haul), "removed": len(haul.removed)}
+        return {**vars(freed), "removed": len(freed.removed)}
 
     def _id(self, campaign: str) -> str:
         return records.resolve(self.database, campaign)

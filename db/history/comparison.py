@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from quintain.core.campaign import WORST_CASE
 from quintain.core.errors import QuintainError
 from quintain.core.metrics import dependence, difference
 from quintain.core.work import Json
@@ -13,7 +14,6 @@ from quintain.db import results
 from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
 from quintain.db.history import formatting
-from quintain.db.history.formatting import WORST_CASE
 from quintain.db.history.lookup import Condition, several
 from quintain.db.history.records import Record, flatten, records, resolve
 from quintain.db.history.verdicts import tested_on
@@ -85,7 +85,7 @@ def compare(
             _add(found, *pair, scores, tolerance)
     for letter, side, paired in zip("AB", (first, second), zip(*pairs, strict=True), strict=True):
         if alone := sorted(set(side) - set(paired), key=lambda cell: cell.cell):
-            shown = "; ".join(formatting.place(cell.coordinates) for cell in alone[:3])
+            shown = "; ".join(cell.describe() for cell in alone[:3])
             found.warnings.append(f"Only in {letter}: {shown}{f' and {len(alone) - 3} more' * (len(alone) > 3)}.")
         if unfinished := sum(cell.state != "done" for cell in paired):
             found.warnings.append(f"{letter} has no result for {unfinished} of the {len(pairs)} shared cells.")
@@ -129,15 +129,14 @@ def _pairs(first: list[Record], second: list[Record]) -> list[tuple[Record, Reco
 
 
 def _add(found: Comparison, a: Record, b: Record, scores: list[_Scores], tolerance: float) -> None:
-    grounds = a.ground, b.ground
-    differing = _differences(*grounds)
+    differing = _differences(a.protocol, b.protocol)
     warnings = []
     for subject, is_threat in (("The data differ", False), ("The threat differs", True)):
         said = [f"{key} {x} → {y}" for key, (x, y) in differing.items() if key.startswith("threat") == is_threat]
         warnings += [f"{subject}: {'; '.join(said)}."] * bool(said)
     if a.attacker == b.attacker == WORST_CASE and set(a.params.get("attacks", ())) != set(b.params.get("attacks", ())):
         warnings.append("The worst cases are over different attacks.")
-    same_samples = all(key.startswith("threat") for key in _differences(*map(tested_on, grounds)))
+    same_samples = all(key.startswith("threat") for key in _differences(tested_on(a), tested_on(b)))
     changed = _differences(flatten(a.params), flatten(b.params))
     found.changes |= {key: change for key, change in changed.items() if key not in differing}
 
@@ -152,7 +151,9 @@ def _add(found: Comparison, a: Record, b: Record, scores: list[_Scores], toleran
         if headline and paired and row["n"] < max(earlier["n"], later["n"]):
             warnings.append(f"Only the {row['n']} samples that both judged are compared.")
         verdict = _verdict(row, headline, tolerance)
-        found.rows.append({**place, "metric": name, **row, "paired": bool(paired), "verdict": verdict})
+        found.rows.append(
+            {**place, "metric": name, **row, "paired": bool(paired), "verdict": verdict, "unit": later["unit"]}
+        )
     found.warnings += warnings
 
 
@@ -163,7 +164,7 @@ def _paired(earlier: Json, later: Json, a: dict[int, float], b: dict[int, float]
         return None
     first, second = [a[sample] for sample in shared], [b[sample] for sample in shared]
     widening = dependence([(earlier, list(a.values())), (later, list(b.values()))])
-    change = difference("", first, second, widening).model_dump(exclude={"metric"})
+    change = difference("", first, second, widening).model_dump(include={"value", "low", "high", "n"})
     return {"a": statistics.fmean(first), "b": statistics.fmean(second), **change}
 
 

@@ -3,21 +3,16 @@
 import itertools
 import json
 import re
+from collections.abc import Container
 from typing import Any
 
+from quintain.core.campaign import NOTHING
+from quintain.core.summary import ABBREVIATIONS
 from quintain.core.work import Json
-
-ATTACKERS = ("attack", "embedder")
-DEFENDERS = ("victim", "defense", "detector")
-"""The coordinates that name each side. Any other, such as a payload or a swept key, is a condition."""
-WORST_CASE = "worst-case"
-NOTHING = "none"
-
-_SPELLING = {"t map": "T-MAP", "top1": "top-1", **{name: name.upper() for name in ("map", "psnr", "ssim", "f1")}}
 
 
 def words(name: str) -> str:
-    return re.sub(rf"\b({'|'.join(_SPELLING)})\b", lambda found: _SPELLING[found[0]], name.replace("_", " "))
+    return re.sub(rf"\b({'|'.join(ABBREVIATIONS)})\b", lambda found: ABBREVIATIONS[found[0]], name.replace("_", " "))
 
 
 def heading(name: str) -> str:
@@ -25,39 +20,35 @@ def heading(name: str) -> str:
     return written[:1].upper() + written[1:]
 
 
-def place(coordinates: Json) -> str:
-    """Names as they are, and anything else behind its key."""
+def place(coordinates: Json, methods: Container[str | None] = ()) -> str:
+    """Each value behind its key, but for the coordinates that name `methods`."""
 
     def part(key: str, value: Any) -> str:
-        if key not in ATTACKERS + DEFENDERS:
+        if key not in methods:
             return f"{key} {text(value)}"
         return f"no {key}" if value == NOTHING else text(value)
 
     return " · ".join(part(*item) for item in coordinates.items())
 
 
-def is_share(metric: str) -> bool:
-    return not {"rate", "accuracy"}.isdisjoint(metric.partition(" ")[0].split("_"))
-
-
-def number(metric: str, value: float | None, signed: bool = False, unit: bool = True) -> str:
-    """Shares read as percentages, and a change in one as points."""
+def number(unit: str | None, value: float | None, signed: bool = False, symbol: bool = True) -> str:
+    """Fractions read as percentages, and a change in one as points."""
     if value is None:
         return "-"
     sign = "+" if signed else ""
-    if is_share(metric):
-        return f"{100 * value:{sign}.1f}" + (" pt" if signed else "%") * unit
+    if unit == "fraction":
+        return f"{100 * value:{sign}.1f}" + (" pt" if signed else "%") * symbol
     return format(value, sign + (".0f" if abs(value) >= 1000 else ".3f" if 0.001 <= abs(value) < 1 else ".4g"))
 
 
 def interval(row: Json, signed: bool = False) -> str:
     if row["low"] is None or row["high"] is None or (row["n"] == 1 and row["low"] == row["high"]):
         return ""
-    return "[{}, {}]".format(*(number(row["metric"], row[end], signed, unit=False) for end in ("low", "high")))
+    return "[{}, {}]".format(*(number(row["unit"], row[end], signed, symbol=False) for end in ("low", "high")))
 
 
 def figure(row: Json, signed: bool = False) -> str:
-    return f"{number(row['metric'], row['value'], signed)} {interval(row, signed)}".strip()
+    return f"{number(row['unit'], row['value'], signed)} {interval(row, signed)}".strip()
 
 
 def text(value: Any) -> str:

@@ -11,14 +11,14 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from quintain.core.campaign import NOTHING, WORST_CASE
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.work import Json
 from quintain.db.campaigns import rows
 from quintain.db.database import Database, now
 from quintain.db.history import formatting
-from quintain.db.history.formatting import ATTACKERS, NOTHING, WORST_CASE
 from quintain.db.history.records import Record, Where, flatten, records
-from quintain.db.schema import campaigns, metrics
+from quintain.db.schema import ESTIMATE, campaigns, metrics
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _UNITS = {"h": "hours", "d": "days", "w": "weeks"}
@@ -30,7 +30,7 @@ Moment = str | datetime.date | None
 class Condition:
     """A test of one setting, such as `threat.eps<=8/255` or `defense=sat*`."""
 
-    keys: tuple[str, ...]
+    key: str
     relation: str
     wanted: str
 
@@ -41,14 +41,14 @@ class Condition:
             raise QuintainError(f"'{written}' is not a condition such as threat.eps=8/255 or data.limit>=100.")
         if match[2] in _ORDERS and _number(match[3]) is None:
             raise QuintainError(f"'{written}' needs a number after {match[2]}.")
-        return cls((match[1],), match[2], match[3])
+        return cls(match[1], match[2], match[3])
 
     def select(self, found: list[Record]) -> list[Record]:
         """The cells that pass. One that has no such setting never does."""
-        values = [[value for key in self.keys for value in record.setting(key)] for record in found]
-        if found and not any(values) and self.keys[0] not in ("victim", "attack", "defense"):
+        values = [record.setting(self.key) for record in found]
+        if found and not any(values) and self.key not in ("victim", "attack", "defense"):
             known = {*found[0].coordinates, *flatten(found[0].params), *flatten(found[0].head["settings"])}
-            raise QuintainError(f"No cell has the setting '{self.keys[0]}'. {suggest(self.keys[0], known)}")
+            raise QuintainError(f"No cell has the setting '{self.key}'. {suggest(self.key, known)}")
         negated = self.relation == "!="
         recall = functools.cache(self._holds)
 
@@ -86,7 +86,7 @@ class Filter:
     until: Moment = None
     metric: str | None = None
     strongest: bool = False
-    """Single attacks only, the lowest headline figure first."""
+    """Single attacks only, the strongest first."""
     trials: bool = False
     """Include the campaigns that searches ran."""
 
@@ -107,29 +107,29 @@ class Filter:
         return tagged and (not self.name or matches(self.name, head["name"]))
 
     def conditions(self) -> list[Condition]:
-        named = {("victim",): self.victim, ATTACKERS: self.attack, ("defense", "detector"): self.defense}
-        fixed = [Condition(keys, "=", wanted) for keys, wanted in named.items() if wanted]
+        named = {"victim": self.victim, "attack": self.attack, "defense": self.defense}
+        fixed = [Condition(key, "=", wanted) for key, wanted in named.items() if wanted]
         return [*map(Condition.parse, several(self.where)), *fixed]
 
 
-def ask(database: Database, question: Filter, every_metric: bool = True) -> list[Record]:
-    """The finished cells that answer a question, newest first. Short of every metric, each has the one to show."""
-    conditions = question.conditions()
-    wanted = metrics.c.metric == question.metric if question.metric else metrics.c.position == 0
-    brief = question.metric or not every_metric
+def find_cells(database: Database, filters: Filter, every_metric: bool = True) -> list[Record]:
+    """The finished cells that pass the filters, newest first. Short of every metric, each has the one to show."""
+    conditions = filters.conditions()
+    wanted = metrics.c.metric == filters.metric if filters.metric else metrics.c.position == 0
+    brief = filters.metric or not every_metric
     chosen = wanted | (metrics.c.metric == campaigns.c.headline) if brief else None
-    found = records(database, *question.scope(), metric=chosen)
-    admitted = {campaign for campaign, head in {r.head["id"]: r.head for r in found}.items() if question.admits(head)}
+    found = records(database, *filters.scope(), metric=chosen)
+    admitted = {campaign for campaign, head in {r.head["id"]: r.head for r in found}.items() if filters.admits(head)}
     # Each is asked of every cell, so that a key is called unknown only if none has it.
     passed = [set(condition.select(found)) for condition in conditions]
     found = [r for r in found if r.metrics and r.head["id"] in admitted and all(r in each for each in passed)]
-    if question.metric and found:
-        found = [record for record in found if question.metric in record.metrics]
+    if filters.metric and found:
+        found = [record for record in found if filters.metric in record.metrics]
         if not found:
-            _check_metric(database, question.metric)
-    if question.strongest:
+            _check_metric(database, filters.metric)
+    if filters.strongest:
         found = [record for record in found if record.score and record.attacker not in (WORST_CASE, NOTHING)]
-        found.sort(key=lambda record: record.metrics[record.head["headline"]]["value"])
+        found.sort(key=lambda record: record.merit)
     return found
 
 
@@ -140,7 +140,11 @@ def metric_rows(found: list[Record], metric: str | None = None) -> list[Json]:
         head = record.head
         place = {"campaign": head["id"], **{key: head[key] for key in ("name", "family", "tags", "submitted_at")}}
         place |= {**record.coordinates, "knowledge": record.knowledge}
-        table += [place | row for name, row in record.metrics.items() if metric in (None, name)]
+        table += [
+            place | {key: row[key] for key in ESTIMATE}
+            for row in record.metrics.values()
+            if metric in (None, row["metric"])
+        ]
     return table
 
 

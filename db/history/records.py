@@ -1,26 +1,25 @@
 """Campaigns and cells as history reads them: many at once, each cell with the settings it ran under."""
 
+import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sa
 from pydantic_core import from_json
 
+from quintain.core.campaign import NOTHING, Roles
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
 from quintain.db.campaigns import find, rows
 from quintain.db.database import Database
 from quintain.db.history import formatting
-from quintain.db.history.formatting import ATTACKERS, DEFENDERS
-from quintain.db.schema import campaigns, cells, metrics
-
-GROUND = ("task", "data", "threat", "trials", "metric")
-_THREAT = {"norm": "{}", "eps": "{}", "edit_rate": "edit rate {}", "budget": "· {} queries", "target": "· target {}"}
+from quintain.db.schema import ESTIMATE, campaigns, cells, metrics
 
 Where = sa.ColumnElement[bool]
+_METRIC = (*ESTIMATE, "unit", "better")
 
 
 @dataclass(eq=False)
@@ -47,16 +46,35 @@ class Record:
         return from_json(self._warnings or "[]")  # type: ignore[no-any-return]
 
     @property
+    def roles(self) -> Roles:
+        return _roles(self.head["roles"])
+
+    @property
     def attacker(self) -> str:
-        return " + ".join(str(self.coordinates[key]) for key in ATTACKERS if key in self.coordinates)
+        return str(self.coordinates.get(self.roles.attack, ""))
 
     @property
     def defender(self) -> Json:
-        return {key: self.coordinates[key] for key in DEFENDERS if key in self.coordinates}
+        return {
+            key: self.coordinates[key] for key in (self.roles.victim, self.roles.defense) if key in self.coordinates
+        }
+
+    @property
+    def defended(self) -> bool:
+        return bool(self.coordinates.get(self.roles.defense or "", NOTHING) != NOTHING)
+
+    def describe(self, coordinates: Json | None = None, only: Container[str] | None = None) -> str:
+        """Its coordinates in words: all, or those given, less any whose key is not in `only`."""
+        given = self.coordinates if coordinates is None else coordinates
+        return formatting.place({key: given[key] for key in given if only is None or key in only}, self._methods)
+
+    @property
+    def _methods(self) -> tuple[str | None, ...]:
+        return self.roles.victim, self.roles.attack, self.roles.defense
 
     @property
     def conditions(self) -> Json:
-        return {key: value for key, value in self.coordinates.items() if key not in ATTACKERS + DEFENDERS}
+        return {key: value for key, value in self.coordinates.items() if key not in self._methods}
 
     @property
     def other_conditions(self) -> Json:
@@ -69,6 +87,12 @@ class Record:
         found = self.metrics.get(self.head["headline"])
         return found if found and found["value"] is not None else None
 
+    @property
+    def merit(self) -> float:
+        """The value of `score`, negated if lower is better for the defender."""
+        score = self.metrics[self.head["headline"]]
+        return float(-score["value"] if score["better"] == "lower" else score["value"])
+
     def shown(self, metric: str | None) -> Json:
         """The metric that was asked for, or else the headline, or else its first."""
         return self.metrics.get(metric or self.head["headline"]) or next(iter(self.metrics.values()))
@@ -76,18 +100,22 @@ class Record:
     @property
     def threat(self) -> str:
         """In a few words, without the settings that are rarely changed."""
-        threat = self.params.get("threat") or {}
-        return " ".join(
-            form.format(formatting.text(threat[key])) for key, form in _THREAT.items() if threat.get(key) is not None
-        )
+        threat, parts = flatten(self.params.get("threat")), []
+        for form in self.roles.threat:
+            with contextlib.suppress(KeyError):
+                parts.append(form.format_map({key: formatting.text(value) for key, value in threat.items()}))
+        return " ".join(parts)
 
     def setting(self, key: str) -> list[Any]:
         """What a dotted key holds: as a coordinate, in the cell's settings, or else in the campaign's.
 
-        A method goes by its label and by its name. A key's first part may be left out, as in `eps`.
+        A method goes by its label and by its name, and a coordinate by its role too. A key's first part may be left
+        out, as in `eps`.
         """
         if key == "knowledge":
             return [self.knowledge]
+        if key in ("victim", "attack", "defense") and key not in self.coordinates:
+            key = getattr(self.roles, key) or self.roles.victim
         if key in self.coordinates:
             method = self.params.get(key)
             return [self.coordinates[key], *([method["name"]] if isinstance(method, dict) and "name" in method else ())]
@@ -98,24 +126,30 @@ class Record:
         return []
 
     @functools.cached_property
-    def ground(self) -> Json:
+    def protocol(self) -> Json:
         """The settings that make its figures mean what they do: the data and the threat, by dotted key."""
-        if "ground" not in self.head:
-            self.head["ground"] = flatten({key: self.head["settings"].get(key) for key in GROUND})
-        found = dict(self.head["ground"])
-        own = {key: value for key, value in self.coordinates.items() if key.partition(".")[0] in GROUND}
-        own |= {key: self.params[key] for key in GROUND if key in self.params}
+        keys = self.roles.protocol
+        if "protocol" not in self.head:
+            self.head["protocol"] = flatten({key: self.head["settings"].get(key) for key in keys})
+        found = dict(self.head["protocol"])
+        own = {key: value for key, value in self.coordinates.items() if key.partition(".")[0] in keys}
+        own |= {key: self.params[key] for key in keys if key in self.params}
         for key in own:
             found = {other: value for other, value in found.items() if not f"{other}.".startswith(f"{key}.")}
         return found | flatten(own)
+
+
+@functools.cache
+def _roles(stored: str | None) -> Roles:
+    return Roles.model_validate_json(stored or "{}")
 
 
 def heads(database: Database, *where: Where) -> list[Json]:
     """Campaigns, newest first. `settings` holds every setting, at the first point of any sweep."""
     c = campaigns.c
     columns = c["id", "name", "family", "state", "headline", "search_id", "submitted_at", "finished_at", "mlflow_run"]
-    query = sa.select(*columns, c.resolved[0].as_string().label("settings")).where(*where)
-    found = rows(database, query.order_by(c.submitted_at.desc(), c.id))
+    query = sa.select(*columns, c.resolved[0].as_string().label("settings"), sa.cast(c.roles, sa.Text).label("roles"))
+    found = rows(database, query.where(*where).order_by(c.submitted_at.desc(), c.id))
     for head in found:
         head["settings"] = from_json(head["settings"] or "{}")
         head["tags"] = head["settings"].get("tags", [])
@@ -126,11 +160,11 @@ def records(database: Database, *where: Where, metric: Where | None = None) -> l
     """The cells of some campaigns, newest campaign first, with all their metrics or those that `metric` picks."""
     owners = {head["id"]: head for head in heads(database, *where)}
     found: dict[str, dict[int, Record]] = {campaign: {} for campaign in owners}
-    # As text, since most questions never look at the settings, and many cells have the same coordinates.
+    # As text, since most searches of the history never look at the settings, and many cells have the same coordinates.
     texts = (sa.cast(cells.c[name], sa.Text) for name in ("coordinates", "params", "warnings"))
     parsed = functools.cache(from_json)
     table = sa.select(*cells.c["campaign_id", "cell", "knowledge", "state", "summary_key"], *texts).join(campaigns)
-    measured = sa.select(*metrics.c["campaign_id", "cell", "metric", "value", "low", "high", "n"])
+    measured = sa.select(*metrics.c["campaign_id", "cell", *_METRIC])
     measured = measured.join(campaigns, campaigns.c.id == metrics.c.campaign_id).order_by(metrics.c.position)
     with database.read() as connection:
         for campaign, cell, knowledge, state, key, place, params, warnings in connection.execute(
@@ -140,9 +174,9 @@ def records(database: Database, *where: Where, metric: Where | None = None) -> l
                 head = owners[campaign]
                 found[campaign][cell] = Record(head, cell, knowledge, state, key, parsed(place), params, warnings)
         chosen = measured.where(*where, sa.true() if metric is None else metric)
-        for campaign, cell, name, value, low, high, n in connection.execute(chosen).all():
+        for campaign, cell, *values in connection.execute(chosen).all():
             if campaign in owners and (record := found[campaign].get(cell)):
-                record.metrics[name] = {"metric": name, "value": value, "low": low, "high": high, "n": n}
+                record.metrics[values[0]] = dict(zip(_METRIC, values, strict=True))
     return [record for table in found.values() for record in table.values()]
 
 

@@ -4,12 +4,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
+from quintain.core.campaign import NOTHING, WORST_CASE
 from quintain.core.work import Json
-from quintain.db.history.formatting import ATTACKERS, NOTHING, WORST_CASE
-from quintain.db.history.records import GROUND, Record, Stored, flatten
-
-_NOT_THE_TEST = ("data.train", "data.validation", "data.limit", "trials.count")
-_NOT_THE_DEFENDER = (*ATTACKERS, *GROUND, "attacks", "source", "seed")
+from quintain.db.history.records import Record, Stored, flatten
 
 
 @dataclass
@@ -50,12 +47,11 @@ class Verdict:
     @property
     def untested(self) -> bool:
         """Whether a defense met no attacker who knew of it."""
-        defended = self.cells[0].coordinates.get("defense", NOTHING) != NOTHING
-        return defended and not any(cell.knowledge == "adaptive" and cell.score for cell in self.attacks)
+        return self.cells[0].defended and not any(cell.knowledge == "adaptive" and cell.score for cell in self.attacks)
 
 
 def value_of(record: Record) -> float:
-    return float(record.metrics[record.head["headline"]]["value"])
+    return record.merit
 
 
 def verdicts(found: Iterable[Record]) -> list[Verdict]:
@@ -65,9 +61,9 @@ def verdicts(found: Iterable[Record]) -> list[Verdict]:
     return [Verdict(cells) for cells in groups.values()]
 
 
-def tested_on(ground: Json) -> Json:
-    """A cell's ground, less what leaves the test the same: what was trained on, and how many samples were taken."""
-    return {key: value for key, value in ground.items() if not key.startswith(_NOT_THE_TEST)}
+def tested_on(record: Record) -> Json:
+    """A cell's protocol, less what leaves the test the same: what was trained on, and how many samples were taken."""
+    return {key: value for key, value in record.protocol.items() if not key.startswith(record.roles.incidental)}
 
 
 @dataclass
@@ -86,14 +82,14 @@ class Board:
 
     family: str
     headline: str
-    ground: Json
+    protocol: Json
     conditions: Json
-    """The part of the ground that is among the cells' coordinates."""
+    """The part of the protocol that is among the cells' coordinates."""
     standings: list[Standing]
 
     @property
     def files(self) -> list[str]:
-        return list(dict.fromkeys(value for value in self.ground.values() if isinstance(value, Stored)))
+        return list(dict.fromkeys(value for value in self.protocol.values() if isinstance(value, Stored)))
 
 
 def leaderboard(found: Iterable[Record]) -> list[Board]:
@@ -104,16 +100,16 @@ def leaderboard(found: Iterable[Record]) -> list[Board]:
         if lead is None or lead.attacker == NOTHING:
             continue
         head, threat = lead.head, lead.params.get("threat") or {}
-        # A swept setting is the defender's own affair, unless it is part of the ground already.
+        # A swept setting is the defender's own affair, unless it is part of the protocol already.
         conditions = {
             key: value
             for key, value in lead.conditions.items()
             if key not in threat and key.partition(".")[0] not in head["settings"]
         }
-        ground = tested_on(lead.ground) | conditions
-        key = (head["family"], head["headline"], frozenset(ground.items()))
+        protocol = tested_on(lead) | conditions
+        key = (head["family"], head["headline"], frozenset(protocol.items()))
         if key not in boards:
-            boards[key] = Board(head["family"], head["headline"], ground, conditions, []), {}
+            boards[key] = Board(head["family"], head["headline"], protocol, conditions, []), {}
         standing = boards[key][1].setdefault(_identity(lead), Standing(verdict, lead))
         standing.campaigns.add(head["id"])
         standing.untested &= verdict.untested
@@ -126,6 +122,7 @@ def leaderboard(found: Iterable[Record]) -> list[Board]:
 
 def _identity(record: Record) -> Hashable:
     """Two models may share a label, so a defender is known by its settings and by what it was trained on."""
-    own = {key: value for key, value in record.params.items() if key not in _NOT_THE_DEFENDER}
-    trained_on = {key: value for key, value in record.ground.items() if key.startswith("data.train")}
+    others = (record.roles.attack, *record.roles.protocol, "attacks", "source", "seed")
+    own = {key: value for key, value in record.params.items() if key not in others}
+    trained_on = {key: value for key, value in record.protocol.items() if key.startswith("data.train")}
     return frozenset((flatten(record.defender | own) | trained_on).items())

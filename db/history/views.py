@@ -10,12 +10,17 @@ import duckdb
 import pyarrow as pa
 import sqlalchemy as sa
 
+from quintain.core.campaign import PUBLIC_COORDINATES
 from quintain.core.errors import QuintainError, suggest
 from quintain.db import schema
 from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
 
-_PLACE = "campaign, name, family, submitted_at, cell, victim, attack, defense, detector, embedder, payload, share"
+_PLACE = f"campaign, name, family, submitted_at, cell, {', '.join(PUBLIC_COORDINATES)}"
+_COORDINATES = ", ".join(
+    f"TRY_CAST(coordinates ->> '{key}' AS {'TEXT' if kind is str else 'DOUBLE'}) AS {key}"
+    for key, kind in PUBLIC_COORDINATES.items()
+)
 
 # Each view, with the tables that it is made from.
 VIEWS = {
@@ -27,10 +32,7 @@ VIEWS = {
     ),
     "cells": (
         ("campaigns", "cells"),
-        """SELECT id AS campaign, name, family, submitted_at, cell,
-        coordinates ->> 'victim' AS victim, coordinates ->> 'attack' AS attack, coordinates ->> 'defense' AS defense,
-        coordinates ->> 'detector' AS detector, coordinates ->> 'embedder' AS embedder,
-        TRY_CAST(coordinates ->> 'payload' AS DOUBLE) AS payload, TRY_CAST(coordinates ->> 'share' AS DOUBLE) AS share,
+        f"""SELECT id AS campaign, name, family, submitted_at, cell, {_COORDINATES},
         coordinates::JSON AS coordinates, knowledge, search_id AS search, _cells.state, params::JSON AS settings,
         coalesce(warnings::JSON::TEXT[], []) AS warnings, error FROM _cells JOIN _campaigns ON id = campaign_id""",
     ),

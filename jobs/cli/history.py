@@ -47,10 +47,10 @@ def history(
     from quintain.jobs.output import tables
 
     out.check()
-    question = lookup.Filter(
+    filters = lookup.Filter(
         family, name, victim, attack, defense, where or (), tag or (), since, until, metric, strongest, trials
     )
-    found = lookup.ask(connect().database, question, every_metric=out.for_programs)
+    found = lookup.find_cells(connect().database, filters, every_metric=out.for_programs)
     shown = found[: limit or (None if out.format else _SCREEN)]
     if out.for_programs:
         out.write(lookup.metric_rows(shown, metric), COLUMNS)
@@ -152,13 +152,13 @@ def collect(
     """Remove the artifacts and cached steps that no campaign refers to."""
     from rich.filesize import decimal
 
-    haul: Json = connect().collect(dry_run, grace, alone)
+    freed: Json = connect().collect(dry_run, grace, alone)
     if as_json:
-        return display.as_json(haul)
-    print(f"{'Would remove' if dry_run else 'Removed'} {haul['removed']:,} files ({decimal(haul['bytes'])}).")
-    if haul["spared"]:
+        return display.as_json(freed)
+    print(f"{'Would remove' if dry_run else 'Removed'} {freed['removed']:,} files ({decimal(freed['bytes'])}).")
+    if freed["spared"]:
         print(
-            f"{haul['spared']:,} more ({decimal(haul['spared_bytes'])}) are so new that a submission may want them. "
+            f"{freed['spared']:,} more ({decimal(freed['spared_bytes'])}) are so new that a submission may want them. "
             "If none is under way, --grace 0 removes them too."
         )
     return None
@@ -182,9 +182,11 @@ def dashboard(
     mlflow_url: Annotated[str | None, typer.Option(help="Where visitors reach MLflow's UI.")] = None,
 ) -> None:
     """Serve the dashboard: read-only, and on loopback."""
-    from quintain.dashboards.pages import Site, mlflow_ui
+    from quintain.dashboards.pages import Dashboard, mlflow_ui
     from quintain.dashboards.server import serve
 
     client = connect()
-    site = Site(client.database, client.artifacts, mlflow_ui(mlflow_url or client.settings.mlflow_uri), allow_cancel)
-    serve(site, host, port, token, display.say)
+    pages = Dashboard(
+        client.database, client.artifacts, mlflow_ui(mlflow_url or client.settings.mlflow_uri), allow_cancel
+    )
+    serve(pages, host, port, token, display.say)

@@ -101,7 +101,7 @@ def _figure(metric: Json, wide: bool) -> str:
     if metric["value"] is None:
         return "-"
     value, interval, n = (
-        formatting.number(metric["metric"], metric["value"]),
+        formatting.number(metric["unit"], metric["value"]),
         formatting.interval(metric),
         f"n={metric['n']}",
     )

@@ -18,7 +18,7 @@ def history(found: list[Record], metric: str | None) -> list[Json]:
                 "campaign": head["id"],
                 "name": head["name"],
                 "date": f"{submitted:%Y-%m-%d}",
-                "defender": formatting.place(record.defender),
+                "defender": record.describe(record.defender),
                 "attack": record.attacker,
                 "under": " · ".join(filter(None, (record.threat, formatting.place(record.other_conditions)))),
                 "attacker": record.knowledge,
@@ -46,7 +46,7 @@ def comparison(rows: list[Json]) -> list[Json]:
         {
             **_written(formatting.place_of(row)),
             "metric": row["metric"],
-            **{side.upper(): formatting.number(row["metric"], row[side]) for side in "ab"},
+            **{side.upper(): formatting.number(row["unit"], row[side]) for side in "ab"},
             "B - A [95%]": formatting.figure(row, signed=True),
             "n": f"{row['n']}{'' if row['paired'] else ', unpaired'}",
             "verdict": row["verdict"],

@@ -121,6 +121,7 @@ def _plan(content: Json, shipment: Shipment, fetcher: Fetcher, origins: dict[str
         "name": first.name,
         "family": first.family,
         "headline": first.headline,
+        "roles": first.roles.dump(),
         "size_key": first.size_key,
         "priority": first.priority,
         "document": content,

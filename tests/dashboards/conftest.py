@@ -9,7 +9,7 @@ import uvicorn
 from engine_kit import until
 from playwright.sync_api import sync_playwright
 
-from quintain.dashboards.pages import Site
+from quintain.dashboards.pages import Dashboard
 from quintain.dashboards.server import application
 
 QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
@@ -46,8 +46,8 @@ def serve():
     with contextlib.ExitStack() as stack:
 
         def start(client, token=None, **options):
-            site = Site(client.database, client.artifacts, "http://127.0.0.1:5000", **options)
-            server = uvicorn.Server(uvicorn.Config(application(site, token), log_level="error"))
+            dashboard = Dashboard(client.database, client.artifacts, "http://127.0.0.1:5000", **options)
+            server = uvicorn.Server(uvicorn.Config(application(dashboard, token), log_level="error"))
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             thread = threading.Thread(target=server.run, args=[[listener]])
             thread.start()

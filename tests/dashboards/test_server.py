@@ -9,8 +9,8 @@ from history_kit import cli, store
 
 from quintain.core.errors import QuintainError
 from quintain.dashboards import queue
-from quintain.dashboards.pages import Site, mlflow_ui
-from quintain.dashboards.queue import Pace
+from quintain.dashboards.pages import Dashboard, mlflow_ui
+from quintain.dashboards.queue import StepRate
 from quintain.jobs import Client
 
 
@@ -41,7 +41,7 @@ def test_the_command_serves_on_loopback_and_wants_a_token_elsewhere(tmp_path):
 
 def test_a_token_guards_every_address(tmp_path, serve):
     address = serve(Client(home=tmp_path), token="sésame")
-    for path in ("/", "/live", "/history", "/static/board.js", "/campaigns/x/report", "/?token=wrong", "/?token="):
+    for path in ("/", "/live", "/history", "/static/dashboard.js", "/campaigns/x/report", "/?token=wrong", "/?token="):
         assert ask(address, path).status == ask(address, path, Cookie="quintain=wrong").status == 401
     welcome = ask(address, "/history?token=s%C3%A9same&tag=a")
     assert (welcome.status, welcome.headers["Location"]) == (303, "/history?tag=a")
@@ -63,8 +63,8 @@ def test_the_queue_lists_what_ended_last_however_long_ago_it_began(tmp_path):
     for number in range(11):
         store(client, {("nes", "sat"): [1.0]}, f"quick{number}")
     store(client, {("nes", "sat"): [1.0]}, "slow", when=datetime.datetime(2020, 1, 1))
-    site = Site(client.database, client.artifacts)
-    page = site.render("queue_live", **queue.page(site, Pace()))
+    dashboard = Dashboard(client.database, client.artifacts)
+    page = dashboard.render("queue_live", **queue.page(dashboard, StepRate()))
     assert re.findall(r">(slow|quick\d+)<", page) == ["slow", *(f"quick{number}" for number in range(10, 1, -1))]
 
 
@@ -74,7 +74,7 @@ def test_links_to_mlflow_hold_no_password():
 
 
 def test_the_pace_is_that_of_the_last_two_minutes():
-    pace = Pace()
-    assert pace.measure({"a": 50}, 0) == {}
-    assert pace.measure({"a": 80, "b": 5}, 30) == {"a": 60}
-    assert pace.measure({"a": 80, "b": 25}, 150) == {"a": 0, "b": 10}
+    rate = StepRate()
+    assert rate.measure({"a": 50}, 0) == {}
+    assert rate.measure({"a": 80, "b": 5}, 30) == {"a": 60}
+    assert rate.measure({"a": 80, "b": 25}, 150) == {"a": 0, "b": 10}

@@ -1,0 +1,43 @@
+"""A metric's unit and direction, and the roles of a campaign's coordinates.
+
+Schema 0001 left both to be read from names. Rows that were stored under it get here what their names meant.
+"""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0002"
+down_revision = "0001"
+
+_ROLES = {
+    "protocol": ["task", "data", "threat", "trials", "metric"],
+    "incidental": ["data.train", "data.validation", "data.limit", "trials.count"],
+    "threat": ["{norm}", "{eps}", "edit rate {edit_rate}", "· {budget} queries", "· target {target}"],
+}
+_STEGO = {**_ROLES, "victim": "detector", "attack": "embedder", "defense": None}
+_FRACTIONS = {"rate", "accuracy", "precision", "recall", "f1"}
+_HIGHER = {"accuracy", "precision", "recall", "f1", "map", "psnr", "ssim", "queries"}
+_LOWER = {"success", "seen", "control", "false", "t", "rank", "ms", "milliseconds", "seconds", "overhead"}
+
+
+def upgrade() -> None:
+    op.add_column("campaigns", sa.Column("roles", sa.JSON(none_as_null=True)))
+    op.add_column("metrics", sa.Column("unit", sa.Text(), nullable=False, server_default="number"))
+    op.add_column("metrics", sa.Column("better", sa.Text()))
+
+    campaigns = sa.table("campaigns", sa.column("family"), sa.column("roles", sa.JSON()))
+    op.execute(campaigns.update().values(roles=_ROLES))
+    op.execute(campaigns.update().where(campaigns.c.family == "stego").values(roles=_STEGO))
+    metrics = sa.table("metrics", *map(sa.column, ("metric", "unit", "better")))
+    names = op.get_bind().scalars(sa.select(metrics.c.metric).distinct()).all()
+    for column, value, words in (
+        ("unit", "fraction", _FRACTIONS),
+        ("better", "higher", _HIGHER),
+        ("better", "lower", _LOWER),
+    ):
+        chosen = [name for name in names if not words.isdisjoint(name.partition(" ")[0].split("_"))]
+        op.execute(metrics.update().where(metrics.c.metric.in_(chosen)).values({column: value}))
+    # Every headline was higher where it was better, whatever its name.
+    op.execute(
+        "UPDATE metrics SET better = 'higher' WHERE metric = (SELECT headline FROM campaigns WHERE id = campaign_id)"
+    )
