@@ -31,11 +31,11 @@ from quintain.jobs import Client
 from quintain.tasks.blackbox.harness.sandbox import Sandbox
 from quintain.tasks.text.chinese.lexicon import Lexicon, LexiconFiles
 from quintain.tasks.text.data.corpus import Corpus, Source
+from quintain.tasks.text.models.loaded import boxed
 from quintain.tasks.text.palette import HOMOPHONES
 from quintain.tasks.text.tasks import TASKS, LabelledText
 from quintain.tasks.text.threat import Threat
 from quintain.tasks.text.validity import Rule
-from quintain.tasks.text.victims.reader import boxed
 from quintain.tasks.text.victims.victim import PlanContext, Victim
 
 THREAT = Threat()

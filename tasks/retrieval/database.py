@@ -21,7 +21,7 @@ Side = Literal["image", "text"]
 
 _CHUNK = 256
 _LARGE_SECONDS = 0.005
-_WELL_STOCKED = 9
+_ENOUGH_ITEMS = 9
 
 
 class Encode(Step, name="retrieval.encode"):
@@ -105,7 +105,7 @@ class Collection(Spec):
             if self.rule in ("disjoint", "different"):
                 allowed &= (sets != own).any(axis=1)
                 # Each is a preference, since a query may carry so many labels that no set avoids them.
-                for wish in [~sets[:, own].any(axis=1)] * (self.rule == "disjoint") + [sizes >= _WELL_STOCKED]:
+                for wish in [~sets[:, own].any(axis=1)] * (self.rule == "disjoint") + [sizes >= _ENOUGH_ITEMS]:
                     allowed = allowed & wish if (allowed & wish).any() else allowed
             if not allowed.any():
                 raise SettingError("data.database", f"has no labels to serve as a target for query {row}.")

@@ -15,7 +15,7 @@ _CHARACTERS = 200
 
 
 @dataclass
-class Shown:
+class ShownQuery:
     row: int
     images: dict[str, Array]
     """By stage: clean, attacked, purified."""
@@ -30,7 +30,7 @@ class Shown:
     def mark(self, item: int) -> Literal["good", "bad"] | None:
         return "good" if self.relevant["map"][item] else "bad" if self.relevant["t_map"][item] else None
 
-    def gallery(self, items: dict[int, Array]) -> Gallery:
+    def pictures(self, items: dict[int, Array]) -> Gallery:
         strips = []
         for stage, image in self.images.items():
             tiles = [Tile.of(image, "query"), Tile.of_difference(image, self.images["clean"])]
@@ -45,12 +45,12 @@ class Shown:
         return Passages(title=f"The top text for query {self.row}", passages=found)
 
 
-def pictures_of(fetcher: Fetcher, database: Split, queries: list[Shown]) -> list[Picture]:
+def pictures_of(fetcher: Fetcher, database: Split, queries: list[ShownQuery]) -> list[Picture]:
     if not queries:
         return []
     wanted = sorted({item for query in queries for stage in query.images for item in query.top(stage)})
     items = dict(zip(wanted, database.load(fetcher, wanted)[0], strict=True))
-    pictures: list[Picture] = [query.gallery(items) for query in queries]
+    pictures: list[Picture] = [query.pictures(items) for query in queries]
     if "i2t_" in queries[0].distances["clean"] and (texts := database.source.open(fetcher).texts()).ndim == 1:
         pictures += [query.passages(texts) for query in queries]
     return pictures

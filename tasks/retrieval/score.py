@@ -14,7 +14,7 @@ from quintain.core.summary import Curve
 from quintain.tasks.images.diffusion.filters import ssim
 from quintain.tasks.retrieval.database import Codes, Collection
 from quintain.tasks.retrieval.hasher import Encoder
-from quintain.tasks.retrieval.pictures import Shown, pictures_of
+from quintain.tasks.retrieval.pictures import ShownQuery, pictures_of
 from quintain.tasks.retrieval.ranking import Convention, Ties, distances, packed, sharing
 from quintain.tasks.retrieval.shards import Queries
 from quintain.tasks.retrieval.summary import SAMPLES, summarise
@@ -52,7 +52,7 @@ class Score(Step, name="retrieval.score"):
         own = self.collection.queries.label_sets(context, self.collection.classes)[rows]
         targets = np.concatenate(self.collection.targets(context, rows))
         samples = []
-        shown: list[Shown] = []
+        shown: list[ShownQuery] = []
         for place, (sample, stages, outputs) in enumerate(self._queries(context, len(rows))):
             context.progress(place / len(rows))
             wanted = {"map": own[place], "t_map": index.labels[targets[place]]}
@@ -65,7 +65,7 @@ class Score(Step, name="retrieval.score"):
                     if before["t_map"] <= before["map"]:
                         sample["outcome"] = "success" if sample["t_map"] > sample["map"] else "failure"
                 if len(shown) < _SHOWN and (sample["attacked"] or not self.attacked):
-                    shown.append(Shown(rows[place], stages, self._found(context, index, stages), relevant))
+                    shown.append(ShownQuery(rows[place], stages, self._found(context, index, stages), relevant))
             samples.append(sample)
         table = pa.Table.from_pylist(samples, SAMPLES)
         pictures = pictures_of(context, self.collection.database, shown)
@@ -129,8 +129,8 @@ class Score(Step, name="retrieval.score"):
             )
         if len(distance) and (still := int((distance == 0).sum())):
             yield f"{still} queries were not changed at all, so this attack may overstate robustness."
-        if lonely := int((~own[:, index.labels.any(axis=0)].any(axis=1)).sum()):
-            yield f"{lonely} queries share a label with no database item, and score 0."
+        if unmatched := int((~own[:, index.labels.any(axis=0)].any(axis=1)).sum()):
+            yield f"{unmatched} queries share a label with no database item, and score 0."
 
 
 class _Index:

@@ -41,8 +41,8 @@ def text_size(data: ImageData, fetcher: Fetcher, part: str, words: int) -> int:
     return texts.shape[1] if texts.ndim == 2 else words
 
 
-class Weigh(nn.Module):
-    """TF-IDF at length 1, with the document frequencies of the texts that it has studied."""
+class TfIdf(nn.Module):
+    """TF-IDF at length 1, with the document frequencies of the texts that it has been fitted to."""
 
     rarity: Tensor
 
@@ -50,7 +50,7 @@ class Weigh(nn.Module):
         super().__init__()
         self.register_buffer("rarity", torch.ones(size))
 
-    def study(self, texts: Tensor) -> None:
+    def fit(self, texts: Tensor) -> None:
         self.rarity.copy_(((1 + len(texts)) / (1 + (texts != 0).sum(0))).log() + 1)
 
     def forward(self, texts: Tensor) -> Tensor:

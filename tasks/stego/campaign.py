@@ -38,7 +38,7 @@ class Trials(Spec):
     )
     """For each user. A list sweeps it."""
     distinct: bool = False
-    """Deal no cover twice in a trial, as the paper does. That takes users × images covers."""
+    """Draw no cover twice in a trial, as the paper does. That takes users × images covers."""
 
 
 class Stego(Campaign, family="stego"):

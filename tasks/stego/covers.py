@@ -86,7 +86,7 @@ class CoverData(Spec):
     split: tuple[_Fraction, _Fraction, _Fraction] = (0.5, 0.15, 0.35)
     """The shares of the photographs for training, validation and test."""
     part: Part = "all"
-    """`validation` deals the trials from the validation covers, and anything else from the test covers."""
+    """`validation` draws the trials from the validation covers, and anything else from the test covers."""
 
     @field_validator("split")
     @classmethod

@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from quintain.core.spec import Entry
 from quintain.core.steps import Array, Context, Ref
@@ -10,10 +10,8 @@ from quintain.tasks.querying.driver import Driver
 from quintain.tasks.text.edits import Edits
 from quintain.tasks.text.meter import Meter
 from quintain.tasks.text.sample import Sample
+from quintain.tasks.text.setting import Setting
 from quintain.tasks.text.victims.victim import Victim
-
-if TYPE_CHECKING:
-    from quintain.tasks.text.setting import Setting
 
 
 @dataclass(slots=True)
@@ -51,7 +49,7 @@ class Attack(Entry):
         """A step that queried the victim beforehand. Its `queries` output is reported apart from the budget."""
         return None
 
-    def prepare(self, setting: "Setting") -> "Attack":
+    def prepare(self, setting: Setting) -> "Attack":
         """Check the setting and schedule any steps that must come first; return the attack that reads them."""
         return self
 

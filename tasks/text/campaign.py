@@ -14,6 +14,7 @@ from quintain.tasks.text.data.corpus import TextData
 from quintain.tasks.text.defense import Defense, Undefended
 from quintain.tasks.text.models.language import CausalModel, TrigramModel
 from quintain.tasks.text.models.pretrained import BERT, Pretrained
+from quintain.tasks.text.scheduling import attack_shards
 from quintain.tasks.text.setting import Setting
 from quintain.tasks.text.summary import Summarise, WorstCase
 from quintain.tasks.text.tasks import TaskName
@@ -78,7 +79,9 @@ class Text(Campaign, family="text"):
         for index, attack in enumerate(self.attacks):
             title = f"{attack.title} on {victim.title} + {defense.title}"
             with blame(f"attacks[{index}]"):
-                prepared, shards = setting.shards(attack, target, standing, *self.data.attacked(contents), title)
+                prepared, shards = attack_shards(
+                    setting, attack, target, standing, *self.data.attacked(contents), title
+                )
             summary = Summarise(
                 shards=shards,
                 budget=budget,

@@ -1,15 +1,13 @@
 """The contract of a text defense."""
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from quintain.core.spec import Entry
 from quintain.core.steps import Context
 from quintain.tasks.text.chinese.lexicon import Lexicon
 from quintain.tasks.text.data.corpus import Corpus
+from quintain.tasks.text.setting import Setting
 from quintain.tasks.text.victims.victim import Deployed
-
-if TYPE_CHECKING:
-    from quintain.tasks.text.setting import Setting
 
 
 class Preprocessor:
@@ -28,7 +26,7 @@ class Defense(Entry):
     in_gradient: ClassVar[bool] = False
     """Whether a gradient attack takes it into account, which marks that attack's cell adaptive."""
 
-    def deploy(self, setting: "Setting") -> tuple[Deployed, "Defense"]:
+    def deploy(self, setting: Setting) -> tuple[Deployed, "Defense"]:
         """The model to attack, and the defense whose preprocessor stands before it."""
         return setting.plain, self
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from quintain.core.errors import require
 from quintain.tasks.text.chinese.lexicon import Lexicon
+from quintain.tasks.text.chinese.words import segment
 from quintain.tasks.text.tasks import CLAUSE_END, LabelledText
 from quintain.tasks.text.validity import Rule
 
@@ -33,6 +33,4 @@ class Sample:
 
     @functools.cached_property
     def words(self) -> list[Span]:
-        """As jieba cuts them."""
-        tokens = require("rjieba", "text").tokenize(self.text)
-        return [(start, end) for word, start, end in tokens if CLAUSE_END not in word]
+        return [(start, end) for word, start, end in segment(self.text) if CLAUSE_END not in word]

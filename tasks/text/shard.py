@@ -16,12 +16,12 @@ from quintain.tasks.text.edits import Edits, apply, dump_edits
 from quintain.tasks.text.judge import Judge
 from quintain.tasks.text.meter import Meter
 from quintain.tasks.text.models.language import SentenceModel
+from quintain.tasks.text.models.loaded import boxed
 from quintain.tasks.text.sample import Sample
 from quintain.tasks.text.system import System
 from quintain.tasks.text.tasks import TASKS, Items
 from quintain.tasks.text.threat import Threat
 from quintain.tasks.text.validity import Rule
-from quintain.tasks.text.victims.reader import boxed
 
 SAMPLES = pa.schema(
     {

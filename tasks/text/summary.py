@@ -13,7 +13,7 @@ from quintain.core.steps import Array, Context, Model, Output, Ref, Step
 from quintain.core.summary import Metric, Summary
 from quintain.tasks.querying.outcomes import Outcomes, WorstCaseOf, error_warning, exactly, read_samples
 from quintain.tasks.text.edits import load_edits
-from quintain.tasks.text.victims.reader import boxed
+from quintain.tasks.text.models.loaded import boxed
 
 _SHOWN = 12
 _RESAMPLES = 1000

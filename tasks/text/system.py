@@ -11,8 +11,9 @@ from quintain.core.steps import Array, Context, Model
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.text.defense import Preprocessor
 from quintain.tasks.text.edits import Edits, apply, codes_of, text_of
+from quintain.tasks.text.models.loaded import boxed, by_length
 from quintain.tasks.text.tasks import LabelledText, Task
-from quintain.tasks.text.victims.reader import Blend, boxed, by_length
+from quintain.tasks.text.victims.reader import Blend
 
 
 class System:

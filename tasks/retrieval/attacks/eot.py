@@ -26,7 +26,7 @@ class PgdEot(HashAttack, name="pgd-eot"):
     adaptive = True
 
     steps: int = Field(200, ge=1)
-    """Steps of steepest descent."""
+    """Steps of steepest optimiser_for."""
     step: Number = Field(0.25, gt=0)
     """The step size, as a share of eps."""
     draws: int = Field(20, ge=1)
@@ -79,7 +79,7 @@ class BpdaEot(PgdEot, name="bpda-eot"):
     """
 
     steps: int = Field(50, ge=1)
-    """Steps of steepest descent."""
+    """Steps of steepest optimiser_for."""
     draws: int = Field(15, ge=1)
     """Draws of the purifier's noise whose gradients are averaged in each step."""
     calls: int | None = Field(None, ge=1)

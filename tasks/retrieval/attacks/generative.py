@@ -39,7 +39,7 @@ from quintain.tasks.retrieval.words import text_size, vectors
 _WORDS = 4096
 
 
-class Meanings(Spec):
+class TargetSemantics(Spec):
     """The training items as targets, and the prototype network that reads them."""
 
     split: Split
@@ -69,7 +69,7 @@ class Generative(HashAttack):
     """The share of training before the rate starts to fall."""
 
     bounded: bool = False
-    """Project onto the threat's ball, in training too. Only then is it a rival in the worst case."""
+    """Project onto the threat's ball, in training too. Only then does it count in the worst case."""
     fidelity: Number = Field(50, ge=0)
     """The weight of the squared change, on images in [−1, 1]."""
     epochs: int = Field(100, ge=1)
@@ -88,7 +88,7 @@ class Generative(HashAttack):
     """Batches of 64 that the prototype network learns from, rounded up to whole epochs."""
     threads: int = Field(2, ge=1)
     """CPU threads for training. The weights' last bits depend on it."""
-    meanings: Meanings | None = Field(None, repr=False)
+    semantics: TargetSemantics | None = Field(None, repr=False)
     generator: Ref | None = Field(None, repr=False)
 
     @property
@@ -100,16 +100,16 @@ class Generative(HashAttack):
         split = data.part_for(planner, "train", encoder.frame)
         if self.cross_modal and not encoder.text:
             raise QuintainError(f"{self.title} attacks cross-modal models. Against images alone, use pros-gan.")
-        meanings = Meanings(
+        semantics = TargetSemantics(
             split=split,
             classes=target.collection.classes,
             words=text_size(data, planner, "train", _WORDS) if self.cross_modal else 0,
             codes=encode(planner, encoder, split, "the training set"),
         )
-        first = TrainPrototype(meanings=meanings, updates=self.prototype_updates, rate=self.rate, seed=seed)
+        first = TrainPrototype(semantics=semantics, updates=self.prototype_updates, rate=self.rate, seed=seed)
         needs = Needs(seconds=0.03 * self.prototype_updates, resident=True, threads=self.threads)
         ready = self.replace(
-            meanings=meanings.replace(weights=planner.add(first, f"train {self.title}'s prototype", needs))
+            semantics=semantics.replace(weights=planner.add(first, f"train {self.title}'s prototype", needs))
         )
         radius = (target.eps, target.norm) if self.bounded else None
         second = TrainGenerator(attack=ready, encoder=encoder, radius=radius, seed=seed)
@@ -121,13 +121,13 @@ class Generative(HashAttack):
 
     @sized_by("shard")
     def craft(self, batch: Batch) -> Tensor:
-        assert self.meanings and self.generator
+        assert self.semantics and self.generator
         context, collection = batch.context, batch.target.collection
         generator = _Generator(self)
         load_weights(generator, context, self.generator)
         targets = np.concatenate(collection.targets(context, batch.rows))
         with torch.no_grad():
-            features, _, _ = self.meanings.network(context)(*self.meanings.of(context, collection.database, targets))
+            features, _, _ = self.semantics.network(context)(*self.semantics.of(context, collection.database, targets))
             made: Tensor = generator.to(context.device)(batch.ball.centre, features)
         return batch.ball.project(made) if self.bounded else made
 
@@ -163,28 +163,28 @@ class TaDch(Generative, name="ta-dch"):
 class _Generator(nn.Module):
     def __init__(self, attack: Generative) -> None:
         super().__init__()
-        assert attack.meanings
+        assert attack.semantics
         planes = 1 if attack.cross_modal else 3
-        self.paint = nn.Conv2d(MAPS[0], planes, 3, padding=1) if attack.cross_modal else unfolding(512, planes)
+        self.planes = nn.Conv2d(MAPS[0], planes, 3, padding=1) if attack.cross_modal else unfolding(512, planes)
         self.translate = Translator(
-            attack.meanings.split.frame, planes, attack.width, 2, attack.blocks, attack.cross_modal
+            attack.semantics.split.frame, planes, attack.width, 2, attack.blocks, attack.cross_modal
         )
 
     def forward(self, x: Tensor, features: Tensor) -> Any:
         # At unit scale, since a prototype's features have whatever size its training left them.
-        planes = functional.group_norm(self.paint(functional.layer_norm(features, features.shape[1:])), 1)
+        planes = functional.group_norm(self.planes(functional.layer_norm(features, features.shape[1:])), 1)
         return self.translate(x, functional.interpolate(planes, x.shape[2:], mode="bilinear"))
 
 
 class TrainPrototype(Step, name="retrieval.prototype"):
-    meanings: Meanings
+    semantics: TargetSemantics
     updates: int
     rate: float
     seed: int
 
     def run(self, context: Context) -> Output:
         with seeded(seeds.derive(self.seed, "prototype")):
-            objective = _Prototyping(context, self.meanings)
+            objective = _Prototyping(context, self.semantics)
         rows = len(objective.labels)
         optimiser = torch.optim.Adam(objective.parameters(), self.rate, betas=(0.5, 0.999), fused=True)
         epochs = -(-self.updates // batch_count(rows, 64))
@@ -203,11 +203,11 @@ class TrainPrototype(Step, name="retrieval.prototype"):
 
 
 class _Prototyping(TrainingObjective):
-    def __init__(self, context: Context, meanings: Meanings) -> None:
+    def __init__(self, context: Context, semantics: TargetSemantics) -> None:
         super().__init__()
-        self.network, (self.labels, self.texts) = meanings.network(context), meanings.of(context, meanings.split)
-        self.codes = 2 * torch.tensor(meanings.codes.read(context), device=context.device).float() - 1
-        self.weights = (5, 1e-3) if meanings.words else (1, 1e-4)
+        self.network, (self.labels, self.texts) = semantics.network(context), semantics.of(context, semantics.split)
+        self.codes = 2 * torch.tensor(semantics.codes.read(context), device=context.device).float() - 1
+        self.weights = (5, 1e-3) if semantics.words else (1, 1e-4)
 
     def losses(self, rows: Tensor, x: Tensor) -> Iterator[Tensor]:
         _, code, told = self.network(x, self.texts[rows])
@@ -225,8 +225,8 @@ class TrainGenerator(Step, name="retrieval.generator"):
         attack = self.attack
         with seeded(seeds.derive(self.seed, "generator")):
             objective = _Generation(context, self).to(context.device)
-        assert attack.meanings
-        pixels, rows = attack.meanings.split.decoded(context), len(objective.labels)
+        assert attack.semantics
+        pixels, rows = attack.semantics.split.decoded(context), len(objective.labels)
         updates = attack.epochs * batch_count(min(rows, attack.images or rows), attack.batch)
         optimiser = torch.optim.Adam(
             [*objective.generator.parameters(), *objective.critic.parameters()], attack.rate, (0.5, 0.999)
@@ -252,13 +252,13 @@ class TrainGenerator(Step, name="retrieval.generator"):
 class _Generation(TrainingObjective):
     def __init__(self, context: Context, step: TrainGenerator) -> None:
         super().__init__()
-        meanings = step.attack.meanings
-        assert meanings
+        semantics = step.attack.semantics
+        assert semantics
         self.step, self.turn = step, 0
-        self.labels, self.texts = meanings.of(context, meanings.split)
-        self.victim, self.prototype = context.load(step.encoder.network), meanings.network(context).forward
+        self.labels, self.texts = semantics.of(context, semantics.split)
+        self.victim, self.prototype = context.load(step.encoder.network), semantics.network(context).forward
         self.generator = _Generator(step.attack)
-        self.critic = discriminator(meanings.split.frame.channels, meanings.classes + 1, step.attack.width, 5)
+        self.critic = discriminator(semantics.split.frame.channels, semantics.classes + 1, step.attack.width, 5)
 
     def begin(self, epoch: int) -> None:
         self.turn = 0
@@ -270,14 +270,16 @@ class _Generation(TrainingObjective):
         made = self.generator(x, features)
         made = Ball(x, *radius).project(made) if radius else made
         if self.turn % 3 == 0:
-            yield (self._verdict(x, self.labels[rows], 0) + self._verdict(made.detach(), self.labels[targets], 1)) / 2
+            yield (
+                self._critic_error(x, self.labels[rows], 0) + self._critic_error(made.detach(), self.labels[targets], 1)
+            ) / 2
         self.turn += 1
         with frozen(self.critic):
-            realism = self._verdict(made, self.labels[targets], 0)
+            realism = self._critic_error(made, self.labels[targets], 0)
         aim = code if attack.cross_modal else sign(code)
         miss = 1 - (aim * self.victim.differentiable(made, "raw").float().tanh()).mean()
         yield attack.fidelity * 4 * functional.mse_loss(made, x) + 5 * miss + realism
 
-    def _verdict(self, x: Tensor, labels: Tensor, fake: int) -> Tensor:
+    def _critic_error(self, x: Tensor, labels: Tensor, fake: int) -> Tensor:
         """The discriminator's squared error, were these its labels and its flag."""
         return functional.mse_loss(self.critic(2 * x - 1).mean((2, 3)), functional.pad(labels, (0, 1), value=fake))

@@ -41,7 +41,7 @@ class Hardened(Recipe):
 
     @model_validator(mode="wrap")
     @classmethod
-    def _hand_down(cls, data: Any, handler: Any) -> Any:
+    def _forward_to_base(cls, data: Any, handler: Any) -> Any:
         if isinstance(data, dict) and (given := {key: data[key] for key in ("bits", "backbone") if key in data}):
             base = data.get("base", "dpsh")
             data = {key: value for key, value in data.items() if key not in given}

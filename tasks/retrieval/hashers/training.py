@@ -23,7 +23,7 @@ from quintain.tasks.nn.objectives import TrainingObjective, train_objective
 from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.hasher import Encoder, Hasher, TextSide
-from quintain.tasks.retrieval.words import Weigh, vectors
+from quintain.tasks.retrieval.words import TfIdf, vectors
 
 Optimiser = Literal["adamw", "adam", "sgd"]
 
@@ -72,7 +72,7 @@ class Recipe(Hasher):
     """CPU threads for training. The weights' last bits depend on it."""
 
     @property
-    def pace(self) -> float:
+    def backbone_share(self) -> float:
         """`backbone_rate`, or its default."""
         return 1 if self.backbone_rate is None else self.backbone_rate
 
@@ -87,7 +87,7 @@ class Recipe(Hasher):
         if rows < 2:
             raise QuintainError("Training needs at least two images.")
         step = TrainHasher(recipe=self, start=start.network, split=split, seed=seed)
-        seconds = rows * start.seconds * (1 + 5 * self.epochs * cost * bool(self.pace))
+        seconds = rows * start.seconds * (1 + 5 * self.epochs * cost * bool(self.backbone_share))
         ref = planner.add(step, f"train {self.title}", Needs(seconds=seconds, resident=True, threads=self.threads))
         network = start.network.replace(weights=ref)
         text = (
@@ -97,7 +97,7 @@ class Recipe(Hasher):
         )
         return start.replace(network=network, text=text)
 
-    def descent(
+    def optimiser_for(
         self, objective: TrainingObjective, backbone: nn.Module, updates: int
     ) -> tuple[torch.optim.Optimizer, Any]:
         """The optimiser, and its schedule if it has one."""
@@ -106,7 +106,7 @@ class Recipe(Hasher):
             {"params": [weight for weight in objective.parameters() if weight not in slow], "lr": self.rate},
             {
                 "params": [weight for weight in objective.parameters() if weight in slow],
-                "lr": self.rate * self.pace,
+                "lr": self.rate * self.backbone_share,
             },
         ]
         if self.optimiser == "adam":
@@ -127,9 +127,9 @@ class Learned(Recipe):
     """Any victim of the black-box family, such as `timm/resnet18.a1_in1k`. A new one first learns to classify."""
 
     @property
-    def pace(self) -> float:
+    def backbone_share(self) -> float:
         new = isinstance(self.backbone, Trainable) and not self.backbone.checkpoint
-        return super().pace if new or self.backbone_rate is not None else 0.1
+        return super().backbone_share if new or self.backbone_rate is not None else 0.1
 
     def head(self, features: int) -> nn.Module:
         """From an image's features, or a text's vector, to the numbers whose signs are the code."""
@@ -157,7 +157,7 @@ class Hashing(Network, name="hashing"):
 
     def build(self, context: Context) -> nn.Sequential:
         if self.side == "text":
-            module = nn.Sequential(Weigh(self.words), self.design.head(self.words))
+            module = nn.Sequential(TfIdf(self.words), self.design.head(self.words))
         else:
             trunk, features = without_head(self.backbone.build(context), self.frame, context.device)
             module = nn.Sequential(trunk, self.design.head(features))
@@ -206,7 +206,8 @@ class TrainHasher(Step, name="retrieval.train"):
             data = self._data(context, modules)
             objective = recipe.objective(data).to(context.device)
         rows = len(data.labels)
-        optimiser, schedule = recipe.descent(objective, data.image[0], recipe.epochs * batch_count(rows, recipe.batch))
+        updates = recipe.epochs * batch_count(rows, recipe.batch)
+        optimiser, schedule = recipe.optimiser_for(objective, data.image[0], updates)
         train_objective(
             context,
             objective,
@@ -234,7 +235,7 @@ class TrainHasher(Step, name="retrieval.train"):
         known = torch.cat(features)
 
         def images(rows: Tensor) -> Tensor:
-            if not self.recipe.pace:
+            if not self.recipe.backbone_share:
                 return known[to_device(rows, device)]
             x = images_of(pixels, rows, device)
             return augmented(x) if self.recipe.augment else x
@@ -243,6 +244,6 @@ class TrainHasher(Step, name="retrieval.train"):
         texts = torch.empty(len(pixels), 0, device=device)
         if self.start.words:
             texts = torch.tensor(vectors(self.split.source.open(context).texts(), self.start.words), device=device)
-            text[0].study(texts)
-        image = nn.Sequential(trunk if self.recipe.pace else nn.Identity(), head).requires_grad_()
+            text[0].fit(texts)
+        image = nn.Sequential(trunk if self.recipe.backbone_share else nn.Identity(), head).requires_grad_()
         return TrainingData(image, images, labels, known, torch.cat(outputs), text[1], text[0](texts))

@@ -49,10 +49,10 @@ class _Network(nn.Module):
         self.penalty = spec.penalty
         self.nodes = node_layers(features)
         self.first, self.second = Pooling(80, 40, spec.clusters), Pooling(40, 5, spec.clusters // 4)
-        self.verdict = LogitDifference(5)
+        self.output = LogitDifference(5)
 
     def forward(self, x: Tensor) -> Views:
         x = self.nodes(x)
         x, adjacency, first = self.first(x, heat_kernel(x))
         x, _, second = self.second(functional.leaky_relu(x), adjacency)
-        return {"score": self.verdict(x.mean(1)), "penalty": self.penalty * (first + second)}
+        return {"score": self.output(x.mean(1)), "penalty": self.penalty * (first + second)}

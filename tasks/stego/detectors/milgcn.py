@@ -81,7 +81,7 @@ class _Network(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(_Block(spec, spec.width if depth else features) for depth in range(spec.blocks))
         self.attend = nn.Sequential(nn.Linear(spec.width, spec.width), nn.ReLU(True), nn.Linear(spec.width, 1))
-        self.verdict = LogitDifference(spec.width)
+        self.output = LogitDifference(spec.width)
 
     def forward(self, z: Tensor) -> Views:
         views: Views = {}
@@ -90,4 +90,4 @@ class _Network(nn.Module):
             views.setdefault("adjacency", adjacency)
         attention = self.attend(z)[..., 0].softmax(1)
         bag = (attention[:, None] @ z)[:, 0]
-        return {**views, "attention": attention, "bag": bag, "score": self.verdict(bag)}
+        return {**views, "attention": attention, "bag": bag, "score": self.output(bag)}

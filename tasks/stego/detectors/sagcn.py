@@ -1,4 +1,4 @@
-"""SAGCN, and the frame that the other graph baselines put their own units in."""
+"""SAGCN, and the network that the other graph baselines put their own units in."""
 
 from typing import Literal
 
@@ -28,11 +28,11 @@ class GraphNetwork(nn.Module):
         super().__init__()
         self.layers = nn.Sequential(node_layers(features), first, nn.LeakyReLU(), second)
         self.flattened = flattened
-        self.verdict = LogitDifference(5 * (flattened or 1))
+        self.output = LogitDifference(5 * (flattened or 1))
 
     def forward(self, x: Tensor) -> Views:
         x = self.layers(x)
-        return {"score": self.verdict(x.expand(-1, self.flattened, -1).flatten(1) if self.flattened else x.mean(1))}
+        return {"score": self.output(x.expand(-1, self.flattened, -1).flatten(1) if self.flattened else x.mean(1))}
 
 
 class Accumulation(nn.Linear):

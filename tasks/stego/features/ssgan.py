@@ -22,7 +22,7 @@ class _Gaussian(nn.Module):
         return 1 - (-x.square()).exp()
 
 
-class Game(nn.Module):
+class Gan(nn.Module):
     """A generator of 64×64 covers, a Wasserstein critic, and the steganalyser."""
 
     def __init__(self, steganalyser: nn.Module) -> None:
@@ -72,7 +72,7 @@ class Ssgan(Cnn, name="ssgan"):
     def trainer(
         self, body: nn.Module, payloads: int, updates: int, device: str
     ) -> tuple[dict[str, fitting.Stateful], Update]:
-        game = Game(nn.Sequential(body, nn.Linear(self.width, 2))).to(device)
+        game = Gan(nn.Sequential(body, nn.Linear(self.width, 2))).to(device)
         judges = [*game.critic.parameters(), *game.steganalyser.parameters()]
         groups = [{"params": judges}, {"params": game.generator.parameters(), "maximize": True}]
         optimiser = torch.optim.RMSprop(groups, self.rate)  # type: ignore[arg-type]

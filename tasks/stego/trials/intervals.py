@@ -1,6 +1,6 @@
-"""Intervals that allow for trials being dealt from one finite pool of covers.
+"""Intervals that allow for trials being drawn from one finite pool of covers.
 
-More trials shrink the error of dealing, but never that of having these covers and not others. The second is found
+More trials shrink the error of drawing, but never that of having these covers and not others. The second is found
 by resampling photographs, and seeing how far the mean of a bag's per-image evidence moves. A normal model of bag
 scores turns that into a change of each metric, and the two errors add in quadrature.
 """

@@ -1,4 +1,4 @@
-"""Trials: users are dealt covers, one of them hides something, and a detector ranks them all."""
+"""Trials: each user gets a bag of covers, one of them hides something, and a detector ranks them all."""
 
 from typing import NamedTuple
 
@@ -40,7 +40,7 @@ class BagSampler(Spec):
         if covers < (needed := self.users * self.images if self.distinct else 2):
             raise QuintainError(f"A trial needs {needed:,} covers, but only {covers:,} are usable.")
         rng = seeds.stream(self.seed, "trial", number)
-        # Dealing each bag without replacement from a small pool would make innocent users too alike.
+        # Drawing each bag without replacement from a small pool would make innocent users too alike.
         bags = rng.choice(covers, (self.users, self.images), replace=not self.distinct)
         return Trial(bags, int(rng.integers(self.users)), rng.permutation(self.images), rng.permutation(self.users))
 

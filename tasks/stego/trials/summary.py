@@ -50,7 +50,7 @@ class Summarise(Step, name="stego.summarise"):
         warnings = []
         if not sampler.distinct:
             warnings.append(
-                f"All trials are dealt from {covers:,} covers of {len(set(photos.tolist())):,} photographs. "
+                f"All trials are drawn from {covers:,} covers of {len(set(photos.tolist())):,} photographs. "
                 "The intervals allow for that, and more trials cannot narrow them beyond it."
             )
         if left_out := describe(context, self.decoded_for_training + self.decoded, ["name"], "left_out")[0].to_pylist():

@@ -5,17 +5,17 @@ from pydantic import Field
 from quintain.core.steps import Context
 from quintain.tasks.text.attack import Attack, Search, drive
 from quintain.tasks.text.attacks.greedy import greedy
+from quintain.tasks.text.chinese.words import STOP_WORDS
 from quintain.tasks.text.edits import Edit, Edits
 from quintain.tasks.text.meter import Meter
 from quintain.tasks.text.models.language import MaskedModel
+from quintain.tasks.text.models.loaded import boxed
 from quintain.tasks.text.models.pretrained import BERT, Pretrained
 from quintain.tasks.text.sample import Sample, Span
 from quintain.tasks.text.setting import Setting
-from quintain.tasks.text.victims.reader import boxed
 
 _MASK = "\U000f0000"
 """A private-use character, which no victim has learnt."""
-_STOP_WORDS = "的地得了着过吗呢吧啊呀"
 
 
 class BertAttack(Attack, name="bert-attack"):
@@ -46,8 +46,8 @@ class BertAttack(Attack, name="bert-attack"):
 
     def _search(self, sample: Sample, budget: int, predictions: dict[int, dict[str, float]]) -> Search:
         def propose(word: Span) -> list[Edit]:
-            places = [at for at in range(*word) if sample.text[at].isalpha() and sample.text[at] not in _STOP_WORDS]
+            places = [at for at in range(*word) if sample.text[at].isalpha() and sample.text[at] not in STOP_WORDS]
             scored = [(-score, at, new) for at in places for new, score in predictions.get(at, {}).items()]
-            return [(at, at + 1, new) for _, at, new in sorted(scored) if new not in _STOP_WORDS][: self.candidates]
+            return [(at, at + 1, new) for _, at, new in sorted(scored) if new not in STOP_WORDS][: self.candidates]
 
         return greedy(sample, budget, propose, _MASK)

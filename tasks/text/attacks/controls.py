@@ -45,21 +45,21 @@ class GreedyGradient(Attack, name="greedy-gradient"):
         return True
 
     def craft(self, meter: Meter, context: Context) -> dict[int, Edits]:
-        climbs = {owner: _Climb(sample) for owner, sample in enumerate(meter.samples)}
-        while going := [owner for owner in climbs if meter.left(owner) > 1 and owner not in meter.found]:
-            gains, margins = meter.gradient(going, [blend_of(climbs[o].codes, climbs[o].slots) for o in going])
+        paths = {owner: _GreedyPath(sample) for owner, sample in enumerate(meter.samples)}
+        while going := [owner for owner in paths if meter.left(owner) > 1 and owner not in meter.found]:
+            gains, margins = meter.gradient(going, [blend_of(paths[o].codes, paths[o].slots) for o in going])
             # The margin of the text so far comes with its gradient, so only a likely success costs a query.
-            likely = [o for o, margin in zip(going, margins, strict=True) if margin < 0 and climbs[o].edits]
-            meter.ask(likely, [climbs[owner].edits for owner in likely])
+            likely = [o for o, margin in zip(going, margins, strict=True) if margin < 0 and paths[o].edits]
+            meter.ask(likely, [paths[owner].edits for owner in likely])
             for owner, gain in zip(going, gains, strict=True):
-                if not climbs[owner].step(gain.cpu().numpy()):
-                    del climbs[owner]
-        last = [owner for owner in climbs if meter.going(owner) and climbs[owner].edits]
-        meter.ask(last, [climbs[owner].edits for owner in last])
+                if not paths[owner].step(gain.cpu().numpy()):
+                    del paths[owner]
+        last = [owner for owner in paths if meter.going(owner) and paths[owner].edits]
+        meter.ask(last, [paths[owner].edits for owner in last])
         return meter.found
 
 
-class _Climb:
+class _GreedyPath:
     def __init__(self, sample: Sample) -> None:
         self.rule, self.codes = sample.rule, candidate_codes(sample)
         self.slots = np.zeros(len(self.codes), np.int64)

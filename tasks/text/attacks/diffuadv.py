@@ -12,7 +12,8 @@ from quintain.tasks.text.diffusion.sampling import Sampler
 from quintain.tasks.text.diffusion.training import Generator, Recipe, TrainDenoiser
 from quintain.tasks.text.edits import Edits
 from quintain.tasks.text.meter import Meter
-from quintain.tasks.text.setting import PAIRS, Setting
+from quintain.tasks.text.scheduling import PAIRS, training_pairs
+from quintain.tasks.text.setting import Setting
 from quintain.tasks.text.victims.victim import Victim
 
 
@@ -51,7 +52,7 @@ class DiffusionAttack(Attack):
         step = TrainDenoiser(
             recipe=recipe,
             copies=self.copy_share(),
-            pairs=source.pairs(self.teachers, self.pairs),
+            pairs=training_pairs(source, self.teachers, self.pairs),
             network=source.plain.network if self.conditioned and source.gradients else None,
             threat=setting.threat.replace(encoder=None),
             lexicon=setting.lexicon,

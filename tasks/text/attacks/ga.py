@@ -8,12 +8,9 @@ from scipy import special
 
 from quintain.core.spec import Number
 from quintain.tasks.text.attack import QueryAttack, Search
+from quintain.tasks.text.chinese.words import CLAUSE_MARKS, CONJUNCTIONS, FILLERS
 from quintain.tasks.text.edits import Edit, Edits
 from quintain.tasks.text.sample import Sample
-
-_CONJUNCTIONS = ("和", "与", "及", "或", "、")
-_CLAUSE_MARKS = "，。；！？,;!?\n"
-_FILLERS = ("其实", "话说", "另外", "说来")
 
 
 class Genetic(QueryAttack, name="ga"):
@@ -53,11 +50,11 @@ class Genetic(QueryAttack, name="ga"):
         text, words = sample.text, sample.words
         for start, end in words:
             yield [(start, end, new) for new in sample.lexicon.synonyms(text[start:end])[: 2 * self.synonyms]]
-            if start == 0 or text[start - 1] in _CLAUSE_MARKS:
-                yield [(start, start, filler) for filler in _FILLERS]
+            if start == 0 or text[start - 1] in CLAUSE_MARKS:
+                yield [(start, start, filler) for filler in FILLERS]
         for (first, _), (start, end), (_, last) in zip(words, words[1:], words[2:], strict=False):
             left, right = text[first:start], text[end:last]
-            if text[start:end] in _CONJUNCTIONS and (left + right).isalpha():
+            if text[start:end] in CONJUNCTIONS and (left + right).isalpha():
                 yield [(first, last, right + text[start:end] + left)]
 
     @staticmethod

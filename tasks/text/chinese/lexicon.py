@@ -17,6 +17,7 @@ from quintain.core.steps import Context, Needs, Output, Ref, Step
 from quintain.tasks.text.chinese.glyphs import Glyphs, common_characters, system_font
 from quintain.tasks.text.chinese.meaning import Meaning
 from quintain.tasks.text.chinese.synonyms import GROUPS
+from quintain.tasks.text.chinese.words import is_chinese
 from quintain.tasks.text.data.corpus import Corpus
 from quintain.tasks.text.tables import read_text
 
@@ -61,9 +62,7 @@ class Compile(Step, name="text.lexicon"):
         files, pinyin = self.files, require("pypinyin", "text")
         counts = Counter("".join(self.corpus.read(context).training_texts))
         common = common_characters()
-        characters = sorted(
-            dict.fromkeys([*common, *sorted(each for each in counts if "一" <= each <= "鿿")]), key=lambda c: -counts[c]
-        )
+        characters = sorted(dict.fromkeys([*common, *sorted(filter(is_chinese, counts))]), key=lambda c: -counts[c])
         readings = {each: pinyin.lazy_pinyin(each)[0] for each in characters}
         by_reading: dict[str, str] = {}
         for each, reading in readings.items():

@@ -8,7 +8,8 @@ from quintain.core.campaign import OneOrMore
 from quintain.core.spec import Number
 from quintain.tasks.text.attack import Attack
 from quintain.tasks.text.defense import Defense, Undefended
-from quintain.tasks.text.setting import PAIRS, Setting
+from quintain.tasks.text.scheduling import PAIRS, training_pairs
+from quintain.tasks.text.setting import Setting
 from quintain.tasks.text.victims.victim import Deployed, Hardening
 
 
@@ -26,5 +27,5 @@ class AdversarialTraining(Defense, name="adv-train"):
     """λ."""
 
     def deploy(self, setting: Setting) -> tuple[Deployed, Defense]:
-        hardening = Hardening(shards=setting.pairs(self.attacks, self.pairs), weight=self.weight)
+        hardening = Hardening(shards=training_pairs(setting, self.attacks, self.pairs), weight=self.weight)
         return setting.victim.harden(setting.planning, hardening), Undefended()

@@ -6,6 +6,7 @@ from collections import Counter
 
 from quintain.core.steps import Context
 from quintain.tasks.text.chinese.lexicon import Lexicon
+from quintain.tasks.text.chinese.words import is_chinese
 from quintain.tasks.text.data.corpus import Corpus
 from quintain.tasks.text.defense import Defense, Preprocessor
 
@@ -35,7 +36,7 @@ class Normaliser(Preprocessor):
         self._folding = {
             code: plain
             for code, plain in lexicon.folding.items()
-            if "一" <= plain <= "鿿" or (chr(code) not in counts and plain in counts)
+            if is_chinese(plain) or (chr(code) not in counts and plain in counts)
         }
         self._pairs = Counter(a + b for text in texts for a, b in itertools.pairwise(self.singly(text)))
         self._originals: dict[str, str] = {}

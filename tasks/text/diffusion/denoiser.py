@@ -17,7 +17,7 @@ from quintain.tasks.text.models.embeddings import WIDTH
 WINDOW = 64
 
 
-class Canvas(NamedTuple):
+class Conditioning(NamedTuple):
     """Texts cut into windows: every tensor begins with (windows, WINDOW)."""
 
     candidates: Tensor
@@ -30,23 +30,23 @@ class Canvas(NamedTuple):
     """(…, SLOTS) the victim's gradient at the original along each substitution; zero where it is withheld."""
 
     @staticmethod
-    def of(codes: Array, gains: Tensor | None) -> "Canvas":
+    def of(codes: Array, gains: Tensor | None) -> "Conditioning":
         """From one text's candidate codes, on the CPU. Its candidates are code points until it is `embedded`."""
         candidates, allowed = torch.tensor(codes), torch.from_numpy(substitutes(codes))
         gains = torch.zeros(codes.shape) if gains is None else (gains - gains[:, :1]) * allowed
         gains = (gains / (gains.square().sum() / allowed.sum().clamp(min=1)).sqrt().clamp(min=1e-30)).asinh()
-        canvas = Canvas(*map(windows, (candidates, allowed, torch.ones_like(allowed[:, 0]), gains)))
-        canvas.allowed[..., 0] = True
-        return canvas
+        conditioning = Conditioning(*map(windows, (candidates, allowed, torch.ones_like(allowed[:, 0]), gains)))
+        conditioning.allowed[..., 0] = True
+        return conditioning
 
     @staticmethod
-    def joined(canvases: Sequence["Canvas"]) -> "Canvas":
-        return Canvas(*map(torch.cat, zip(*canvases, strict=True)))
+    def joined(parts: Sequence["Conditioning"]) -> "Conditioning":
+        return Conditioning(*map(torch.cat, zip(*parts, strict=True)))
 
-    def embedded(self, embed: Callable[[Array], Tensor]) -> "Canvas":
+    def embedded(self, embed: Callable[[Array], Tensor]) -> "Conditioning":
         """On the device of the embeddings."""
         candidates = embed(self.candidates.numpy())
-        return Canvas(candidates, *(to_device(part, candidates.device) for part in self[1:]))
+        return Conditioning(candidates, *(to_device(part, candidates.device) for part in self[1:]))
 
     def mixed(self, weights: Tensor) -> Tensor:
         """Σ w·E at each position."""
@@ -85,18 +85,18 @@ class Denoiser(nn.Module):
         self.outputs = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, WIDTH + SLOTS + 1))
         self.prior = nn.Parameter(torch.tensor([5.0] + [0] * (SLOTS - 1)))
 
-    def forward(self, z: Tensor, t: Tensor, canvas: Canvas) -> Tensor:
+    def forward(self, z: Tensor, t: Tensor, conditioning: Conditioning) -> Tensor:
         """Logits over each position's candidates. Their softmax w gives the prediction ẑ_0 = Σ w·E."""
         kept = signal(t).expand(*z.shape[:2], 1)
-        gradient = canvas.mixed(canvas.gains) / SLOTS
-        guided = canvas.gains.flatten(1).any(dim=1)[:, None, None].expand_as(kept)
-        source = canvas.candidates[..., 0, :]
-        x = torch.cat([z * kept.sqrt(), source, gradient, canvas.gains, 4 * kept.sqrt(), guided], dim=2)
+        gradient = conditioning.mixed(conditioning.gains) / SLOTS
+        guided = conditioning.gains.flatten(1).any(dim=1)[:, None, None].expand_as(kept)
+        source = conditioning.candidates[..., 0, :]
+        x = torch.cat([z * kept.sqrt(), source, gradient, conditioning.gains, 4 * kept.sqrt(), guided], dim=2)
         x = self.inputs(x) + self.position
         for layer in self.layers:
-            x = layer(x, src_key_padding_mask=~canvas.real)
+            x = layer(x, src_key_padding_mask=~conditioning.real)
         direction, slots, trust = self.outputs(x).split([WIDTH, SLOTS, 1], dim=2)
         # The second term is log q(z_t | candidate) up to a constant, so the network has only to learn the rest.
         query = direction / WIDTH**0.5 + z * kept.sqrt() / (1 - kept)
-        logits = (canvas.candidates @ query[..., None])[..., 0] + self.prior + slots + trust * canvas.gains
-        return logits.masked_fill(~canvas.allowed, -1e4)  # type: ignore[no-any-return]
+        logits = (conditioning.candidates @ query[..., None])[..., 0] + self.prior + slots + trust * conditioning.gains
+        return logits.masked_fill(~conditioning.allowed, -1e4)  # type: ignore[no-any-return]

@@ -11,7 +11,7 @@ from torch.nn import functional
 from quintain.core.steps import Array
 from quintain.tasks.nn.devices import sized_by, to_device
 from quintain.tasks.text.candidates import SLOTS, blend_of, first_valid
-from quintain.tasks.text.diffusion.denoiser import WINDOW, Canvas, windows
+from quintain.tasks.text.diffusion.denoiser import WINDOW, Conditioning, windows
 from quintain.tasks.text.diffusion.process import posterior, time_at
 from quintain.tasks.text.diffusion.training import LoadedGenerator
 from quintain.tasks.text.edits import Edits, apply, codes_of
@@ -94,34 +94,36 @@ class Sampler:
 
     def _draw(self, meter: Meter, chains: list[_Chain]) -> None:
         device = self.generator.device
-        canvas = Canvas.joined([Canvas.of(chain.codes, chain.gains) for chain in chains]).embedded(self.generator.embed)
+        conditioning = Conditioning.joined([Conditioning.of(chain.codes, chain.gains) for chain in chains]).embedded(
+            self.generator.embed
+        )
         z = _noise(chains, device)
         times = time_at(torch.linspace(0, 1, self.steps + 1, device=device))
         for t, s in itertools.pairwise(times):
             with torch.set_grad_enabled(self.guidance > 0):
-                logits = self.generator.denoiser(z.requires_grad_(self.guidance > 0), t, canvas)
+                logits = self.generator.denoiser(z.requires_grad_(self.guidance > 0), t, conditioning)
                 weights = logits.softmax(dim=2)
-            push = self._push(meter, chains, z, logits.detach(), weights) if self.guidance else 0
+            guidance = self._guidance(meter, chains, z, logits.detach(), weights) if self.guidance else 0
             weights = functional.one_hot(weights.argmax(dim=2), SLOTS).float() if self.snap else weights.detach()
-            mean, sigma = posterior(z.detach(), canvas.mixed(weights), t, s)
-            z = mean + sigma * (_noise(chains, device) + self.guidance * push)
+            mean, sigma = posterior(z.detach(), conditioning.mixed(weights), t, s)
+            z = mean + sigma * (_noise(chains, device) + self.guidance * guidance)
             if not all(going := [meter.going(chain.owner) for chain in chains]):
                 rows = to_device(np.repeat(going, [chain.windows for chain in chains]).nonzero()[0], device)
                 chains = [chain for chain, goes in zip(chains, going, strict=True) if goes]
-                z, canvas = z[rows], Canvas(*(part[rows] for part in canvas))
+                z, conditioning = z[rows], Conditioning(*(part[rows] for part in conditioning))
                 if not chains:
                     return
         with torch.no_grad():
-            logits = self.generator.denoiser(z, times[-1], canvas)
+            logits = self.generator.denoiser(z, times[-1], conditioning)
         _ask(meter, chains, logits, promising_only=False)
 
     @staticmethod
-    def _push(meter: Meter, chains: list[_Chain], z: Tensor, logits: Tensor, weights: Tensor) -> Tensor:
+    def _guidance(meter: Meter, chains: list[_Chain], z: Tensor, logits: Tensor, weights: Tensor) -> Tensor:
         """The gradient of the victim's loss at the prediction with respect to z_t, at unit RMS for each text."""
         _ask(meter, chains, logits, promising_only=True)
         sizes = [chain.windows for chain in chains]
         own = dict(zip(chains, weights.detach().cpu().split(sizes), strict=True))
-        # The last call is kept for the verdict.
+        # The last call is kept for the finished text.
         guided = [chain for chain in chains if meter.going(chain.owner) and meter.left(chain.owner) > 1]
         gains = _differentiate(meter, guided, [Blend(chain.codes, chain.unfolded(own[chain])) for chain in guided])
         found = dict(zip(guided, map(windows, gains), strict=True))

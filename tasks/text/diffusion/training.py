@@ -23,16 +23,16 @@ from quintain.tasks.text.candidates import SLOTS, blend_of, candidate_codes
 from quintain.tasks.text.chinese.lexicon import Lexicon
 from quintain.tasks.text.data.corpus import Corpus
 from quintain.tasks.text.defense import Preprocessor
-from quintain.tasks.text.diffusion.denoiser import Canvas, Denoiser, embedder, windows
+from quintain.tasks.text.diffusion.denoiser import Conditioning, Denoiser, embedder, windows
 from quintain.tasks.text.diffusion.process import noised, time_at
 from quintain.tasks.text.edits import apply, codes_of
 from quintain.tasks.text.models.embeddings import character_vectors
+from quintain.tasks.text.models.loaded import LoadedModel
 from quintain.tasks.text.sample import Sample
 from quintain.tasks.text.system import System
 from quintain.tasks.text.tasks import TASKS
 from quintain.tasks.text.threat import Threat
 from quintain.tasks.text.validity import Rule
-from quintain.tasks.text.victims.reader import LoadedModel
 from quintain.tasks.text.victims.training import successes
 
 _EDITED_WEIGHT = 5
@@ -56,19 +56,19 @@ class Recipe(Spec):
         return self.updates * self.batch * self.layers * (self.width / 64) ** 2 * 7e-4
 
 
-def denoising_loss(denoiser: Denoiser, canvas: Canvas, slots: Tensor, copies: float) -> Tensor:
+def denoising_loss(denoiser: Denoiser, conditioning: Conditioning, slots: Tensor, copies: float) -> Tensor:
     """Equation 5, as the error in z_0 plus DiffuSeq's rounding loss.
 
     A share `copies` = 1 / (1 + λ) of the windows has the original as its target, which is equation 7 in expectation.
     """
     chance = to_device(torch.rand(3, len(slots), 1, 1), slots.device)
     slots = slots * (chance[0, ..., 0] >= copies)
-    canvas = canvas._replace(gains=canvas.gains * (chance[1] >= _WITHHELD))
-    clean, t = canvas.mixed(functional.one_hot(slots, SLOTS).float()), time_at(chance[2] ** 2)
-    logits = denoiser(noised(clean, t, torch.randn_like(clean)), t, canvas)
-    losses = (canvas.mixed(logits.softmax(dim=2)) - clean).square().mean(dim=2)
+    conditioning = conditioning._replace(gains=conditioning.gains * (chance[1] >= _WITHHELD))
+    clean, t = conditioning.mixed(functional.one_hot(slots, SLOTS).float()), time_at(chance[2] ** 2)
+    logits = denoiser(noised(clean, t, torch.randn_like(clean)), t, conditioning)
+    losses = (conditioning.mixed(logits.softmax(dim=2)) - clean).square().mean(dim=2)
     losses = losses + functional.cross_entropy(logits.mT, slots, reduction="none")
-    return (losses * torch.where(slots > 0, _EDITED_WEIGHT, 1) * canvas.real).sum() / canvas.real.sum()
+    return (losses * torch.where(slots > 0, _EDITED_WEIGHT, 1) * conditioning.real).sum() / conditioning.real.sum()
 
 
 class TrainDenoiser(Step, name="text.train-denoiser"):
@@ -95,7 +95,9 @@ class TrainDenoiser(Step, name="text.train-denoiser"):
             system = System(context, self.network, TASKS[self.corpus.task], Preprocessor())
             gains = system.gains([sample.document for sample, _ in pairs], list(map(blend_of, all_codes)))[0]
         embed = embedder(character_vectors(context, self.embeddings), context.device)
-        canvas = Canvas.joined([Canvas.of(codes, gain) for codes, gain in zip(all_codes, gains, strict=True)])
+        conditioning = Conditioning.joined(
+            [Conditioning.of(codes, gain) for codes, gain in zip(all_codes, gains, strict=True)]
+        )
         chosen = [_slots(codes, target) for codes, (_, target) in zip(all_codes, pairs, strict=True)]
         slots = torch.cat([windows(each) for each in chosen])
 
@@ -110,7 +112,7 @@ class TrainDenoiser(Step, name="text.train-denoiser"):
 
         @sized_by("training.batch")
         def update(rows: Tensor) -> Tensor:
-            batch = Canvas(*(part[rows] for part in canvas)).embedded(embed)
+            batch = Conditioning(*(part[rows] for part in conditioning)).embedded(embed)
             loss = denoising_loss(denoiser, batch, to_device(slots[rows], context.device), self.copies)
             return descend(loss, optimiser, schedule)
 

@@ -9,11 +9,12 @@ from torch.nn import functional
 
 from quintain.core.steps import Array, Context, Model
 from quintain.tasks.nn.accelerate.packing import pack
+from quintain.tasks.text.chinese.words import is_chinese
 from quintain.tasks.text.data.corpus import Corpus
 from quintain.tasks.text.edits import codes_of
 from quintain.tasks.text.models.embeddings import positions_in
+from quintain.tasks.text.models.loaded import LoadedModel, boxed
 from quintain.tasks.text.models.pretrained import Pretrained, token_limit
-from quintain.tasks.text.victims.reader import LoadedModel, boxed
 
 ALPHABET = 2**15
 """The n-gram model falls back on this many equally likely characters, so each unseen one is paid for."""
@@ -118,7 +119,7 @@ class MaskedModel(Model, name="text.masked-model"):
         model = self.model.weights("AutoModelForMaskedLM", context, "masked language model")
         tokenizer = self.model.read("AutoTokenizer", context)
         vocabulary = tokenizer.get_vocab().items()
-        characters = {index: token for token, index in vocabulary if len(token) == 1 and "一" <= token <= "鿿"}
+        characters = {index: token for token, index in vocabulary if is_chinese(token)}
         window = min(_MASKED_WINDOW, token_limit(model, tokenizer) - 2)
 
         def predict(text: str) -> dict[int, dict[str, float]]:

@@ -14,8 +14,8 @@ from quintain.core.steps import Array, Context, Model
 from quintain.tasks.images.victims.factory import Call
 from quintain.tasks.nn.devices import to_cpu
 from quintain.tasks.nn.seeding import seeded
+from quintain.tasks.text.models.loaded import LoadedModel, boxed
 from quintain.tasks.text.tasks import TASKS, TaskName
-from quintain.tasks.text.victims.reader import LoadedModel, boxed
 from quintain.tasks.text.victims.victim import Deployed, PlanContext, Victim
 
 _PROBES = 8
@@ -68,7 +68,7 @@ class Factory(Victim, name="factory"):
             raise QuintainError("The model gives one text different scores each time. Text victims must not be random.")
         rows = first.reshape(-1, width)
         shares = ((rows >= 0) & (rows <= 1)).all() and (width == 1 or np.allclose(rows.sum(axis=1), 1, atol=1e-3))
-        network = Built(
+        network = FactoryModel(
             factory=self,
             task=task,
             options=options,
@@ -94,7 +94,7 @@ def _scores(model: Callable[[list[str]], Any], texts: Sequence[str], task: TaskN
     return [row.reshape(count, -1) for row, count in zip(rows, counts, strict=True)]
 
 
-class Built(Model, name="text.factory"):
+class FactoryModel(Model, name="text.factory"):
     factory: Factory
     task: TaskName
     options: int
@@ -107,7 +107,7 @@ class Built(Model, name="text.factory"):
 
 
 class _Loaded(LoadedModel):
-    def __init__(self, built: Built, model: Callable[[list[str]], Any], device: str) -> None:
+    def __init__(self, built: FactoryModel, model: Callable[[list[str]], Any], device: str) -> None:
         super().__init__(model, device)
         self.built, self.model = built, model
 

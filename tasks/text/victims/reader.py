@@ -1,6 +1,6 @@
 """A text model in memory: strings in, one (K, C) array of logits for each out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from quintain.core.steps import Array
 from quintain.tasks.nn.accelerate.packing import pack
+from quintain.tasks.text.models.loaded import LoadedModel, by_length
 
 
 @dataclass(frozen=True)
@@ -37,40 +38,6 @@ class Reader(nn.Module):
     def knows(self, characters: str) -> bool:
         """Whether none of the characters is read as [UNK]."""
         raise NotImplementedError
-
-
-def by_length(lengths: Sequence[int], tokens: int) -> Iterator[list[int]]:
-    """Batches of rows that need little padding and hold about `tokens` with it."""
-    batch: list[int] = []
-    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
-        longest = lengths[batch[0]] if batch else 0
-        padded = longest * len(batch)
-        if padded >= tokens or (padded >= tokens // 8 and lengths[row] < 0.8 * longest):
-            yield batch
-            batch = []
-        batch.append(row)
-    if batch:
-        yield batch
-
-
-def boxed(rows: Sequence[Any]) -> Array:
-    """A one-dimensional array of strings or arrays, as hosts pass rows that differ in size."""
-    return np.fromiter(rows, object, len(rows))
-
-
-class LoadedModel:
-    """What the loaded models of this family have in common."""
-
-    def __init__(self, module: object, device: str) -> None:
-        self.device = device
-        self.nbytes = 0
-        self.notes: list[str] = []
-        if isinstance(module, nn.Module):
-            module.to(device).eval().requires_grad_(False)
-            self.nbytes = sum(weight.nbytes for weight in module.parameters())
-
-    def batch_size(self, inputs: Array) -> int:
-        return 4096
 
 
 class LoadedReader(LoadedModel):

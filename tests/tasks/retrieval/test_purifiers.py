@@ -144,8 +144,8 @@ def test_impure_puts_every_patch_back_once_in_its_own_place():
     (
         network.bridge.weight.zero_(),
         network.bridge.bias.zero_(),
-        network.paint.bias.zero_(),
-        network.paint.weight.fill_(1),
+        network.planes.bias.zero_(),
+        network.planes.weight.fill_(1),
     )
     network.decoder_places.copy_(torch.arange(9.0)[:, None] / 32)
     assert (2 * network(images(2, 1, 6, 6), noise(2)) - 1)[:, 0, ::2, ::2].flatten(1).tolist() == [list(range(9))] * 2

@@ -85,8 +85,8 @@ def test_validation_deals_other_covers(run, client, covers):
     first, _ = run()
     data = {"covers": str(covers), "part": "validation"}
     second, _ = run(data=data)
-    dealt = [client.cells(handle.id)[0]["warnings"][0].split()[5] for handle in (first, second)]
-    assert dealt == ["56", "25"]
+    drawn = [client.cells(handle.id)[0]["warnings"][0].split()[5] for handle in (first, second)]
+    assert drawn == ["56", "25"]
 
 
 def test_matched_training_and_other_settings_run(run):

@@ -43,7 +43,7 @@ def test_milgcn_follows_the_papers_equations():
     r = d @ a @ d @ h @ block.mix.weight.T
     z = h + (r / r.norm(dim=1, keepdim=True) - r.mean(0)).relu()
     p = network.attend(z)[:, 0].softmax(0)
-    rho = (network.verdict.weight @ (p @ z) + network.verdict.bias).softmax(0)[1]
+    rho = (network.output.weight @ (p @ z) + network.output.bias).softmax(0)[1]
     views = network(v[None])
     torch.testing.assert_close((views["adjacency"][0], views["attention"][0]), (a, p))
     torch.testing.assert_close(views["score"].sigmoid()[0, 0], rho)

@@ -10,7 +10,7 @@ from quintain.core.errors import QuintainError
 from quintain.tasks.stego.cnn import HighPass
 from quintain.tasks.stego.extractor import Extractor
 from quintain.tasks.stego.features.pev import statistics
-from quintain.tasks.stego.features.ssgan import Game
+from quintain.tasks.stego.features.ssgan import Gan
 from quintain.tasks.stego.planes import Plane, compress, read_plane
 from quintain.tasks.stego.scale import Scale
 
@@ -105,7 +105,7 @@ def test_a_network_overfits_a_few_pairs(photo, name):
 
 
 def test_both_of_ssgans_losses_reach_the_generator():
-    game = Game(torch.nn.Sequential(Extractor.parse("ssgan").build(), torch.nn.Linear(128, 2)))
+    game = Gan(torch.nn.Sequential(Extractor.parse("ssgan").build(), torch.nn.Linear(128, 2)))
     for loss in game.losses(255 * torch.rand(2, 1, 64, 64)):
         assert torch.autograd.grad(loss, game.generator[0].weight, retain_graph=True)[0].abs().max() > 0
 

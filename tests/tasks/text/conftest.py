@@ -9,7 +9,7 @@ import pytest
 pytest.importorskip("pypinyin")
 
 THINGS = ["房间", "早餐", "前台", "大堂", "位置", "环境", "设施", "都市"]
-VERDICTS = [["很差", "太脏", "陈旧", "吵闹", "失望"], ["很好", "干净", "舒适", "方便", "满意"]]
+OPINIONS = [["很差", "太脏", "陈旧", "吵闹", "失望"], ["很好", "干净", "舒适", "方便", "满意"]]
 ASIDES = ["我们住在这里", "朋友也来了", "旁边是商场", "出门就是马路", "行李放在楼上"]
 GOODS = ["钢材", "煤炭", "原油", "玉米", "猪肉", "水泥"]
 LOOKALIKES = "好 奸妤\n干 于千\n净 挣\n很 恨垠\n间 问\n差 羞\n脏 肚\n未 末\n适 括\n满 螨\n"
@@ -30,7 +30,7 @@ def build():
 def reviews(count):
     rng = np.random.default_rng(0)
     for row in range(count):
-        parts = [rng.choice(THINGS) + rng.choice(VERDICTS[row % 2]), *rng.choice(ASIDES, 2, replace=False)]
+        parts = [rng.choice(THINGS) + rng.choice(OPINIONS[row % 2]), *rng.choice(ASIDES, 2, replace=False)]
         yield "，".join(rng.permutation(parts)), row % 2
 
 
@@ -100,7 +100,7 @@ def own_model(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def bench(texts):
+def sandbox(texts):
     """Runs steps without the engine. Its `lexicon` is compiled, and `sample` makes a text ready to attack."""
     from pathlib import Path
 
@@ -113,7 +113,7 @@ def bench(texts):
     from quintain.tasks.text.threat import Threat
     from quintain.tasks.text.validity import Rule
 
-    class Bench(Sandbox):
+    class TextSandbox(Sandbox):
         def __init__(self):
             self._outputs, self._models = {}, {}
             self.files = LexiconFiles(lookalikes=self.ship(texts / "lookalikes.txt"))
@@ -135,4 +135,4 @@ def bench(texts):
             rule = Rule(document, TASKS[task], Threat(**threat), self.lexicon)
             return Sample(document, rule, self.lexicon, np.random.default_rng(0))
 
-    return Bench()
+    return TextSandbox()

@@ -14,11 +14,11 @@ ECPE = "7 2\n (2,1)\n1,null,null,他 赢 了\n2,happiness,高兴,很 高兴\n"
 
 
 @pytest.fixture
-def read(bench, tmp_path):
+def read(sandbox, tmp_path):
     def run(content, name="data.csv", task="sentiment", **keys):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}{name}"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        contents = bench.corpus(task, path, split=(0, 0, 1), **keys).read(bench)
+        contents = sandbox.corpus(task, path, split=(0, 0, 1), **keys).read(sandbox)
         return [(each.text, *sorted(each.gold)) for _, each in sorted(contents.parts["test"].items())], contents
 
     return run
@@ -95,16 +95,16 @@ def test_causal_strings_are_located():
     assert causal_spans(text, {"cause": "原油", "effect": "奶价"}) is None
 
 
-def test_parts_share_no_text(bench):
-    contents = bench.corpus("sentiment").read(bench)
+def test_parts_share_no_text(sandbox):
+    contents = sandbox.corpus("sentiment").read(sandbox)
     train, validation, test = ({each.text for each in part.values()} for part in contents.parts.values())
     assert sum(map(len, contents.parts.values())) == 240 > len(train | validation | test)  # Some texts have copies.
     assert not (train & test or train & validation or validation & test)
     assert len(train) == round(0.7 * len(train | validation | test))
 
 
-def test_without_validation_texts_the_test_texts_are_halved(bench):
-    corpus = bench.corpus("sentiment", split=(0.8, 0, 0.2))
-    data, contents = TextData(path=corpus.source.path), corpus.read(bench)
+def test_without_validation_texts_the_test_texts_are_halved(sandbox):
+    corpus = sandbox.corpus("sentiment", split=(0.8, 0, 0.2))
+    data, contents = TextData(path=corpus.source.path), corpus.read(sandbox)
     whole, first, second = (data.replace(part=part).attacked(contents)[1] for part in ("all", "validation", "test"))
     assert sorted(first + second) == sorted(whole) and first and second

@@ -13,7 +13,7 @@ from quintain.tasks.text.candidates import blend_of, candidate_codes
 from quintain.tasks.text.defense import Preprocessor
 from quintain.tasks.text.defenses.normalise import Normalise
 from quintain.tasks.text.diffusion import process
-from quintain.tasks.text.diffusion.denoiser import Canvas, Denoiser, embedder
+from quintain.tasks.text.diffusion.denoiser import Conditioning, Denoiser, embedder
 from quintain.tasks.text.diffusion.sampling import Sampler
 from quintain.tasks.text.diffusion.training import denoising_loss
 from quintain.tasks.text.meter import Meter
@@ -27,24 +27,24 @@ from quintain.tasks.text.victims.reader import Blend
 from quintain.tasks.text.victims.victim import PlanContext, Victim
 
 
-def system_of(bench, name, task, epochs=1):
-    victim, planning = Victim.parse({"name": name, "epochs": epochs}), PlanContext(bench, bench.corpus(task), None)
-    setting = Setting(planning, bench.files, bench.compiled, Threat(budget=60), victim)
+def system_of(sandbox, name, task, epochs=1):
+    victim, planning = Victim.parse({"name": name, "epochs": epochs}), PlanContext(sandbox, sandbox.corpus(task), None)
+    setting = Setting(planning, sandbox.files, sandbox.compiled, Threat(budget=60), victim)
     documents = list(planning.contents.parts["test"].values())[:12]
-    return System(bench, setting.plain.network, TASKS[task], Preprocessor()), documents, setting
+    return System(sandbox, setting.plain.network, TASKS[task], Preprocessor()), documents, setting
 
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("name", ["char-cnn", "bilstm", "transformer", "mean-embedding"])
-def test_a_victim_ignores_padding_and_its_gradient_is_that_of_its_margin(bench, name, task):
-    system, documents, _ = system_of(bench, name, task)
+def test_a_victim_ignores_padding_and_its_gradient_is_that_of_its_margin(sandbox, name, task):
+    system, documents, _ = system_of(sandbox, name, task)
     text, longer = documents[0].text, documents[1].text + "\n房间"
     with torch.no_grad():
-        reader = bench.load(system.network).reader
+        reader = sandbox.load(system.network).reader
         alone, padded = reader([text]), reader([text, longer + text])
     assert len(alone) == TASKS[task].choices(text) and torch.allclose(alone, padded[: len(alone)], atol=1e-4)
 
-    blend = blend_of(candidate_codes(bench.sample(text)))
+    blend = blend_of(candidate_codes(sandbox.sample(text)))
     (gain,), (margin,) = system.gains(documents[:1], [blend])
     assert margin == pytest.approx(system.grade(documents[:1], [()])[0][0], abs=1e-4)
     step = 1e-3 * gain / gain.norm()
@@ -61,26 +61,26 @@ def test_the_posterior_leads_to_the_forward_marginal():
 
 
 @pytest.fixture
-def canvas(bench):
+def conditioning(sandbox):
     torch.manual_seed(0)
-    return Canvas.of(candidate_codes(bench.sample("房间干净")), None).embedded(
-        embedder(character_vectors(bench, None), "cpu")
+    return Conditioning.of(candidate_codes(sandbox.sample("房间干净")), None).embedded(
+        embedder(character_vectors(sandbox, None), "cpu")
     )
 
 
-def test_rounding_a_clean_embedding_returns_its_character(canvas):
-    slots = (torch.rand(canvas.allowed.shape) + canvas.allowed).argmax(dim=2)
-    clean = canvas.mixed(torch.nn.functional.one_hot(slots, 16).float())
-    assert slots.any() and Denoiser(16, 1)(clean, torch.tensor(1.0), canvas).argmax(dim=2).equal(slots)
+def test_rounding_a_clean_embedding_returns_its_character(conditioning):
+    slots = (torch.rand(conditioning.allowed.shape) + conditioning.allowed).argmax(dim=2)
+    clean = conditioning.mixed(torch.nn.functional.one_hot(slots, 16).float())
+    assert slots.any() and Denoiser(16, 1)(clean, torch.tensor(1.0), conditioning).argmax(dim=2).equal(slots)
 
 
-def test_with_no_weight_on_them_the_adversarial_targets_give_no_gradient(canvas):
-    denoiser, edited = Denoiser(16, 1), canvas.allowed[..., 2] * 2
+def test_with_no_weight_on_them_the_adversarial_targets_give_no_gradient(conditioning):
+    denoiser, edited = Denoiser(16, 1), conditioning.allowed[..., 2] * 2
 
     def gradient(slots, weight):
         torch.manual_seed(0)
         return torch.autograd.grad(
-            denoising_loss(denoiser, canvas, slots, DiffuAdv(weight=weight).copy_share()), denoiser.prior
+            denoising_loss(denoiser, conditioning, slots, DiffuAdv(weight=weight).copy_share()), denoiser.prior
         )[0]
 
     assert gradient(edited, 0).equal(gradient(0 * edited, 0)) and not gradient(edited, 1e6).equal(
@@ -102,13 +102,13 @@ class Spy(Meter):
 
 
 @pytest.fixture
-def draw(bench):
-    system, documents, setting = system_of(bench, "char-cnn", "sentiment", 6)
+def draw(sandbox):
+    system, documents, setting = system_of(sandbox, "char-cnn", "sentiment", 6)
     recipe = {"updates": 30, "width": 16, "layers": 1, "batch": 8}
-    generator = bench.load(DiffuAdv(pairs=40, teachers="whd", training=recipe).prepare(setting).generator)
+    generator = sandbox.load(DiffuAdv(pairs=40, teachers="whd", training=recipe).prepare(setting).generator)
 
     def run(guidance):
-        meter = Spy(system, [bench.sample(each.text, each.gold) for each in documents], 100, guidance > 0)
+        meter = Spy(system, [sandbox.sample(each.text, each.gold) for each in documents], 100, guidance > 0)
         Sampler(generator, 4, 1, guidance, False).attack(meter)
         return meter
 
@@ -122,8 +122,8 @@ def test_a_guided_step_lowers_the_soft_margin(draw):
 
 def test_vanishing_guidance_is_unguided_sampling(draw, monkeypatch):
     unguided = draw(0)
-    plain = Canvas.of
-    monkeypatch.setattr(Canvas, "of", lambda codes, gains: plain(codes, None))
+    plain = Conditioning.of
+    monkeypatch.setattr(Conditioning, "of", lambda codes, gains: plain(codes, None))
     assert draw(1e-9).asked == unguided.asked != [] and not unguided.gradient_calls.any()
 
 
@@ -132,8 +132,8 @@ def test_the_random_control_may_call_as_often_as_diffuadv():
     assert RandomSubstitution().draws == 1 + attack.draws * (2 * attack.steps + 1)
 
 
-def test_the_genetic_search_climbs(bench):
-    sample = bench.sample("这家酒店的房间和早餐都很干净，前台的态度也热情，位置就在商场附近" * 2)
+def test_the_genetic_search_climbs(sandbox):
+    sample = sandbox.sample("这家酒店的房间和早餐都很干净，前台的态度也热情，位置就在商场附近" * 2)
     search, means = Genetic().search(sample, 500), []
     block = next(search)
     for _ in range(6):
@@ -144,13 +144,13 @@ def test_the_genetic_search_climbs(bench):
     assert means[0] == -1 and means[-1] < -3
 
 
-def test_cwa_has_all_five_kinds_of_edit(bench):
-    found = set(WordAttacker().propose(bench.sample("房间"), (0, 2)))
+def test_cwa_has_all_five_kinds_of_edit(sandbox):
+    found = set(WordAttacker().propose(sandbox.sample("房间"), (0, 2)))
     assert {(0, 2, "客房"), (0, 2, "间房"), (1, 2, "間"), (0, 1, "fang"), (1, 1, "*")} <= found
 
 
-def test_normalising_mends_only_what_makes_no_sense(bench):
-    clean = Normalise().preprocessor(bench, bench.corpus("sentiment"), bench.lexicon)
+def test_normalising_mends_only_what_makes_no_sense(sandbox):
+    clean = Normalise().preprocessor(sandbox, sandbox.corpus("sentiment"), sandbox.lexicon)
     assert clean("房問很千净，方\uf965") == "房問很干净，方便".translate({ord("問"): "间"})
     assert clean("早餐很差，朋友也来了") == "早餐很差，朋友也来了"
 

@@ -69,17 +69,17 @@ def test_a_model_without_a_trained_head_is_refused(client, text_campaign, models
     assert "no trained classifier" in client.cells(handle.id)[0]["error"]
 
 
-def test_a_whole_blend_reads_as_its_string(bench, models):
+def test_a_whole_blend_reads_as_its_string(sandbox, models):
     folder, tokenizer = models
     model = transformers.BertForSequenceClassification.from_pretrained(folder / "classifier")
-    reader, codes = TokenReader(model, tokenizer, 64), candidate_codes(bench.sample("Wifi房间很好"))
+    reader, codes = TokenReader(model, tokenizer, 64), candidate_codes(sandbox.sample("Wifi房间很好"))
     slots = (codes == codes_of("Wifi方间很号")[:, None]).argmax(axis=1)
     assert torch.allclose(reader(["Wifi房间很好"], [blend_of(codes, slots)]), reader(["Wifi方间很号"]), atol=1e-5)
     assert reader.knows("方") and not reader.knows("鑫")
 
 
-def test_a_uniform_model_has_its_vocabularys_size_as_perplexity(bench, models):
-    model = bench.load(CausalModel(model=Pretrained(path=bench.ship(models[0] / "causal"))))
+def test_a_uniform_model_has_its_vocabularys_size_as_perplexity(sandbox, models):
+    model = sandbox.load(CausalModel(model=Pretrained(path=sandbox.ship(models[0] / "causal"))))
     known, unknown = model(np.array(["房间很好", "房间很鑫"], object))
     assert np.exp(-known / 4) == pytest.approx(len(models[1]), rel=1e-4) and unknown < known
 
@@ -92,10 +92,10 @@ def test_the_sentence_encoder_can_reject_an_example(attack, models, own_model):
     assert success(0) > success(0.999999) == 0
 
 
-def test_embeddings_come_from_the_model_or_from_a_seed(bench, models):
-    ref = bench.add(Embed(model=Pretrained(path=bench.ship(models[0] / "masked"))), "embed")
-    ours, seeded = (character_vectors(bench, each)(codes_of("房鑫")) for each in (ref, None))
+def test_embeddings_come_from_the_model_or_from_a_seed(sandbox, models):
+    ref = sandbox.add(Embed(model=Pretrained(path=sandbox.ship(models[0] / "masked"))), "embed")
+    ours, seeded = (character_vectors(sandbox, each)(codes_of("房鑫")) for each in (ref, None))
     assert ours.norm(dim=1).tolist() == pytest.approx([WIDTH**0.5] * 2)
     assert ours[1].equal(seeded[1]) and not ours[0].equal(seeded[0])
     with pytest.raises(QuintainError, match="Cannot load"):
-        Pretrained(path=bench.ship(models[0])).read("AutoConfig", bench)
+        Pretrained(path=sandbox.ship(models[0])).read("AutoConfig", sandbox)

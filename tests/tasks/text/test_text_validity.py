@@ -19,9 +19,9 @@ PADDING = "我们住在这里旁边是商场出门就是马路行李放在楼上
 MEANING = Meaning()
 
 
-def objection(bench, text, *changes, **keys):
+def objection(sandbox, text, *changes, **keys):
     edits = tuple((text.index(old), text.index(old) + len(old), new) for old, new in changes)
-    return bench.sample(text + PADDING, **keys).rule.objection(edits)
+    return sandbox.sample(text + PADDING, **keys).rule.objection(edits)
 
 
 @pytest.mark.parametrize(
@@ -43,8 +43,8 @@ def objection(bench, text, *changes, **keys):
         ("房间", [("间", "件"), ("房", "方")], "order"),
     ],
 )
-def test_edits_that_change_the_meaning_are_rejected(bench, text, changes, why):
-    assert why in objection(bench, text, *changes)
+def test_edits_that_change_the_meaning_are_rejected(sandbox, text, changes, why):
+    assert why in objection(sandbox, text, *changes)
 
 
 @pytest.mark.parametrize(
@@ -61,32 +61,32 @@ def test_edits_that_change_the_meaning_are_rejected(bench, text, changes, why):
         ("一边走", ("一", "衣")),
     ],
 )
-def test_disguises_are_valid_with_no_room_for_unlike_edits(bench, text, change):
-    assert objection(bench, text, change, similarity=1) is None
+def test_disguises_are_valid_with_no_room_for_unlike_edits(sandbox, text, change):
+    assert objection(sandbox, text, change, similarity=1) is None
 
 
 @pytest.mark.parametrize(("length", "cap"), [(3, 1), (13, 1), (20, 3), (100, 15)])
-def test_the_cap(bench, length, cap):
-    rule = bench.sample("房" * length).rule
+def test_the_cap(sandbox, length, cap):
+    rule = sandbox.sample("房" * length).rule
     edits = tuple((at, at + 1, "方") for at in range(cap + 1))
     assert rule.objection(edits[:-1]) is None and "cap" in rule.objection(edits)
 
 
-def test_spans_and_clauses_are_guarded(bench):
+def test_spans_and_clauses_are_guarded(sandbox):
     keys = {"task": "causal", "gold": [(0, 2, 0)]}
-    assert "crosses" in objection(bench, "钢材市场", ("材市", "市材"), **keys)
-    assert objection(bench, "钢材市场", ("材", "才"), **keys) is None
-    assert "protected" in objection(bench, "钢材市场", ("材", "才"), protect_spans=True, **keys)
+    assert "crosses" in objection(sandbox, "钢材市场", ("材市", "市材"), **keys)
+    assert objection(sandbox, "钢材市场", ("材", "才"), **keys) is None
+    assert "protected" in objection(sandbox, "钢材市场", ("材", "才"), protect_spans=True, **keys)
     keys = {"task": "emotion-cause", "gold": [(0, 0)]}
-    assert "clause" in objection(bench, "他来\n她走", ("\n", "，"), **keys)
-    assert "clause" in objection(bench, "他来\n她走", ("她", "\n她"), **keys)
+    assert "clause" in objection(sandbox, "他来\n她走", ("\n", "，"), **keys)
+    assert "clause" in objection(sandbox, "他来\n她走", ("她", "\n她"), **keys)
 
 
 @given(st.text("房间不错很好茶一个般三.5导至上张干净未末，", min_size=1, max_size=8))
-def test_the_palettes_shortcut_agrees_with_the_rule(bench, text):
-    sample = bench.sample(text)
+def test_the_palettes_shortcut_agrees_with_the_rule(sandbox, text):
+    sample = sandbox.sample(text)
     for at, (own, row) in enumerate(zip(text, candidate_codes(sample), strict=True)):
-        alike = bench.lexicon.homophones.get(own, "")[:8] + bench.lexicon.lookalikes.get(own, "")
+        alike = sandbox.lexicon.homophones.get(own, "")[:8] + sandbox.lexicon.lookalikes.get(own, "")
         valid = {new for new in alike if not sample.rule.objection(((at, at + 1, new),))}
         assert valid == set(map(chr, row)) & set(alike)
 
@@ -125,17 +125,17 @@ def test_answers_survive_encoding(task, text, items):
 
 
 @pytest.mark.skipif(not system_font(), reason="no Chinese font is installed")
-def test_the_autoencoder_finds_lookalikes(bench):
+def test_the_autoencoder_finds_lookalikes(sandbox):
     step = Glyphs(font=system_font()[1], characters=common_characters()[:400] + "未末己已\U000f0001")
-    alike = json.loads(step.run(bench)["lookalikes"])
+    alike = json.loads(step.run(sandbox)["lookalikes"])
     assert (alike["未"][0], alike["己"][0]) == ("末", "已") and "\U000f0001" not in alike
 
 
-def test_a_users_lists(bench, tmp_path):
+def test_a_users_lists(sandbox, tmp_path):
     (tmp_path / "cilin.txt").write_bytes("\ufeffAa01= 无效\r\nAa01A01= 旅店 客栈\r\nAa01A02# 旅店 饭馆\r\n".encode())
     (tmp_path / "negative.txt").write_text("方间\n", "utf-8")
-    files = bench.files.replace(
-        **{k: bench.ship(tmp_path / f"{v}.txt") for k, v in (("synonyms", "cilin"), ("negative",) * 2)}
+    files = sandbox.files.replace(
+        **{k: sandbox.ship(tmp_path / f"{v}.txt") for k, v in (("synonyms", "cilin"), ("negative",) * 2)}
     )
-    lexicon = Lexicon.read(bench, files.schedule(bench, bench.corpus("sentiment")))
+    lexicon = Lexicon.read(sandbox, files.schedule(sandbox, sandbox.corpus("sentiment")))
     assert lexicon.synonyms("旅店") == ["客栈"] and lexicon.meaning.objection("房间", "方间", True)

@@ -11,7 +11,7 @@ from quintain.tasks.retrieval.hasher import Encoder, Hasher, TextSide
 from quintain.tasks.retrieval.words import text_size
 
 
-class Own(Hasher, Factory, name="factory"):
+class FactoryHasher(Hasher, Factory, name="factory"):
     """Your own encoder: a function that returns an `nn.Module` from NCHW floats in [0, 1] to one number per bit.
 
     A bit is its number's sign. Return the numbers before any `sign`, which has no gradient for an attack to follow.
