@@ -16,32 +16,33 @@ from pathlib import Path
 
 from quintain.cluster import local
 from quintain.core.metrics import difference
+from quintain.core.plan import PlanRequest
 from quintain.core.work import Assignment, StepResult
 from quintain.db import queue
 from quintain.jobs import Client
 from quintain.jobs.runtime.worker_config import WorkerConfig
 from quintain.jobs.search import measuring
+from quintain.jobs.search.submission import prepare
 from quintain.jobs.search.trial_runner import TrialRunner
 
 
 def plain_trial(config, settings, search, trained):
     """Load the models, then run every step that the objective needs but training."""
     worker = WorkerConfig.of(settings)(0)
-    bench = TrialRunner(settings, search, "", worker.plan)
-    plan = measuring.narrowed(bench.plan(config, "validation"), bench.search)
+    runner = TrialRunner(settings, search, "", worker.plan)
+    plan = measuring.narrowed(runner.plan(config, "validation"), runner.search)
     outputs, summaries = dict(trained), {}
-    for step in (step for step in plan["steps"] if step["key"] not in trained):
-        job, resolved = step["job"], plan["resolved"][0]
-        reads = {key: outputs[key] for key in job["reads"]}
-        work = Assignment(step["key"], job["spec"], reads, job["models"], job["needs"], resolved["execution"], [])
-        receipt = worker.run(work, lambda _: None, None)
-        assert isinstance(receipt, StepResult), receipt
-        outputs[step["key"]], summaries[step["key"]] = receipt.outputs, receipt.summary
-    cells = [{**cell, **summaries[cell["summary_key"]], "state": "done", "scores": {}} for cell in plan["cells"]]
-    return {"value": measuring.values_of(bench.search, cells)[bench.search.names[0]]}
+    for step in (step for step in plan.steps if step.key not in trained):
+        reads = {key: outputs[key] for key in step.reads}
+        work = Assignment(step.key, step.spec, reads, step.models, step.needs, plan.execution, [])
+        result = worker.run(work, lambda _: None, None)
+        assert isinstance(result, StepResult), result
+        outputs[step.key], summaries[step.key] = result.outputs, result.summary
+    cells = [{**cell, **summaries[cell["summary_key"]], "state": "done", "scores": {}} for cell in plan.cells]
+    return {"value": measuring.values_of(runner.search, cells)[runner.search.names[0]]}
 
 
-def plain_search(bench, trained):
+def plain_search(runner, trained):
     with tempfile.TemporaryDirectory(prefix="quintain-", dir="/tmp") as scratch:
         local.isolate(Path(scratch, "token"))
         local.start(scratch, 2)
@@ -51,16 +52,16 @@ def plain_search(bench, trained):
 
         space = {
             key: tune.choice(ends) if kind == "choice" else getattr(tune, kind)(*ends)
-            for key, values in bench.search.space.items()
+            for key, values in runner.search.space.items()
             for kind, ends in values
             if ends
         }
-        trial = tune.with_parameters(plain_trial, settings=bench.settings, search=bench.id, trained=trained)
+        trial = tune.with_parameters(plain_trial, settings=runner.settings, search=runner.id, trained=trained)
         settings = tune.TuneConfig(
             metric="value",
-            mode=bench.search.objective[0].mode,
+            mode=runner.search.objective[0].mode,
             search_alg=OptunaSearch(seed=0),
-            num_samples=bench.search.budget,
+            num_samples=runner.search.budget,
             max_concurrent_trials=2,
         )
         run = tune.RunConfig(storage_path=scratch, verbose=0)
@@ -79,12 +80,11 @@ def log_times(client, search):
 
 def train(client, file):
     """Run only the training steps of the search's campaign. Returns their outputs by key."""
-    job = client._plan_search(file, None)
-    brief = job["resolved"][0]
-    plan = client._executor.ask({"document": brief["campaign"], "files": brief["files"]})["plan"]
-    steps = [step for step in plan["steps"] if step["title"].startswith("train")]
-    client._enqueue({**plan, "steps": steps, "cells": []}, client._executor).wait()
-    return {key: found.outputs for key, found in queue.cached(client.database, [s["key"] for s in steps]).items()}
+    _, config, _ = prepare(file, {}, client._plan, client.database)
+    plan = client._executor.plan(PlanRequest(document=config.campaign, files=config.files)).plan
+    steps = [step for step in plan.steps if step.title.startswith("train")]
+    client._enqueue(plan.replace(steps=steps, cells=[]), client._executor).wait()
+    return {key: found.outputs for key, found in queue.cached(client.database, [step.key for step in steps]).items()}
 
 
 def main():
@@ -110,14 +110,14 @@ def main():
             client.cluster.down()
         found, (submitted, first_ends) = handle.findings(), log_times(client, handle.id)
         seconds = (first_ends[-1] - submitted).total_seconds()
-        bench = TrialRunner(client.settings, handle.id, "")
-        plain_seconds, plain_best = plain_search(bench, trained)
+        runner = TrialRunner(client.settings, handle.id, "")
+        plain_seconds, plain_best = plain_search(runner, trained)
 
         here = Client(home=client.settings.home, executor="inline")
         rival = here.run(found["campaign"], {**plain_best, "data.part": "test"}).id
-        objective = bench.search.objective[0]
+        objective = runner.search.objective[0]
         ours, theirs = (
-            measuring.read(bench.finish(campaign), objective, objective.mode == "max")
+            measuring.read(runner.finish(campaign), objective, objective.mode == "max")
             for campaign in (found["test"]["winner"], rival)
         )
     gap = difference("", list(theirs.by_sample.values()), list(ours.by_sample.values()))
@@ -126,7 +126,7 @@ def main():
     print(f"| plain Tune | {plain_seconds:.0f} | {json.dumps(plain_best)} | {theirs.value:.3f} |")
     print(f"\n{plain_seconds / seconds:.1f}× as fast; {whole:.0f} s with the checks and the test.")
     print(f"Quintain's winner − Tune's: {gap.value:+.3f} [{gap.low:+.3f}, {gap.high:+.3f}], n={gap.n}.")
-    print(f"Again, from the cache: {(ends[-1] - again).total_seconds() / bench.search.budget:.2f} s a trial.")
+    print(f"Again, from the cache: {(ends[-1] - again).total_seconds() / runner.search.budget:.2f} s a trial.")
     print(found["verdict"])
 
 

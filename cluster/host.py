@@ -12,6 +12,7 @@ import ray
 
 from quintain.cluster.dynamic_batching import DynamicBatcher
 from quintain.core.errors import Interrupted, Lost
+from quintain.core.plan import PlanReply, PlanRequest
 from quintain.core.work import Assignment, Failure, Json, Runner, StepResult
 
 T = TypeVar("T")
@@ -38,7 +39,7 @@ class Host:
     def warm(self, fully: bool) -> None:
         self._on_model_thread(self._runner.warm, fully)
 
-    def plan(self, request: Json) -> Json:
+    def plan(self, request: PlanRequest) -> PlanReply:
         return self._on_model_thread(self._runner.plan, request)
 
     def run(self, run_id: int, assignment: Assignment, supervisor: Any) -> StepResult | Failure:

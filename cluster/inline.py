@@ -4,6 +4,7 @@ import queue
 import threading
 import time
 
+from quintain.core.campaign import Execution
 from quintain.core.errors import Interrupted
 from quintain.core.work import Assignment, Event, Failure, Json, Runner
 
@@ -55,8 +56,8 @@ class InlinePool:
             self._thread = None
         return [event]
 
-    def refusal(self, execution: Json) -> str | None:
-        if execution["device"] == "cuda" and self._runner.device == "cpu":
+    def refusal(self, execution: Execution) -> str | None:
+        if execution.device == "cuda" and self._runner.device == "cpu":
             return "This machine has no GPU that torch can use."
         return None
 

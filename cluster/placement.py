@@ -6,7 +6,8 @@ A step gets all it needs when it starts and waits for nothing afterwards, so pla
 from dataclasses import dataclass, field
 from typing import Any
 
-from quintain.core.work import Assignment, Json
+from quintain.core.campaign import Execution
+from quintain.core.work import Assignment
 
 TASKS_PER_GPU_HOST = 8
 _REMEMBERED_MODELS = 8
@@ -85,8 +86,8 @@ class Placement:
         ]
         return node
 
-    def refusal(self, execution: Json) -> str | None:
-        wanted = {"CPU": 1, **execution["resources"], **({"GPU": 1} if execution["device"] == "cuda" else {})}
+    def refusal(self, execution: Execution) -> str | None:
+        wanted = {"CPU": 1, **execution.resources, **({"GPU": 1} if execution.device == "cuda" else {})}
         if any(node.offers(wanted) for node in self.nodes.values()):
             return None
         return f"No node of the cluster has {', '.join(f'{amount:g} {name}' for name, amount in wanted.items())}."
@@ -98,7 +99,7 @@ class Placement:
             if host := allocation.host:
                 host.running = allocation.beside
                 host.tasks += not allocation.beside
-                host.models = list(dict.fromkeys(step.models + host.models))[:_REMEMBERED_MODELS]
+                host.models = list(dict.fromkeys([*step.models, *host.models]))[:_REMEMBERED_MODELS]
         return allocation
 
     def release(self, allocation: Allocation) -> None:
@@ -109,19 +110,19 @@ class Placement:
 
     def _find(self, step: Assignment) -> Allocation | None:
         needs, execution = step.needs, step.execution
-        nodes = [node for node in self.nodes.values() if node.slots and node.offers(execution["resources"])]
-        hosted = bool(step.models) or needs["resident"]
-        gpu = hosted and execution["device"] != "cpu" and any("GPU" in node.resources for node in nodes)
-        if hosted and execution["device"] == "cuda" and not gpu:
+        nodes = [node for node in self.nodes.values() if node.slots and node.offers(execution.resources)]
+        hosted = bool(step.models) or needs.resident
+        gpu = hosted and execution.device != "cpu" and any("GPU" in node.resources for node in nodes)
+        if hosted and execution.device == "cuda" and not gpu:
             return None
-        beside = needs["resident"] or execution["placement"] == "beside"
-        if execution["placement"] == "auto" and not gpu:
-            beside = beside or not needs["large"]
+        beside = needs.resident or execution.placement == "beside"
+        if execution.placement == "auto" and not gpu:
+            beside = beside or not needs.large
         if gpu:
             return self._on_gpu(step, nodes, beside)
 
         def room(node: Node) -> int:
-            return node.slots - node.busy - min(needs["threads"], node.slots)
+            return node.slots - node.busy - min(needs.threads, node.slots)
 
         unreserved = [node for node in nodes if node not in self.reserved]
         fitting = [node for node in unreserved if room(node) >= 0]
@@ -132,13 +133,13 @@ class Placement:
         idle = [host for node in fitting for host in node.hosts if not (host.gpu_share or host.running or host.tasks)]
         if not hosted:
             # A quick step borrows a warm host; a new process would take longer to start than the step to run.
-            idle = [host for host in idle if host.actor and beside and needs["seconds"] < _QUICK_SECONDS]
+            idle = [host for host in idle if host.actor and beside and needs.seconds < _QUICK_SECONDS]
         host = max(
             idle, key=lambda host: (self._holds(host, step), host.actor is not None, room(host.node)), default=None
         )
         node = host.node if host else max(fitting, key=room)
         # A task and its CPU host take turns, so together they fill one slot.
-        return Allocation(node, min(needs["threads"], node.slots), host, beside and host is not None)
+        return Allocation(node, min(needs.threads, node.slots), host, beside and host is not None)
 
     def _on_gpu(self, step: Assignment, nodes: list[Node], beside: bool) -> Allocation | None:
         hosts = [

@@ -8,13 +8,15 @@ import queue
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from quintain.cluster.host import Host, MakeRunner, run_task, warm_task
 from quintain.cluster.placement import TASKS_PER_GPU_HOST, Allocation, HostSlot, Node, Placement
+from quintain.core.campaign import Execution
+from quintain.core.plan import PlanReply, PlanRequest
 from quintain.core.work import Assignment, Event, Failure, Json, StepResult
 
 _GRACE_SECONDS = 2.0
@@ -57,18 +59,18 @@ class RayPool:
                 calls += [_warm_task.options(**_on(node)).remote(self._make_runner) for _ in hosts]
         return calls
 
-    def plan(self, request: Json, timeout: float, attempts: int) -> Json:
+    def plan(self, request: PlanRequest, timeout: float, attempts: int) -> PlanReply:
         """Check and plan a campaign in a process of its own, since that runs the user's code."""
         for _ in range(attempts):
             try:
-                return dict(ray.get(self._planning_host().plan.remote(request), timeout=timeout))
+                return cast(PlanReply, ray.get(self._planning_host().plan.remote(request), timeout=timeout))
             except ray.exceptions.RayError as error:
                 ray.kill(self._planner)
                 self._planner = None
                 if isinstance(error, ray.exceptions.GetTimeoutError):
-                    return {"error": f"Checking the campaign took more than {timeout:g} s. Does its code hang?"}
+                    return PlanReply(error=f"Checking the campaign took more than {timeout:g} s. Does its code hang?")
                 cause = error
-        return {"error": f"The process that checks campaigns died: {cause}"}
+        return PlanReply(error=f"The process that checks campaigns died: {cause}")
 
     def start(self, assignment: Assignment) -> bool:
         allocation = self._placement.take(assignment)
@@ -118,7 +120,7 @@ class RayPool:
             self._placement.new_round(time.monotonic())
             return events
 
-    def refusal(self, execution: Json) -> str | None:
+    def refusal(self, execution: Execution) -> str | None:
         return self._placement.refusal(execution)
 
     def describe(self) -> Json:

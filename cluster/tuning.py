@@ -6,8 +6,8 @@ A run here only waits for a campaign that the study has queued. It holds no CPU,
 import json
 import os
 import tempfile
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, TypeVar
 
 from ray import tune
 from ray.tune.search import Searcher
@@ -15,15 +15,19 @@ from ray.tune.search import Searcher
 from quintain.cluster.supervisor_actor import HEAD
 from quintain.core.work import Json
 
+Run = TypeVar("Run", bound=Mapping[str, Any])
+Result = TypeVar("Result", contravariant=True)
 
-class Study(Protocol):
-    def propose(self, busy: bool) -> Json | None:
+
+class Study(Protocol[Run, Result]):
+    def propose(self, busy: bool) -> Run | None:
         """The next run, if there is one for now. `busy` says whether others are still going."""
 
-    def record(self, run: Json, result: Json) -> None: ...
+    def record(self, run: Run, result: Result | None) -> None:
+        """There is no result if the run's process kept dying."""
 
 
-def tune_on_cluster(study: Study, evaluate: Callable[[Json], Json], parallel: int, attempts: int) -> None:
+def tune_on_cluster(study: Study[Run, Result], evaluate: Callable[[Run], Result], parallel: int, attempts: int) -> None:
     os.environ.update(TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1", TUNE_DISABLE_SIGINT_HANDLER="1")
     trainable = tune.with_parameters(_Run, evaluate=evaluate)
     settings = tune.TuneConfig(search_alg=_Proposer(study, parallel), num_samples=-1, reuse_actors=True)
@@ -52,7 +56,7 @@ class _Run(tune.Trainable):
 
 
 class _Proposer(Searcher):
-    def __init__(self, study: Study, parallel: int) -> None:
+    def __init__(self, study: Study[Any, Any], parallel: int) -> None:
         super().__init__()
         self._study, self._parallel = study, parallel
         self._runs: dict[str, Json] = {}
@@ -69,7 +73,7 @@ class _Proposer(Searcher):
         return None if self._waiting else Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: Json | None = None, error: bool = False) -> None:
-        found = json.loads(result["found"]) if result and not error else {"error": "Its process kept dying."}
+        found = json.loads(result["found"]) if result and not error else None
         self._waiting = False
         self._study.record(self._runs.pop(trial_id), found)
 

@@ -1,8 +1,13 @@
-"""What passes between the supervisor, a pool and a worker. It is plain data, with specs as JSON."""
+"""What passes between the supervisor, a pool and a worker. Steps and models are in it as JSON."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+if TYPE_CHECKING:  # Commands that only read the database do without them.
+    from quintain.core.campaign import Execution
+    from quintain.core.plan import PlanReply, PlanRequest
+    from quintain.core.steps import Needs
 
 Json = dict[str, Any]
 Outputs = dict[str, str]
@@ -15,10 +20,10 @@ class Assignment:
     spec: Json
     reads: dict[str, Outputs]
     """The outputs of each step it reads."""
-    models: list[str]
+    models: tuple[str, ...]
     """The keys of the models it names."""
-    needs: Json
-    execution: Json
+    needs: "Needs"
+    execution: "Execution"
     plugins: list[Json]
 
 
@@ -30,7 +35,7 @@ class StepResult:
     seconds: float
     provenance: Json = field(default_factory=dict)
     summary: Json | None = None
-    flawed: bool = False
+    uncacheable: bool = False
     """Some sample ended in error, so a later campaign should try again instead of reusing it."""
 
 
@@ -61,13 +66,13 @@ class Runner(Remote, Protocol):
     def run(self, assignment: Assignment, report: Callable[[float], None], host: Remote | None) -> StepResult | Failure:
         """Run a step. `report` takes its progress, and raises `Interrupted` to stop it."""
 
-    def plan(self, request: Json) -> Json: ...
+    def plan(self, request: "PlanRequest") -> "PlanReply": ...
 
     def warm(self, fully: bool) -> None:
         """Import the methods and, if `fully`, the libraries that they would otherwise import on first use."""
 
 
-class Pool(Protocol):
+class WorkerPool(Protocol):
     """Somewhere to run steps."""
 
     def start(self, assignment: Assignment) -> bool:
@@ -79,7 +84,7 @@ class Pool(Protocol):
     def poll(self, timeout: float) -> list[Event]:
         """Wait for news, at most `timeout` seconds."""
 
-    def refusal(self, execution: Json) -> str | None:
+    def refusal(self, execution: "Execution") -> str | None:
         """Why no node could ever run a step placed like this."""
 
     def describe(self) -> Json:

@@ -1,14 +1,45 @@
 """What a client does to campaigns: queue, steer and follow them."""
 
+import datetime
 import secrets
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 import sqlalchemy as sa
 
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
 from quintain.db.database import Database, now, storable
-from quintain.db.schema import ACTIVE, campaigns, cells, leases, logs, outbox, steps, trials
+from quintain.db.schema import ACTIVE, campaigns, cells, leases, logs, outbox, steps
+
+if TYPE_CHECKING:
+    from quintain.core.plan import Job, Plan
+
+
+class Status(TypedDict):
+    id: str
+    name: str
+    family: str
+    state: str
+    priority: int
+    steps: int
+    steps_done: int
+    progress: float
+    eta: float | None
+    submitted_at: datetime.datetime
+    finished_at: datetime.datetime | None
+    queue: str
+    supervised: bool
+    """Whether anything is alive to run it."""
+
+
+class Progress(TypedDict, total=False):
+    """The columns of `campaigns` that change while one runs."""
+
+    state: str
+    steps: int
+    steps_done: int
+    progress: float
+    eta: float | None
 
 
 def new_id() -> str:
@@ -16,27 +47,30 @@ def new_id() -> str:
     return "c" + secrets.token_hex(5)
 
 
-def enqueue(database: Database, campaign: str, plan: Json, queue: str, search: str | None = None) -> None:
-    """Store a plan, as `jobs.planner` makes it, for the holder of the lease `queue` to run."""
-    head = {key: plan[key] for key in ("name", "family", "headline", "priority", "document", "resolved", "provenance")}
-    counts = {"steps": len(plan["steps"]), "steps_done": 0, "progress": 0, "search_id": search}
-    head["roles"] = plan.get("roles")
+def enqueue(database: Database, campaign: str, plan: "Plan", queue: str, search: str | None = None) -> None:
+    """Store a plan for the holder of the lease `queue` to run."""
     pending = {"campaign_id": campaign, "state": "pending"}
-    children = {
-        steps: [{**pending, "position": i, "attempts": 0, **step} for i, step in enumerate(plan["steps"])],
-        cells: [{**pending, "cell": i, **cell} for i, cell in enumerate(plan["cells"])],
-        trials: [{"campaign_id": campaign, **trial} for trial in plan.get("trials", ())],
-    }
+    step_rows = [
+        {**pending, "position": i, "attempts": 0, "key": job.pop("key"), "title": job.pop("title"), "job": job}
+        for i, job in enumerate(step.dump() for step in plan.steps)
+    ]
+    cell_rows = [{**pending, "cell": i, **cell} for i, cell in enumerate(plan.cells)]
+    own = {"family": plan.family, "resolved": plan.resolved, "roles": plan.roles.dump(), "steps": len(plan.steps)}
     with database.write() as connection:
-        connection.execute(
-            campaigns.insert().values(id=campaign, state="queued", queue=queue, submitted_at=now(), **head, **counts)
-        )
-        for table, values in children.items():
+        insert(connection, campaign, plan, queue, {**own, "search_id": search})
+        for table, values in ((steps, step_rows), (cells, cell_rows)):
             if values:
                 connection.execute(table.insert(), values)
-        log(connection, campaign, "submitted")
-        for note in plan["notes"]:
-            log(connection, campaign, note, "note")
+
+
+def insert(connection: sa.Connection, identity: str, job: "Job", queue: str, own: Json) -> None:
+    """Add a campaign's or a search's row. `own` has the columns in which the two differ."""
+    head = job.model_dump(include={"name", "headline", "priority", "document", "provenance"})
+    start = {"state": "queued", "queue": queue, "submitted_at": now(), "steps_done": 0, "progress": 0}
+    connection.execute(campaigns.insert().values(id=identity, **head, **start, **own))
+    log(connection, identity, "submitted")
+    for note in job.notes:
+        log(connection, identity, note, "note")
 
 
 def find(database: Database, prefix: str) -> str:
@@ -75,8 +109,8 @@ def resume(database: Database, campaign: str, queue: str) -> None:
 
 def statuses(
     database: Database, campaign: str | None = None, active: bool = False, limit: int | None = None
-) -> list[Json]:
-    """Newest first, without the trials of searches. `supervised` says whether anything is alive to run the campaign."""
+) -> list[Status]:
+    """Newest first, without the trials of searches."""
     c = campaigns.c
     alive = sa.exists().where(leases.c.name == c.queue, leases.c.expires > database.clock)
     columns = (c.id, c.name, c.family, c.state, c.priority, c.steps, c.steps_done, c.progress, c.eta)
@@ -84,7 +118,7 @@ def statuses(
     query = query.where(c.search_id.is_(None) if campaign is None else c.id == campaign)
     if active:
         query = query.where(c.state.in_(ACTIVE))
-    return rows(database, query.order_by(c.submitted_at.desc()).limit(limit))
+    return cast(list[Status], rows(database, query.order_by(c.submitted_at.desc()).limit(limit)))
 
 
 def messages(database: Database, campaign: str, after: int = 0) -> list[Json]:

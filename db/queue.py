@@ -1,6 +1,5 @@
 """What the supervisor does to the queue. Each write is one transaction under its lease."""
 
-import dataclasses
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,8 +7,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from quintain.core.work import Json, StepResult
-from quintain.db.campaigns import log, rows
+from quintain.core.campaign import Execution
+from quintain.core.plan import PlannedStep
+from quintain.core.work import Json, Outputs, StepResult
+from quintain.db.campaigns import Progress, log, rows
 from quintain.db.database import Database, now, storable
 from quintain.db.leases import Lease
 from quintain.db.schema import ACTIVE, SEARCH, cache, campaigns, cells, metrics, outbox, steps
@@ -19,14 +20,36 @@ _CELL = cells.update().where(cells.c.campaign_id == sa.bindparam("of"), cells.c.
 
 
 @dataclass
+class QueuedStep:
+    planned: PlannedStep
+    state: str
+    attempts: int
+    outputs: Outputs | None
+    uncacheable: bool | None
+
+
+@dataclass(frozen=True)
+class QueuedCampaign:
+    id: str
+    priority: int
+    execution: Execution
+    plugins: list[Json]
+    versions: dict[str, str]
+    """Those of the process that planned it."""
+    steps: list[QueuedStep]
+    summary_keys: dict[int, str]
+    """The step that finishes each cell."""
+
+
+@dataclass
 class Changes:
     """All that one round of the supervisor has to record."""
 
     steps: list[tuple[str, str, int, StepResult | str | None]] = field(default_factory=list)
-    """Campaign, key, attempts, and a receipt, an error, or None for a step that will be tried again."""
+    """Campaign, key, attempts, and a result, an error, or None for a step that will be tried again."""
     cells: list[tuple[str, int, Json | str]] = field(default_factory=list)
     """Campaign, cell, and a summary or an error."""
-    campaigns: dict[str, Json] = field(default_factory=dict)
+    campaigns: dict[str, Progress] = field(default_factory=dict)
     logs: list[tuple[str, str, str]] = field(default_factory=list)
 
     def __bool__(self) -> bool:
@@ -54,22 +77,24 @@ class Queue:
         """The state of each campaign that should be running, oldest first."""
         return {row["id"]: row["state"] for row in rows(self.database, self._active)}
 
-    def admit(self, campaign: str) -> tuple[Json, list[Json], list[Json]] | None:
-        """Mark a campaign running, and return it with its steps and cells, unless it has just been cancelled."""
+    def admit(self, campaign: str) -> QueuedCampaign | None:
+        """Mark a campaign running, and return it, unless it has just been cancelled."""
         start = campaigns.update().where(campaigns.c.id == campaign, campaigns.c.state.in_(ACTIVE))
         with self.lease.write() as connection:
-            started = start.values(state="running").returning(*campaigns.c["id", "priority", "resolved", "provenance"])
-            head = connection.execute(started).mappings().first()
+            started = start.values(state="running").returning(*campaigns.c["priority", "resolved", "provenance"])
+            head = connection.execute(started).first()
             if head is None:
                 return None
             connection.execute(outbox.insert().values(campaign_id=campaign))
         plan = sa.select(*steps.c["key", "title", "job", "state", "attempts", "outputs", "flawed"])
-        table = sa.select(*cells.c["cell", "summary_key", "state"])
-        return (
-            dict(head),
-            rows(self.database, plan.where(steps.c.campaign_id == campaign).order_by(steps.c.position)),
-            rows(self.database, table.where(cells.c.campaign_id == campaign)),
-        )
+        summaries = sa.select(*cells.c["cell", "summary_key"]).filter_by(campaign_id=campaign)
+        with self.database.read() as connection:
+            found = connection.execute(plan.filter_by(campaign_id=campaign).order_by(steps.c.position))
+            queued = [QueuedStep(PlannedStep(key=key, title=title, **job), *rest) for key, title, job, *rest in found]
+            summary_keys = {row.cell: row.summary_key for row in connection.execute(summaries)}
+        execution, plugins = Execution(**head.resolved[0]["execution"]), head.resolved[0]["plugins"]
+        versions = head.provenance.get("versions", {})
+        return QueuedCampaign(campaign, head.priority, execution, plugins, versions, queued, summary_keys)
 
     def commit(self, changes: Changes, report: Json | None = None) -> None:
         """Record results, states and the MLflow outbox together. For the cache, the first commit wins."""
@@ -93,10 +118,10 @@ class Queue:
         for campaign, key, attempts, result in changes.steps:
             values: dict[str, Any] = dict.fromkeys(("outputs", "flawed", "seconds", "provenance", "error"))
             if isinstance(result, StepResult):
-                values |= {name: getattr(result, name) for name in ("outputs", "flawed", "seconds", "provenance")}
-                if attempts and not result.flawed:
-                    fields = (each.name for each in dataclasses.fields(result) if each.name != "flawed")
-                    results[key] = {"key": key, **{name: getattr(result, name) for name in fields}}
+                kept = {"outputs": result.outputs, "seconds": result.seconds, "provenance": result.provenance}
+                values |= {**kept, "flawed": result.uncacheable}
+                if attempts and not result.uncacheable:
+                    results[key] = {"key": key, "summary": result.summary, **kept}
             elif result:
                 values["error"] = storable(result)
             state = "done" if isinstance(result, StepResult) else "failed" if result else "pending"

@@ -1,4 +1,4 @@
-"""Questions from clients to the supervisor. They go through SQL, so that a client needs no Ray."""
+"""Requests from clients to the supervisor. They go through SQL, so that a client needs no Ray."""
 
 import time
 import uuid
@@ -13,13 +13,13 @@ from quintain.db.schema import requests
 _ABANDONED_SECONDS = 3600
 
 
-def call(database: Database, question: Json, meanwhile: Callable[[], object]) -> Json:
+def call(database: Database, body: Json, meanwhile: Callable[[], object]) -> Json:
     """Ask, and wait for the reply. `meanwhile` may raise to give up."""
     request = uuid.uuid4().hex
     this = requests.c.id == request
     with database.write() as connection:
         connection.execute(requests.delete().where(requests.c.asked < database.clock - _ABANDONED_SECONDS))
-        connection.execute(requests.insert().values(id=request, asked=database.clock, question=question))
+        connection.execute(requests.insert().values(id=request, asked=database.clock, question=body))
     asked = time.monotonic()
     try:
         while True:

@@ -1,16 +1,48 @@
 """Searches and their trials."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, TypedDict
+
 import sqlalchemy as sa
 
 from quintain.core.work import Json
-from quintain.db.campaigns import log, rows
+from quintain.db.campaigns import Progress, insert, log, rows
 from quintain.db.database import Database, now, storable
 from quintain.db.schema import ACTIVE, SEARCH, campaigns, outbox, trials
+
+if TYPE_CHECKING:
+    from quintain.core.plan import Job
 
 _LIVE = campaigns.c.state.in_(ACTIVE)
 _TRIAL = trials.c["number", "params", "state", "stages", "error"]
 _OUTCOME = ("size", "state", "feasible", "campaign", "error")
 COLUMNS = ("search", "trial", *_OUTCOME)
+
+
+class Stage(TypedDict):
+    """A trial's result on one number of samples."""
+
+    size: int | None
+    campaign: str
+    values: dict[str, float]
+    feasible: bool
+
+
+@dataclass
+class Trial:
+    number: int
+    params: Json
+    state: Literal["running", "complete", "stopped", "failed"] = "running"
+    stages: list[Stage] = field(default_factory=list)
+    error: str | None = None
+
+
+def enqueue(database: Database, search: str, job: "Job", config: Json, inherited: Sequence[Trial], queue: str) -> None:
+    with database.write() as connection:
+        insert(connection, search, job, queue, {"family": SEARCH, "resolved": [config], "steps": 0})
+        if inherited:
+            connection.execute(trials.insert(), [{"campaign_id": search, **vars(trial)} for trial in inherited])
 
 
 def live(database: Database, queue: str) -> list[str]:
@@ -22,20 +54,21 @@ def is_live(database: Database, search: str, queue: str) -> bool:
     return search in live(database, queue)
 
 
-def brief(database: Database, search: str) -> Json:
+def config_of(database: Database, search: str) -> Json:
     [row] = rows(database, sa.select(campaigns.c.resolved).where(campaigns.c.id == search))
     return dict(row["resolved"][0])
 
 
-def trials_of(database: Database, search: str) -> list[Json]:
-    return rows(database, sa.select(*_TRIAL).where(trials.c.campaign_id == search).order_by(trials.c.number))
+def trials_of(database: Database, search: str) -> list[Trial]:
+    query = sa.select(*_TRIAL).where(trials.c.campaign_id == search)
+    return [Trial(**row) for row in rows(database, query.order_by(trials.c.number))]
 
 
-def earlier_trials(database: Database, fingerprint: str) -> list[Json]:
+def earlier_trials(database: Database, fingerprint: str) -> list[Trial]:
     """The trials that have results, from every search with this fingerprint."""
     same = campaigns.c.provenance["fingerprint"].as_string() == fingerprint
     query = sa.select(*_TRIAL).join(campaigns).where(same, trials.c.state.in_(("complete", "stopped")))
-    return rows(database, query.order_by(campaigns.c.submitted_at, trials.c.number))
+    return [Trial(**row) for row in rows(database, query.order_by(campaigns.c.submitted_at, trials.c.number))]
 
 
 def report(database: Database, search: str) -> Json:
@@ -43,10 +76,10 @@ def report(database: Database, search: str) -> Json:
     [row] = rows(database, sa.select(campaigns.c.findings, campaigns.c.headline).where(campaigns.c.id == search))
     shown = []
     for trial in trials_of(database, search):
-        last: Json = trial["stages"][-1] if trial["stages"] else dict.fromkeys(("size", "campaign", "feasible"))
-        value = last.get("values", {}).get(row["headline"]) if trial["state"] != "failed" else None
-        head = {key: trial[key] for key in ("number", "params", "state", "error")}
-        shown.append({**head, "value": value, "complete": trial["state"] == "complete", "values": {}, **last})
+        last = trial.stages[-1] if trial.stages else dict.fromkeys(("size", "campaign", "feasible"))
+        value = trial.stages[-1]["values"].get(row["headline"]) if trial.stages and trial.state != "failed" else None
+        head = {"number": trial.number, "params": trial.params, "state": trial.state, "error": trial.error}
+        shown.append({**head, "value": value, "complete": trial.state == "complete", "values": {}, **last})
     return {"id": search, "best": None, **(row["findings"] or {}), "trials": shown}
 
 
@@ -71,17 +104,17 @@ def note(database: Database, search: str, message: str) -> None:
         log(connection, search, message, "warning")
 
 
-def save(database: Database, search: str, trial: Json, progress: Json) -> None:
-    row = {**trial, "error": trial["error"] and storable(trial["error"])}
+def save(database: Database, search: str, trial: Trial, progress: Progress) -> None:
+    row = {**vars(trial), "error": trial.error and storable(trial.error)}
     with database.write() as connection:
         connection.execute(campaigns.update().where(campaigns.c.id == search, _LIVE).values(**progress))
-        connection.execute(trials.delete().filter_by(campaign_id=search, number=trial["number"]))
+        connection.execute(trials.delete().filter_by(campaign_id=search, number=trial.number))
         connection.execute(trials.insert().values(campaign_id=search, **row))
-        if trial["state"] == "failed":
-            log(connection, search, f"trial {trial['number']} failed: {trial['error']}", "warning")
-        elif trial["state"] != "running":
-            values = ", ".join(f"{name} {value:.4g}" for name, value in trial["stages"][-1]["values"].items())
-            log(connection, search, f"trial {trial['number']} {trial['state']}: {values}")
+        if trial.state == "failed":
+            log(connection, search, f"trial {trial.number} failed: {trial.error}", "warning")
+        elif trial.state != "running":
+            values = ", ".join(f"{name} {value:.4g}" for name, value in trial.stages[-1]["values"].items())
+            log(connection, search, f"trial {trial.number} {trial.state}: {values}")
 
 
 def end(database: Database, search: str, state: str, message: str, findings: Json | None = None) -> None:

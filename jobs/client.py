@@ -1,28 +1,34 @@
 """The Python client. The command line is a thin layer over it."""
 
+import functools
 import time
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
-from quintain.db import campaigns, leases, queue, results, searches
+from quintain.db import campaigns, leases, results, searches
+from quintain.db.campaigns import Status
 from quintain.db.database import Database
 from quintain.db.schema import ACTIVE, SEARCH
 from quintain.jobs import export
 from quintain.jobs.history import History
-from quintain.jobs.planning.document import Document, Source, write_yaml
+from quintain.jobs.planning.document import JobFile, Source, write_yaml
 from quintain.jobs.planning.shipping import ship
 from quintain.jobs.runtime.deployment import Deployment
-from quintain.jobs.runtime.executors import Executor, InlineExecutor, RayExecutor
 from quintain.jobs.settings import Settings
+
+if TYPE_CHECKING:  # A client that only follows or reads campaigns does without them.
+    from quintain.core.campaign import Execution
+    from quintain.core.plan import Plan, Shipped
+    from quintain.jobs.runtime.executors import Executor, InlineExecutor
 
 Rows = list[Json]
 Overrides = Mapping[str, Any] | None
-Watcher = Callable[[Json], None] | None
+Watcher = Callable[[Status], None] | None
 """Called with a campaign's status, at least once a second."""
 
 _UNSUPERVISED_SECONDS = 60.0
@@ -36,28 +42,34 @@ class Client(History):
         self.database = Database.open(self.settings.db_url)
         self.cluster = Deployment(self.settings, self.database)
         self._inline = self.settings.executor == "inline"
-        self._here = InlineExecutor(self.settings, self.database)
-        self._executor: Executor = self._here if self._inline else RayExecutor(self.cluster)
+
+    @functools.cached_property
+    def _here(self) -> "InlineExecutor":
+        from quintain.jobs.runtime.executors import InlineExecutor
+
+        return InlineExecutor(self.settings, self.database)
+
+    @functools.cached_property
+    def _executor(self) -> "Executor":
+        from quintain.jobs.runtime.executors import RayExecutor
+
+        return self._here if self._inline else RayExecutor(self.cluster)
 
     def plan(self, source: Source, overrides: Overrides = None) -> Json:
         """Check a campaign and say what it would take, without running anything."""
         plan = self._plan(_campaign(source, overrides), {}, start=False)
         found = self._cached(plan)
         return {
-            "name": plan["name"],
-            "family": plan["family"],
+            "name": plan.name,
+            "family": plan.family,
             "cells": [
-                {
-                    **cell["coordinates"],
-                    "knowledge": cell["knowledge"],
-                    "cached": cell["summary_key"] in found,
-                }
-                for cell in plan["cells"]
+                {**cell["coordinates"], "knowledge": cell["knowledge"], "cached": cell["summary_key"] in found}
+                for cell in plan.cells
             ],
-            "steps": len(plan["steps"]),
+            "steps": len(plan.steps),
             "cached_steps": len(found),
-            "estimated_seconds": sum(s["job"]["needs"]["seconds"] for s in plan["steps"] if s["key"] not in found),
-            "notes": plan["notes"],
+            "estimated_seconds": plan.seconds(found),
+            "notes": list(plan.notes),
         }
 
     def submit(self, source: Source, overrides: Overrides = None) -> "Handle":
@@ -65,25 +77,25 @@ class Client(History):
         if self._inline:
             raise QuintainError("The inline executor runs only while you wait. Use `run`, or the Ray executor.")
         with self.cluster.session():
-            if Document.load(source).is_search:
-                return self._enqueue(self._plan_search(source, overrides), self._executor)
+            if JobFile.load(source).is_search:
+                return self._enqueue_search(source, overrides)
             return self._enqueue(self._plan(_campaign(source, overrides), {}), self._executor)
 
     def run(self, source: Source, overrides: Overrides = None, watch: Watcher = None) -> "Handle":
         """Run a campaign to its end. An interrupt cancels it; what had finished is kept."""
         with self.cluster.session():
             plan = self._plan(_campaign(source, overrides), {})
-            needless = self.cluster.absent() and len(self._cached(plan)) == len(plan["steps"])
+            needless = self.cluster.absent() and len(self._cached(plan)) == len(plan.steps)
             executor = self._here if needless else self._executor  # Reading the cache needs no cluster.
             handle = self._enqueue(plan, executor)
-            self._see_through(handle.id, executor, watch)
+            self._run_to_end(handle.id, executor, watch)
         return handle
 
     def search(self, source: Source, overrides: Overrides = None, watch: Watcher = None) -> "Handle":
         """Run a search to its end. An interrupt cancels it; `resume` continues from its finished trials."""
         with self.cluster.session():
-            handle = self._enqueue(self._plan_search(source, overrides), self._executor)
-            self._see_through(handle.id, self._executor, watch)
+            handle = self._enqueue_search(source, overrides)
+            self._run_to_end(handle.id, self._executor, watch)
         return handle
 
     def findings(self, search: str) -> Json:
@@ -113,10 +125,10 @@ class Client(History):
                 if self._inline or status["state"] not in ACTIVE or status["queue"] != leases.CLUSTER:
                     campaigns.resume(self.database, campaign, self._executor.queue(campaign))
                 if self._inline:
-                    self._see_through(campaign, self._executor, watch)
+                    self._run_to_end(campaign, self._executor, watch)
         return Handle(self, campaign)
 
-    def wait(self, campaign: str, timeout: float | None = None, watch: Watcher = None) -> Json:
+    def wait(self, campaign: str, timeout: float | None = None, watch: Watcher = None) -> Status:
         """The campaign's status once it is done, failed or cancelled."""
         for status in self._following(campaign, timeout):
             if watch:
@@ -125,11 +137,11 @@ class Client(History):
                 time.sleep(0.1)
         return status
 
-    def cancel(self, campaign: str) -> Json:
+    def cancel(self, campaign: str) -> Status:
         campaigns.cancel(self.database, self._id(campaign))
         return self.status(campaign)
 
-    def status(self, campaign: str) -> Json:
+    def status(self, campaign: str) -> Status:
         [status] = campaigns.statuses(self.database, campaign) or campaigns.statuses(self.database, self._id(campaign))
         return status
 
@@ -165,38 +177,48 @@ class Client(History):
 
         return catalogue(name)
 
-    def _cached(self, plan: Json) -> Collection[str]:
-        return queue.cached(self.database, (step["key"] for step in plan["steps"]))
+    def _cached(self, plan: "Plan") -> Collection[str]:
+        from quintain.db.queue import cached
 
-    def _enqueue(self, plan: Json, executor: Executor) -> "Handle":
-        executor.prepare()
-        if refusal := executor.refusal(plan["resolved"][0]["execution"]):
-            raise QuintainError(f"execution: {refusal}")
-        self._enrol()
-        campaign = campaigns.new_id()
+        return cached(self.database, (step.key for step in plan.steps))
+
+    def _enqueue(self, plan: "Plan", executor: "Executor") -> "Handle":
+        campaign = self._new_job(plan.execution, executor)
         campaigns.enqueue(self.database, campaign, plan, executor.queue(campaign))
         return Handle(self, campaign)
 
-    def _plan_search(self, source: Source, overrides: Overrides) -> Json:
+    def _enqueue_search(self, source: Source, overrides: Overrides) -> "Handle":
         from quintain.jobs.search.submission import prepare
 
-        return prepare(source, overrides or {}, self._plan, self.database)
+        job, config, inherited = prepare(source, overrides or {}, self._plan, self.database)
+        search = self._new_job(config.execution, self._executor)
+        searches.enqueue(self.database, search, job, config.dump(), inherited, self._executor.queue(search))
+        return Handle(self, search)
 
-    def _plan(self, document: Document, files: dict[str, dict[str, str]], start: bool = True) -> Json:
+    def _new_job(self, execution: "Execution", executor: "Executor") -> str:
+        """An id for a campaign or a search, once it is known that some node can run it."""
+        if refusal := executor.refusal(execution):
+            raise QuintainError(f"execution: {refusal}")
+        self._enrol()
+        return campaigns.new_id()
+
+    def _plan(self, document: JobFile, files: "Shipped", start: bool = True) -> "Plan":
         """Ask a planner, shipping the files it wants, until it gives a plan.
 
         The supervisor's planner has torch loaded already. Without one this process plans, so that a mistake
         is reported before anything starts.
         """
-        here = self._inline or self.cluster.absent() or not (start or self.cluster.supervisor())
-        ask = (self._here if here else self._executor).ask
-        while "wanted" in (reply := ask({"document": document.content, "files": files})):
-            files |= {request: ship(request, document.folder, self.artifacts) for request in reply["wanted"]}
-        if "error" in reply:
-            raise QuintainError(f"{document.origin}: {reply['error']}")
-        return dict(reply["plan"])
+        from quintain.core.plan import PlanRequest
 
-    def _following(self, campaign: str, timeout: float | None) -> Iterator[Json]:
+        here = self._inline or self.cluster.absent() or not (start or self.cluster.supervisor())
+        planner = self._here if here else self._executor
+        while (reply := planner.plan(PlanRequest(document=document.content, files=files))).wanted:
+            files |= {request: ship(request, document.folder, self.artifacts) for request in reply.wanted}
+        if reply.plan is None:
+            raise QuintainError(f"{document.origin}: {reply.error}")
+        return reply.plan
+
+    def _following(self, campaign: str, timeout: float | None) -> Iterator[Status]:
         """The campaign's status, again and again, ending with its last."""
         campaign = self._id(campaign)
         start = supervised = time.monotonic()
@@ -209,34 +231,34 @@ class Client(History):
             yield status
         yield status
 
-    def _see_through(self, campaign: str, executor: Executor, watch: Watcher) -> None:
+    def _run_to_end(self, campaign: str, executor: "Executor", watch: Watcher) -> None:
         try:
-            with executor.driving(campaign) as turn:
+            with executor.running(campaign) as tick:
                 if executor is self._here and self.status(campaign)["family"] == SEARCH:
-                    self._search_here(campaign, turn, watch)
+                    self._search_here(campaign, tick, watch)
                 for status in self._following(campaign, None):
                     if watch:
                         watch(status)
                     if status["state"] in ACTIVE:
-                        turn(status)
+                        tick(status)
         except KeyboardInterrupt:
             campaigns.cancel(self.database, campaign)
             raise
 
-    def _search_here(self, search: str, turn: Callable[[Json], None], watch: Watcher) -> None:
-        from quintain.jobs.search.controller import conduct
+    def _search_here(self, search: str, tick: Callable[[Status], None], watch: Watcher) -> None:
+        from quintain.jobs.search.controller import run_search
         from quintain.jobs.search.trial_runner import TrialRunner
 
-        def watched(status: Json) -> None:
-            turn(status)
+        def watched(status: Status) -> None:
+            tick(status)
             if watch:
                 watch(self.status(search))
 
-        conduct(TrialRunner(self.settings, search, self._here.queue(search), self._here.ask, watched))
+        run_search(TrialRunner(self.settings, search, self._here.queue(search), self._here.plan, watched))
 
 
-def _campaign(source: Source, overrides: Overrides) -> Document:
-    document = Document.load(source, overrides)
+def _campaign(source: Source, overrides: Overrides) -> JobFile:
+    document = JobFile.load(source, overrides)
     if document.is_search:
         raise QuintainError(f"{document.origin} is a search. Use `quintain search` or `quintain submit`.")
     return document
@@ -251,13 +273,13 @@ class Handle:
     def __repr__(self) -> str:
         return f"Handle({self.id!r})"
 
-    def status(self) -> Json:
+    def status(self) -> Status:
         return self.client.status(self.id)
 
-    def wait(self, timeout: float | None = None) -> Json:
+    def wait(self, timeout: float | None = None) -> Status:
         return self.client.wait(self.id, timeout)
 
-    def cancel(self) -> Json:
+    def cancel(self) -> Status:
         return self.client.cancel(self.id)
 
     def resume(self) -> "Handle":

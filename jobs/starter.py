@@ -12,7 +12,7 @@ _STARTERS = Path(__file__).with_name("starters")
 
 def write(kind: str, path: Path | None) -> Path:
     """`kind` is a family, or `search`."""
-    from quintain.jobs.planning.schema import schema
+    from quintain.jobs.schema import schema
 
     known = {file.stem: file for file in _STARTERS.glob("*.yaml")}
     if kind not in known:

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from quintain.core.campaign import Execution
-from quintain.core.steps import Needs
+from quintain.core.plan import Plan, PlannedStep
 from quintain.core.work import StepResult
 
 QUINTAIN = str(Path(sys.executable).with_name("quintain"))
@@ -43,29 +43,28 @@ def write(path, campaign):
 def plan(steps, priority=0, **execution):
     """A plan as the planner makes it, from `{key: keys it reads}`. A step that none reads ends a cell."""
     read = {key for reads in steps.values() for key in reads}
-    job = {"spec": {}, "models": [], "needs": Needs().dump()}
     cell = {"knowledge": "oblivious", "params": {"threat": {"eps": 0.5}}, "sample_keys": []}
-    return {
-        "name": "test",
-        "family": "probe",
-        "headline": "robust_accuracy",
-        "priority": priority,
-        "document": {"seed": 0},
-        "resolved": [{"execution": Execution(**execution).dump(), "plugins": []}],
-        "provenance": {},
-        "steps": [{"key": key, "title": key, "job": {**job, "reads": list(reads)}} for key, reads in steps.items()],
-        "cells": [{**cell, "coordinates": {"attack": key}, "summary_key": key} for key in steps if key not in read],
-        "notes": [],
-    }
+    return Plan(
+        name="test",
+        family="probe",
+        headline="robust_accuracy",
+        size_key="data.limit",
+        priority=priority,
+        document={"seed": 0},
+        resolved=[{"execution": Execution(**execution).dump(), "plugins": []}],
+        provenance={},
+        steps=[PlannedStep(key=key, title=key, spec={}, reads=reads) for key, reads in steps.items()],
+        cells=[{**cell, "coordinates": {"attack": key}, "summary_key": key} for key in steps if key not in read],
+    )
 
 
-def receipt(value=0.5, flawed=False):
+def step_result(value=0.5, uncacheable=False):
     summary = {
         "metrics": [{"metric": "success_rate", "value": value, "low": 0.25, "high": 0.75, "n": 8}],
         "curves": [{"name": "success_by_queries", "x_label": "queries", "x": [1, 10], "y": [0, value]}],
         "warnings": [],
     }
-    return StepResult({"summary": f"artifact-{value}"}, 0.0, {}, summary, flawed)
+    return StepResult({"summary": f"artifact-{value}"}, 0.0, {}, summary, uncacheable)
 
 
 class HandPool:
@@ -83,7 +82,7 @@ class HandPool:
 
     def end(self, key, result=None):
         self.running.remove(key)
-        self.news.append((key, result or receipt()))
+        self.news.append((key, result or step_result()))
 
     def stop(self, key, force=False):
         self.stopped.append(key)

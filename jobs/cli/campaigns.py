@@ -33,7 +33,7 @@ def _finish(client: "Client", campaign: str, as_json: bool, winner: Path | None 
 def _show_results(client: "Client", campaign: str, as_json: bool, winner: Path | None = None) -> None:
     from quintain.db.results import metric_rows
     from quintain.db.schema import SEARCH
-    from quintain.jobs.search.display import show
+    from quintain.jobs.cli.findings import show
 
     if client.status(campaign)["family"] == SEARCH:
         return show(client, campaign, as_json, winner)

@@ -25,12 +25,12 @@ def rank(
     as_json: AsJson = False,
 ) -> None:
     """Rank real users by how much their images look like steganography. A rank is no proof."""
-    from quintain.jobs.planning.document import Document
+    from quintain.jobs.planning.document import JobFile
 
     if not folder.is_dir():
         raise QuintainError(f"{folder} is not a folder. Give one that holds a folder of images for each user.")
     overrides = overrides_of(sets, {"suspects.folder": str(folder.absolute()), "suspects.detector": detector})
-    content = Document.load(file, overrides).content
+    content = JobFile.load(file, overrides).content
     if content.get("family") != "stego":
         raise QuintainError(f"{file} is not a campaign of the family `stego`.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -27,7 +27,7 @@ def init(
 @app.command()
 def schema() -> None:
     """Print the JSON Schema of campaign and search files."""
-    from quintain.jobs.planning.schema import schema
+    from quintain.jobs.schema import schema
 
     display.as_json(schema())
 

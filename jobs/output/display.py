@@ -6,7 +6,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box, progress
 from rich.console import Console
@@ -14,6 +14,9 @@ from rich.table import Table
 
 from quintain.core.work import Json
 from quintain.db.history import formatting
+
+if TYPE_CHECKING:
+    from quintain.db.campaigns import Status
 
 _WIDE = 150
 """The columns from which a figure and its interval fit on one line."""
@@ -56,7 +59,7 @@ def duration(seconds: float | None) -> str:
     return "" if seconds is None else str(datetime.timedelta(seconds=round(seconds)))
 
 
-def statuses(rows: list[Json]) -> None:
+def statuses(rows: list["Status"]) -> None:
     table(
         {
             **{key: row[key] for key in ("id", "name", "family")},
@@ -122,7 +125,7 @@ def method(entry: Json) -> None:
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[Callable[[Json], None]]:
+def watching() -> Iterator[Callable[["Status"], None]]:
     """A progress bar on a terminal; elsewhere a line every ten seconds."""
     screen = console(stderr=True)
     columns = (
@@ -136,7 +139,7 @@ def watching() -> Iterator[Callable[[Json], None]]:
     ) as bar:
         task = bar.add_task("starting", total=None)
 
-        def watch(status: Json) -> None:
+        def watch(status: "Status") -> None:
             nonlocal printed
             line = "{id} {name}: {progress:.0%}, {steps_done}/{steps} steps".format_map(status)
             line += f", ETA {duration(status['eta'])}" if status["eta"] else ""

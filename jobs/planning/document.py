@@ -24,7 +24,9 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Document:
+class JobFile:
+    """A campaign file or a search file."""
+
     content: Json
     origin: str
     """What errors call it."""
@@ -32,7 +34,7 @@ class Document:
     """What its paths are relative to."""
 
     @classmethod
-    def load(cls, source: Source, overrides: Mapping[str, Any] | None = None) -> "Document":
+    def load(cls, source: Source, overrides: Mapping[str, Any] | None = None) -> "JobFile":
         """From a file, or from a mapping whose paths are relative to the working directory."""
         if isinstance(source, Mapping):
             content, origin, folder, name = source, "campaign", Path.cwd(), "campaign"

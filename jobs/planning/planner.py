@@ -14,6 +14,7 @@ from quintain.core.campaign import Campaign, Cell
 from quintain.core.errors import QuintainError, SettingError, require_extra, suggest
 from quintain.core.files import Code, Fetcher, Files, Shipment, use_plugins
 from quintain.core.keys import key_of
+from quintain.core.plan import Plan, PlannedCell, PlannedStep, PlanReply, PlanRequest
 from quintain.core.steps import Model, Needs, Ref, Step
 from quintain.core.work import Json
 from quintain.jobs.planning import sweeps
@@ -33,7 +34,7 @@ class _Full(Exception):
 class _Steps:
     def __init__(self, fetcher: Fetcher, most: int) -> None:
         self._fetcher, self._most = fetcher, most
-        self.steps: dict[str, Json] = {}
+        self.steps: dict[str, PlannedStep | None] = {}
         self.notes: dict[str, None] = {}
 
     def fetch(self, files: Files) -> Path:
@@ -47,7 +48,7 @@ class _Steps:
         if key not in self.steps:
             if len(self.steps) >= self._most:
                 raise _Full
-            self.steps[key] = {"key": key, "title": title, "job": self._job(step, needs)}
+            self.steps[key] = self._planned(key, title, step, needs or Needs())
         return Ref(key=key)
 
     def cells(self, campaigns: list[tuple[Campaign, Json]]) -> list[tuple[Cell, Json]]:
@@ -56,14 +57,11 @@ class _Steps:
     def _key(self, step: Step) -> str:
         return key_of(step)
 
-    def _job(self, step: Step, needs: Needs | None) -> Json:
+    def _planned(self, key: str, title: str, step: Step, needs: Needs) -> PlannedStep | None:
         parts = list(step.walk())
-        return {
-            "spec": step.dump(),
-            "reads": list(dict.fromkeys(part.key for part in parts if isinstance(part, Ref))),
-            "models": list(dict.fromkeys(key_of(part) for part in parts if isinstance(part, Model))),
-            "needs": (needs or Needs()).dump(),
-        }
+        reads = tuple(dict.fromkeys(part.key for part in parts if isinstance(part, Ref)))
+        models = tuple(dict.fromkeys(key_of(part) for part in parts if isinstance(part, Model)))
+        return PlannedStep(key=key, title=title, spec=step.dump(), reads=reads, models=models, needs=needs)
 
 
 class _Count(_Steps):
@@ -72,8 +70,8 @@ class _Count(_Steps):
     def _key(self, step: Step) -> str:
         return hashlib.sha256(step.model_dump_json().encode()).hexdigest()
 
-    def _job(self, step: Step, needs: Needs | None) -> Json:
-        return {}
+    def _planned(self, key: str, title: str, step: Step, needs: Needs) -> None:
+        return None
 
 
 def _expand(campaigns: list[tuple[Campaign, Json]], fetcher: Fetcher) -> tuple[_Steps, list[tuple[Cell, Json]]]:
@@ -87,23 +85,22 @@ def _expand(campaigns: list[tuple[Campaign, Json]], fetcher: Fetcher) -> tuple[_
         raise QuintainError(f"A campaign may have at most {MAX_STEPS:,} steps. Split it, or raise `shard`.") from None
 
 
-def plan(request: Json, fetcher: Fetcher) -> Json:
-    """Answer `{document, files}` with `{plan}`, `{wanted}` (files to ship before asking again) or `{error}`."""
-    shipment = Shipment(request["files"])
+def plan(request: PlanRequest, fetcher: Fetcher) -> PlanReply:
+    shipment = Shipment(request.files)
     origins: dict[str, list[int | None]] = {}
     try:
-        return {"plan": _plan(request["document"], shipment, fetcher, origins)}
+        return PlanReply(plan=_plan(request.document, shipment, fetcher, origins))
     except _Wanted:
-        return {"wanted": list(dict.fromkeys(shipment.wanted))}
+        return PlanReply(wanted=tuple(dict.fromkeys(shipment.wanted)))
     except ValidationError as error:
         # A list whose only entry is wrong is also reported as too short, which would mislead.
         causes = [each for each in error.errors() if each["type"] != "too_short"] or error.errors()
-        return {"error": "\n".join(dict.fromkeys(_as_written(explain(each), origins) for each in causes))}
+        return PlanReply(error="\n".join(dict.fromkeys(_as_written(explain(each), origins) for each in causes)))
     except QuintainError as error:
-        return {"error": _as_written(str(error), origins)}
+        return PlanReply(error=_as_written(str(error), origins))
 
 
-def _plan(content: Json, shipment: Shipment, fetcher: Fetcher, origins: dict[str, list[int | None]]) -> Json:
+def _plan(content: Json, shipment: Shipment, fetcher: Fetcher, origins: dict[str, list[int | None]]) -> Plan:
     family = _family(content, shipment, fetcher)
     lists = [name for name, field in family.model_fields.items() if typing.get_origin(field.annotation) is tuple]
     variants, found = sweeps.expand(content, lists)
@@ -117,20 +114,20 @@ def _plan(content: Json, shipment: Shipment, fetcher: Fetcher, origins: dict[str
     if any((c.name, c.priority, c.execution) != (first.name, first.priority, first.execution) for c, _ in campaigns):
         raise QuintainError("`name`, `priority` and `execution` cannot be swept.")
     inputs = {request: stored["manifest"] for request, stored in shipment.stored.items()}
-    return {
-        "name": first.name,
-        "family": first.family,
-        "headline": first.headline,
-        "roles": first.roles.dump(),
-        "size_key": first.size_key,
-        "priority": first.priority,
-        "document": content,
-        "resolved": [campaign.dump() for campaign, _ in campaigns],
-        "provenance": {"versions": versions.installed(), "inputs": inputs},
-        "steps": list(steps.steps.values()),
-        "cells": _cell_rows(cells),
-        "notes": list(steps.notes),
-    }
+    return Plan(
+        name=first.name,
+        family=first.family,
+        headline=first.headline,
+        size_key=first.size_key,
+        roles=first.roles,
+        priority=first.priority,
+        document=content,
+        resolved=tuple(campaign.dump() for campaign, _ in campaigns),
+        provenance={"versions": versions.installed(), "inputs": inputs},
+        steps=tuple(filter(None, steps.steps.values())),
+        cells=tuple(_cell_rows(cells)),
+        notes=tuple(steps.notes),
+    )
 
 
 def _family(content: Json, shipment: Shipment, fetcher: Fetcher) -> type[Campaign]:
@@ -156,8 +153,8 @@ def _family(content: Json, shipment: Shipment, fetcher: Fetcher) -> type[Campaig
     return families[name]  # type: ignore[no-any-return]
 
 
-def _cell_rows(cells: list[tuple[Cell, Json]]) -> list[Json]:
-    rows = [
+def _cell_rows(cells: list[tuple[Cell, Json]]) -> list[PlannedCell]:
+    rows: list[PlannedCell] = [
         {
             "coordinates": {**cell.coordinates, **swept},
             "knowledge": cell.knowledge,
@@ -168,7 +165,7 @@ def _cell_rows(cells: list[tuple[Cell, Json]]) -> list[Json]:
         for cell, swept in cells
     ]
     # A coordinate is a column, so it holds numbers in every cell or text in every cell.
-    places: list[Any] = [row["coordinates"] for row in rows]
+    places = [row["coordinates"] for row in rows]
     textual = {key for place in places for key, value in place.items() if type(value) not in (int, float)}
     for place in places:
         place.update({key: sweeps.text(place[key]) for key in textual & place.keys()})

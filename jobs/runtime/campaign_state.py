@@ -2,29 +2,42 @@
 
 import heapq
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
 
 from quintain.core import versions
-from quintain.core.work import Assignment, Json, Outputs, StepResult
+from quintain.core.plan import PlannedStep
+from quintain.core.work import Assignment, StepResult
+from quintain.db.campaigns import Progress
+from quintain.db.queue import QueuedCampaign
+
+
+@dataclass
+class OpenStep:
+    planned: PlannedStep
+    position: int
+    attempts: int
+    missing: int = 0
+    """How many of the steps that it reads are not done."""
+    failures: Counter[str] = field(default_factory=Counter)
 
 
 class CampaignState:
-    def __init__(self, head: Json, steps: list[Json], cells: list[Json]) -> None:
-        self.id: str = head["id"]
-        self.priority: int = head["priority"]
-        self.execution: Json = head["resolved"][0]["execution"]
-        self.plugins: list[Json] = head["resolved"][0]["plugins"]
-        self.mismatch = versions.mismatch(versions.installed(), head["provenance"].get("versions", {}))
+    def __init__(self, queued: QueuedCampaign) -> None:
+        self.id, self.priority = queued.id, queued.priority
+        self.execution, self.plugins = queued.execution, queued.plugins
+        self.mismatch = versions.mismatch(versions.installed(), queued.versions)
         """How this supervisor differs from the code that made the plan, whose keys then misname the results."""
-        self.open = {step["key"]: step for step in steps if step["state"] == "pending"}
-        self.outputs: dict[str, Outputs] = {step["key"]: step["outputs"] for step in steps if step["state"] == "done"}
-        self.flawed = {step["key"] for step in steps if step["flawed"]}
-        self.failed = any(step["state"] == "failed" for step in steps)
+        pending = (step for step in queued.steps if step.state == "pending")
+        self.open = {step.planned.key: OpenStep(step.planned, i, step.attempts) for i, step in enumerate(pending)}
+        self.outputs = {step.planned.key: step.outputs or {} for step in queued.steps if step.state == "done"}
+        self.uncacheable = {step.planned.key for step in queued.steps if step.uncacheable}
+        self.failed = any(step.state == "failed" for step in queued.steps)
         self.cells: dict[str, list[int]] = defaultdict(list)
         """The cells that each summary step finishes."""
-        for cell in cells:
-            self.cells[cell["summary_key"]].append(cell["cell"])
+        for cell, key in queued.summary_keys.items():
+            self.cells[key].append(cell)
         self.running = 0
         self.turn = 0
         """When it last started a step, so that equals take turns."""
@@ -32,14 +45,14 @@ class CampaignState:
 
         self._ready: list[tuple[int, str]] = []
         self._readers: dict[str, list[str]] = defaultdict(list)
-        for position, (key, step) in enumerate(self.open.items()):
-            missing = [read for read in step["job"]["reads"] if read not in self.outputs]
-            step.update(position=position, missing=len(missing))
-            for read in missing:
-                self._readers[read].append(key)
+        for key, step in self.open.items():
+            for read in step.planned.reads:
+                if read not in self.outputs:
+                    step.missing += 1
+                    self._readers[read].append(key)
             self.offer(key)
-        self._total = sum(map(_seconds, steps)) or 1.0
-        self._left = sum(map(_seconds, self.open.values()))
+        self._total = sum(step.planned.needs.seconds for step in queued.steps) or 1.0
+        self._left = sum(step.planned.needs.seconds for step in self.open.values())
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -48,8 +61,8 @@ class CampaignState:
 
     def offer(self, key: str) -> None:
         """Put a step in line, if all that it reads is done."""
-        if not self.open[key]["missing"]:
-            heapq.heappush(self._ready, (self.open[key]["position"], key))
+        if not self.open[key].missing:
+            heapq.heappush(self._ready, (self.open[key].position, key))
 
     def next_ready(self, taken: Container[str]) -> Assignment | None:
         """The earliest ready step that is not in `taken`. It stays in line until it is taken or closed."""
@@ -57,47 +70,38 @@ class CampaignState:
             heapq.heappop(self._ready)
         if not self._ready:
             return None
-        key = self._ready[0][1]
-        job = self.open[key]["job"]
-        reads = {read: self.outputs[read] for read in job["reads"]}
-        return Assignment(key, job["spec"], reads, job["models"], job["needs"], self.execution, self.plugins)
+        step = self.open[self._ready[0][1]].planned
+        reads = {read: self.outputs[read] for read in step.reads}
+        return Assignment(step.key, step.spec, reads, step.models, step.needs, self.execution, self.plugins)
 
-    def finish(self, key: str, receipt: StepResult) -> None:
-        self._left -= _seconds(self.open.pop(key))
-        self.outputs[key] = receipt.outputs
-        if receipt.flawed:
-            self.flawed.add(key)
+    def finish(self, key: str, result: StepResult) -> None:
+        self._left -= self.open.pop(key).planned.needs.seconds
+        self.outputs[key] = result.outputs
+        if result.uncacheable:
+            self.uncacheable.add(key)
         for reader in self._readers.pop(key, ()):
             if reader in self.open:
-                self.open[reader]["missing"] -= 1
+                self.open[reader].missing -= 1
                 self.offer(reader)
 
-    def fail(self, key: str) -> Iterator[Json]:
+    def fail(self, key: str) -> Iterator[OpenStep]:
         """Close a step and all that depends on it."""
         self.failed = True
         pending = [key]
         while pending:
             if step := self.open.pop(pending.pop(), None):
-                self._left -= _seconds(step)
-                pending += self._readers.pop(step["key"], ())
+                self._left -= step.planned.needs.seconds
+                pending += self._readers.pop(step.planned.key, ())
                 yield step
 
-    def progress(self, fractions: dict[str, float]) -> Json:
+    def progress(self, fractions: dict[str, float]) -> Progress:
         """The campaign's columns, given how far each running step is."""
         if not self.open:
-            return {
-                "state": "failed" if self.failed else "done",
-                "steps_done": len(self.outputs),
-                "progress": 1,
-                "eta": None,
-            }
-        left = self._left - sum(
-            share * _seconds(self.open[key]) for key, share in fractions.items() if key in self.open
-        )
+            return Progress(
+                state="failed" if self.failed else "done", steps_done=len(self.outputs), progress=1, eta=None
+            )
+        started = fractions.keys() & self.open.keys()
+        left = self._left - sum(fractions[key] * self.open[key].planned.needs.seconds for key in started)
         done = self._left_at_start - left
         eta = (time.monotonic() - self._began) * left / done if done > 0.005 * self._left_at_start else None
-        return {"steps_done": len(self.outputs), "progress": 1 - left / self._total, "eta": eta}
-
-
-def _seconds(step: Json) -> float:
-    return float(step["job"]["needs"]["seconds"])
+        return Progress(steps_done=len(self.outputs), progress=1 - left / self._total, eta=eta)

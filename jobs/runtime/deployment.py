@@ -71,7 +71,7 @@ class Deployment:
                 self._launches = 0
                 raise QuintainError(f"The local cluster does not start. {self._why()}")
             self._launches += 1
-            self._child = self.daemon.launch([*_SERVICE, "hold"], self.settings.environment())
+            self._child = self.daemon.launch([*_SERVICE, "daemon"], self.settings.environment())
         return None
 
     @contextlib.contextmanager

@@ -8,9 +8,12 @@ from collections.abc import Callable, Iterator
 
 from quintain.cluster.inline import InlinePool
 from quintain.core import versions
+from quintain.core.campaign import Execution
 from quintain.core.errors import QuintainError
-from quintain.core.work import Json, Runner
+from quintain.core.plan import PlanReply, PlanRequest
+from quintain.core.work import Runner
 from quintain.db import leases, mirror, requests
+from quintain.db.campaigns import Status
 from quintain.db.database import Database
 from quintain.jobs.runtime.deployment import Deployment
 from quintain.jobs.runtime.supervisor import Supervisor
@@ -19,7 +22,7 @@ from quintain.jobs.settings import Settings
 
 
 class RayExecutor:
-    """The resident supervisor does the work. This process imports neither Ray nor torch."""
+    """The cluster's supervisor does the work. This process imports neither Ray nor torch."""
 
     def __init__(self, cluster: Deployment) -> None:
         self._cluster, self._database = cluster, cluster.database
@@ -27,7 +30,7 @@ class RayExecutor:
     def queue(self, campaign: str) -> str:
         return leases.CLUSTER
 
-    def prepare(self) -> None:
+    def _await_supervisor(self) -> None:
         while not (supervisor := self._cluster.ensure()):
             time.sleep(0.05)
         if difference := versions.mismatch({"quintain": versions.quintain()}, supervisor["report"]["versions"]):
@@ -38,27 +41,28 @@ class RayExecutor:
 
     def confirm(self) -> None:
         """Wait for a supervisor that answers. A lease alone may be that of a cluster that has just died."""
-        self.refusal({"resources": {}, "device": "auto"})
+        self.refusal(Execution())
 
-    def ask(self, question: Json) -> Json:
-        self.prepare()
-        return requests.call(self._database, question, self._cluster.ensure)
+    def plan(self, request: PlanRequest) -> PlanReply:
+        self._await_supervisor()
+        return PlanReply(**requests.call(self._database, request.dump(), self._cluster.ensure))
 
-    def refusal(self, execution: Json) -> str | None:
+    def refusal(self, execution: Execution) -> str | None:
         """Why no node could run a campaign placed like this."""
-        return self.ask({"execution": execution})["refusal"]  # type: ignore[no-any-return]
+        self._await_supervisor()
+        return PlanReply(**requests.call(self._database, {"execution": execution.dump()}, self._cluster.ensure)).error
 
     @contextlib.contextmanager
-    def driving(self, campaign: str) -> Iterator[Callable[[Json], None]]:
+    def running(self, campaign: str) -> Iterator[Callable[[Status], None]]:
         """Yields what to call with the running campaign's status, between looks at it."""
 
-        def turn(status: Json) -> None:
+        def tick(status: Status) -> None:
             if not self._cluster.settings.ray_address:  # A remote cluster restarts its own supervisor.
                 self._cluster.ensure()
             # Looking costs CPU that a local cluster's steps could use, so look often only near the end.
             time.sleep(min(1, max(0.03, (status["eta"] or 1) / 20)))
 
-        yield turn
+        yield tick
         _await_mirror(self._database, self._cluster.settings, campaign)
 
 
@@ -75,20 +79,17 @@ class InlineExecutor:
     def queue(self, campaign: str) -> str:
         return f"inline:{campaign}"
 
-    def prepare(self) -> None:
-        """Nothing has to start."""
-
     def confirm(self) -> None:
         """This process is the supervisor."""
 
-    def ask(self, question: Json) -> Json:
-        return self.runner.plan(question)
+    def plan(self, request: PlanRequest) -> PlanReply:
+        return self.runner.plan(request)
 
-    def refusal(self, execution: Json) -> str | None:
+    def refusal(self, execution: Execution) -> str | None:
         return InlinePool(self.runner).refusal(execution)
 
     @contextlib.contextmanager
-    def driving(self, campaign: str) -> Iterator[Callable[[Json], None]]:
+    def running(self, campaign: str) -> Iterator[Callable[[Status], None]]:
         pool = InlinePool(self.runner)
         # Every inline run of a campaign is one owner, so a newer run takes over and the older is shut out.
         lease = leases.Lease.take(self._database, self.queue(campaign), "inline")

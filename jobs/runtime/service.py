@@ -1,4 +1,4 @@
-"""The supervisor as a service on Ray. `main` holds a local cluster or attaches to a remote one."""
+"""The supervisor as a service on Ray. `main` runs a local cluster or attaches to a remote one."""
 
 import contextlib
 import functools
@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from quintain.cluster import local
+from quintain.core.campaign import Execution
 from quintain.core.errors import redact
-from quintain.core.work import Json
+from quintain.core.plan import PlanReply, PlanRequest
 from quintain.db import requests
 from quintain.db.database import Database, Unavailable
 from quintain.db.leases import CLUSTER, Lease
@@ -33,7 +34,9 @@ _CONNECT_SECONDS = 15.0
 
 
 def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event) -> None:
-    from quintain.jobs.search.launcher import keep_searching  # It imports Ray, which `hold` must set up first.
+    from quintain.jobs.search.launcher import (
+        supervise_searches,  # It imports Ray, which `run_daemon` must set up first.
+    )
 
     database = Database.open(settings.db_url)
     while not (lease := Lease.take(database, CLUSTER, owner)):
@@ -44,13 +47,13 @@ def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event
     threading.Thread(target=mirror.follow, args=(over,), daemon=True).start()
     supervisor = Supervisor(lease, pool, settings.attempts)
     threading.Thread(target=_answer_requests, args=(supervisor, pool, settings.attempts, over), daemon=True).start()
-    searching = threading.Thread(target=keep_searching, args=(settings, database, over), daemon=True)
+    searching = threading.Thread(target=supervise_searches, args=(settings, database, over), daemon=True)
     searching.start()
     try:
         while not stop.is_set():
-            running = len(supervisor.agendas)
+            running = len(supervisor.campaigns)
             supervisor.tick()
-            if len(supervisor.agendas) < running:  # Its client is waiting for MLflow.
+            if len(supervisor.campaigns) < running:  # Its client is waiting for MLflow.
                 mirror.due.set()
     finally:
         over.set()
@@ -63,12 +66,14 @@ def _answer_requests(supervisor: Supervisor, pool: "RayPool", attempts: int, ove
     while not over.is_set():
         with contextlib.suppress(Unavailable):
             if request := requests.oldest(database):
-                asked, question = request
-                if "execution" in question:
-                    reply: Json = {"refusal": pool.refusal(question["execution"])}
+                identity, body = request
+                if "execution" in body:
+                    reply = PlanReply(error=pool.refusal(Execution(**body["execution"])))
                 else:
-                    reply = pool.plan(question, _PLANNING_SECONDS, attempts)
-                requests.answer(database, asked, {"error": redact(reply["error"])} if "error" in reply else reply)
+                    reply = pool.plan(PlanRequest(**body), _PLANNING_SECONDS, attempts)
+                requests.answer(
+                    database, identity, (PlanReply(error=redact(reply.error)) if reply.error else reply).dump()
+                )
                 answered = time.monotonic()
                 supervisor.expect()
                 pool.wake()
@@ -88,7 +93,7 @@ def _name(settings: Settings) -> str:
     return f"supervisor-{settings.store_id}"
 
 
-def hold(settings: Settings) -> None:
+def run_daemon(settings: Settings) -> None:
     daemon = daemon_of(settings)
     daemon.detach()
     scratch = tempfile.mkdtemp(prefix="quintain-", dir="/tmp")  # TMPDIR may be too long for a socket's path.
@@ -98,13 +103,13 @@ def hold(settings: Settings) -> None:
         local.isolate(daemon.folder / "token")
         local.start(scratch, settings.workers)
         daemon.record(scratch)
-        _keep(settings, scratch)
+        _watch_cluster(settings, scratch)
     finally:
         daemon.record(scratch)
         daemon.clean_up()
 
 
-def _keep(settings: Settings, scratch: str) -> None:
+def _watch_cluster(settings: Settings, scratch: str) -> None:
     from quintain.cluster import supervisor_actor
 
     stop = threading.Event()
@@ -162,7 +167,7 @@ def _give_up() -> None:
 
 def main() -> None:
     settings = Settings.load()
-    if sys.argv[1] == "hold":
-        hold(settings)
+    if sys.argv[1] == "daemon":
+        run_daemon(settings)
         os._exit(0)  # Ray's exit handlers would wait for processes that are already gone.
     attach(settings, up=sys.argv[1] == "attach")

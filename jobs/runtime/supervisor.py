@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 
 from quintain.core import versions
-from quintain.core.work import Failure, Pool, StepResult
+from quintain.core.work import Failure, StepResult, WorkerPool
 from quintain.db.leases import Lease
 from quintain.db.queue import Changes, Queue, cached
 from quintain.jobs.runtime.campaign_state import CampaignState
@@ -30,9 +30,9 @@ class _Attempt:
 
 
 class Supervisor:
-    def __init__(self, lease: Lease, pool: Pool, attempts: int) -> None:
+    def __init__(self, lease: Lease, pool: WorkerPool, attempts: int) -> None:
         self.queue, self.pool = Queue(lease), pool
-        self.agendas: dict[str, CampaignState] = {}
+        self.campaigns: dict[str, CampaignState] = {}
         self._limits = {"mistake": 1, "crash": min(2, attempts), "hung": min(2, attempts), "lost": attempts}
         self._attempts: dict[str, _Attempt] = {}
         self._changes = Changes()
@@ -50,7 +50,7 @@ class Supervisor:
         pause = _POLL_SECONDS / 20 if eager else _POLL_SECONDS
         for key, news in self.pool.poll(pause):
             if isinstance(news, StepResult | Failure):
-                self._land(key, news)
+                self._on_finished(key, news)
             elif attempt := self._attempts.get(key):
                 attempt.heard, attempt.fraction = time.monotonic(), min(1.0, max(attempt.fraction, news))
         self._commit()
@@ -62,102 +62,105 @@ class Supervisor:
     def _sync(self) -> None:
         self._synced = time.monotonic()
         active = self.queue.active()
-        dropped = [campaign for campaign in self.agendas if active.get(campaign) != "running"]
+        dropped = [campaign for campaign in self.campaigns if active.get(campaign) != "running"]
         for campaign in dropped:
-            del self.agendas[campaign]
+            del self.campaigns[campaign]
         for campaign in active:
-            if campaign not in self.agendas:
+            if campaign not in self.campaigns:
                 self._admit(campaign)
         if dropped:
             for key, attempt in self._attempts.items():
-                if not attempt.stopped and not self._wanting(key):
+                if not attempt.stopped and not self._waiting_for(key):
                     attempt.stopped = Failure("stopped", "No campaign wants it.")
                     self.pool.stop(key)
 
     def _admit(self, campaign: str) -> None:
         if admitted := self.queue.admit(campaign):
             self.expect()
-            agenda = self.agendas[campaign] = CampaignState(*admitted)
-            found = cached(self.queue.database, agenda.open)
-            for key, receipt in found.items():
-                self._finish(agenda, key, receipt, attempts=0)
-            agenda.start_clock()
-            self._log(agenda, f"running {len(agenda.open)} steps; {len(found)} came from the cache")
-            if agenda.mismatch:
-                self._log(
-                    agenda, f"There is {agenda.mismatch} where it was planned. Nothing will be cached.", "warning"
-                )
+            state = self.campaigns[campaign] = CampaignState(admitted)
+            found = cached(self.queue.database, state.open)
+            for key, result in found.items():
+                self._finish(state, key, result, attempts=0)
+            state.start_clock()
+            self._log(state, f"running {len(state.open)} steps; {len(found)} came from the cache")
+            if state.mismatch:
+                self._log(state, f"There is {state.mismatch} where it was planned. Nothing will be cached.", "warning")
 
     def _dispatch(self) -> None:
         """Higher priority first; among equals, the campaign with the fewest steps running."""
-        line = list(self.agendas.values())
+        line = list(self.campaigns.values())
         while line:
-            agenda = min(line, key=lambda each: (-each.priority, each.running, each.turn))
-            room = agenda.running < (agenda.execution["workers"] or 2**31)
-            assignment = agenda.next_ready(self._attempts) if room else None
+            state = min(line, key=lambda each: (-each.priority, each.running, each.turn))
+            room = state.running < (state.execution.workers or 2**31)
+            assignment = state.next_ready(self._attempts) if room else None
             if assignment and self.pool.start(assignment):
-                self._attempts[assignment.key] = _Attempt(agenda, time.monotonic())
-                agenda.running += 1
-                agenda.turn = next(self._turns)
+                self._attempts[assignment.key] = _Attempt(state, time.monotonic())
+                state.running += 1
+                state.turn = next(self._turns)
             else:
-                line.remove(agenda)
+                line.remove(state)
 
-    def _land(self, key: str, result: StepResult | Failure) -> None:
+    def _on_finished(self, key: str, result: StepResult | Failure) -> None:
         attempt = self._attempts.pop(key, None)
         if attempt is None:
             return
         attempt.starter.running -= 1
         if isinstance(result, StepResult):
-            for agenda in self._wanting(key):
-                step = agenda.open[key]
-                flawed = result.flawed or bool(agenda.mismatch) or not agenda.flawed.isdisjoint(step["job"]["reads"])
-                self._finish(agenda, key, dataclasses.replace(result, flawed=flawed), step["attempts"] + 1)
+            for state in self._waiting_for(key):
+                step = state.open[key]
+                inherited = bool(state.mismatch) or not state.uncacheable.isdisjoint(step.planned.reads)
+                self._finish(
+                    state,
+                    key,
+                    dataclasses.replace(result, uncacheable=result.uncacheable or inherited),
+                    step.attempts + 1,
+                )
                 if result.seconds >= 1:
-                    self._log(agenda, f"{step['title']}: done in {result.seconds:.1f} s")
+                    self._log(state, f"{step.planned.title}: done in {result.seconds:.1f} s")
             return
         failure = attempt.stopped or result
-        for agenda in self._wanting(key):
-            step = agenda.open[key]
+        for state in self._waiting_for(key):
+            step = state.open[key]
             if failure.kind == "stopped":  # Its campaign was cancelled, but another wants it now.
-                agenda.offer(key)
+                state.offer(key)
                 continue
-            step["attempts"] += 1
-            step[failure.kind] = step.get(failure.kind, 0) + 1
-            if step[failure.kind] < self._limits[failure.kind] and step["attempts"] < self._limits["lost"]:
-                self._changes.steps.append((agenda.id, key, step["attempts"], None))
-                self._log(agenda, f"{step['title']}: trying again. {failure.message}", "warning")
-                agenda.offer(key)
+            step.attempts += 1
+            step.failures[failure.kind] += 1
+            if step.failures[failure.kind] < self._limits[failure.kind] and step.attempts < self._limits["lost"]:
+                self._changes.steps.append((state.id, key, step.attempts, None))
+                self._log(state, f"{step.planned.title}: trying again. {failure.message}", "warning")
+                state.offer(key)
             else:
-                self._fail(agenda, key, failure.message)
+                self._fail(state, key, failure.message)
 
-    def _finish(self, agenda: CampaignState, key: str, receipt: StepResult, attempts: int) -> None:
-        agenda.finish(key, receipt)
-        self._changes.steps.append((agenda.id, key, attempts, receipt))
-        for cell in agenda.cells.get(key, ()):
-            self._changes.cells.append((agenda.id, cell, receipt.summary or "Its last step returned no summary."))
-            agenda.failed |= receipt.summary is None
+    def _finish(self, state: CampaignState, key: str, result: StepResult, attempts: int) -> None:
+        state.finish(key, result)
+        self._changes.steps.append((state.id, key, attempts, result))
+        for cell in state.cells.get(key, ()):
+            self._changes.cells.append((state.id, cell, result.summary or "Its last step returned no summary."))
+            state.failed |= result.summary is None
 
-    def _fail(self, agenda: CampaignState, key: str, why: str) -> None:
-        error = f"{agenda.open[key]['title']}: {why}"
-        self._log(agenda, error, "error")
-        for step in agenda.fail(key):
-            self._changes.steps.append((agenda.id, step["key"], step["attempts"], error))
-            self._changes.cells += [(agenda.id, cell, error) for cell in agenda.cells.get(step["key"], ())]
+    def _fail(self, state: CampaignState, key: str, why: str) -> None:
+        error = f"{state.open[key].planned.title}: {why}"
+        self._log(state, error, "error")
+        for step in state.fail(key):
+            self._changes.steps.append((state.id, step.planned.key, step.attempts, error))
+            self._changes.cells += [(state.id, cell, error) for cell in state.cells.get(step.planned.key, ())]
 
     def _commit(self) -> None:
         due = time.monotonic() - self._reported >= _REPORT_SECONDS
         if due:
             self._reported = time.monotonic()
             self._enforce_deadlines()
-        elif not self._changes and all(agenda.open for agenda in self.agendas.values()):
+        elif not self._changes and all(state.open for state in self.campaigns.values()):
             return
         fractions = {key: attempt.fraction for key, attempt in self._attempts.items()} if due else {}
-        for agenda in list(self.agendas.values()):
-            if due or not agenda.open:
-                self._changes.campaigns[agenda.id] = agenda.progress(fractions)
-            if not agenda.open:
-                self._log(agenda, "failed" if agenda.failed else "done")
-                del self.agendas[agenda.id]
+        for state in list(self.campaigns.values()):
+            if due or not state.open:
+                self._changes.campaigns[state.id] = state.progress(fractions)
+            if not state.open:
+                self._log(state, "failed" if state.failed else "done")
+                del self.campaigns[state.id]
         report = {**self.pool.describe(), "versions": versions.installed()} if due else None
         self.queue.commit(self._changes, report)
         self._changes = Changes()
@@ -165,21 +168,21 @@ class Supervisor:
     def _enforce_deadlines(self) -> None:
         now = time.monotonic()
         for key, attempt in self._attempts.items():
-            deadline = attempt.starter.execution["deadline"]
+            deadline = attempt.starter.execution.deadline
             if not attempt.stopped and now - attempt.heard > deadline:
                 attempt.stopped = Failure("hung", f"It made no progress for {deadline:g} s (`execution.deadline`).")
                 self.pool.stop(key, force=True)
-        for agenda in self.agendas.values():
+        for state in self.campaigns.values():
             # The only node that could run it may have died since it was accepted. It gets a while to return.
-            refusal = self.pool.refusal(agenda.execution)
-            if refusal and not agenda.unplaceable_since:
-                self._log(agenda, f"{refusal} Waiting for one to join.", "warning")
-            agenda.unplaceable_since = (agenda.unplaceable_since or now) if refusal else None
-            while refusal and agenda.open and now - (agenda.unplaceable_since or now) > _UNPLACEABLE_SECONDS:
-                self._fail(agenda, next(iter(agenda.open)), refusal)
+            refusal = self.pool.refusal(state.execution)
+            if refusal and not state.unplaceable_since:
+                self._log(state, f"{refusal} Waiting for one to join.", "warning")
+            state.unplaceable_since = (state.unplaceable_since or now) if refusal else None
+            while refusal and state.open and now - (state.unplaceable_since or now) > _UNPLACEABLE_SECONDS:
+                self._fail(state, next(iter(state.open)), refusal)
 
-    def _wanting(self, key: str) -> list[CampaignState]:
-        return [agenda for agenda in self.agendas.values() if key in agenda.open]
+    def _waiting_for(self, key: str) -> list[CampaignState]:
+        return [state for state in self.campaigns.values() if key in state.open]
 
-    def _log(self, agenda: CampaignState, message: str, level: str = "info") -> None:
-        self._changes.logs.append((agenda.id, level, message))
+    def _log(self, state: CampaignState, message: str, level: str = "info") -> None:
+        self._changes.logs.append((state.id, level, message))

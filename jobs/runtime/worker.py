@@ -22,30 +22,32 @@ from quintain.core import registry, versions
 from quintain.core.batching import Batcher
 from quintain.core.errors import Interrupted, Lost, QuintainError, out_of_memory
 from quintain.core.files import Code, Files, use_plugins
+from quintain.core.plan import PlanReply, PlanRequest
 from quintain.core.spec import Method
 from quintain.core.steps import Array, Model, Ref, Step
 from quintain.core.work import Assignment, Failure, Json, Outputs, Remote, StepResult
 from quintain.db.artifacts import Artifacts
 from quintain.jobs.planning import planner
 from quintain.jobs.planning.shipping import InputCache
-from quintain.jobs.runtime.worker_config import WorkerConfig
 
 _CPU_MODEL_GIB = 2.0
 
 
 class Worker:
-    def __init__(self, outfit: WorkerConfig, gpu_share: float) -> None:
-        self._outfit = outfit
-        self.artifacts = Artifacts(outfit.artifacts)
-        self.depot = InputCache(self.artifacts, Path(outfit.home or "~/.quintain").expanduser() / "inputs")
+    def __init__(
+        self, artifacts: str, home: str | None, model_memory: float | None, expected: dict[str, str], gpu_share: float
+    ) -> None:
+        self._expected_versions = expected
+        self.artifacts = Artifacts(artifacts)
+        self.inputs = InputCache(self.artifacts, Path(home or "~/.quintain").expanduser() / "inputs")
         self.device = "cuda" if gpu_share and torch.cuda.is_available() else "cpu"
-        self._room = (outfit.model_memory or _CPU_MODEL_GIB) * 2**30
-        self._card = platform.machine()
+        self._model_bytes = (model_memory or _CPU_MODEL_GIB) * 2**30
+        self._processor = platform.machine()
         if self.device == "cuda":
             torch.backends.cudnn.allow_tf32 = False  # Reduced precision is opt-in.
-            self._card = torch.cuda.get_device_name()
-            if not outfit.model_memory:  # The other half is for activations.
-                self._room = torch.cuda.get_device_properties().total_memory * gpu_share / 2
+            self._processor = torch.cuda.get_device_name()
+            if not model_memory:  # The other half is for activations.
+                self._model_bytes = torch.cuda.get_device_properties().total_memory * gpu_share / 2
         self._models: OrderedDict[str, Batcher] = OrderedDict()
         keep_freed_memory()
 
@@ -56,11 +58,11 @@ class Worker:
                 method.warm()
         gc.freeze()  # Or each full collection during a step would walk all that was imported.
 
-    def plan(self, request: Json) -> Json:
+    def plan(self, request: PlanRequest) -> PlanReply:
         try:
-            return planner.plan(request, self.depot)
+            return planner.plan(request, self.inputs)
         except Exception:
-            return {"error": f"Planning crashed.\n{traceback.format_exc()}"}
+            return PlanReply(error=f"Planning crashed.\n{traceback.format_exc()}")
 
     def run(self, assignment: Assignment, report: Callable[[float], None], host: Remote | None) -> StepResult | Failure:
         try:
@@ -77,14 +79,14 @@ class Worker:
             return Failure("crash", traceback.format_exc())
 
     def _run(self, assignment: Assignment, report: Callable[[float], None], host: Remote | None) -> StepResult:
-        if difference := versions.mismatch(versions.installed(), self._outfit.versions):
+        if difference := versions.mismatch(versions.installed(), self._expected_versions):
             raise QuintainError(
                 f"The node {socket.gethostname()} has {difference} in the supervisor. "
                 "Install one version everywhere, then restart with `quintain cluster down` and `up`."
             )
         start = time.perf_counter()
-        torch.set_num_threads(assignment.needs["threads"])
-        device = "cpu" if assignment.execution["device"] == "cpu" else self.device
+        torch.set_num_threads(assignment.needs.threads)
+        device = "cpu" if assignment.execution.device == "cpu" else self.device
         context = _Context(self, assignment.key, assignment.reads, assignment.plugins, device, report, host)
         output = Step.parse(assignment.spec).run(context)
         outputs = {name: self.artifacts.put(content) for name, content in output.items()}
@@ -92,23 +94,15 @@ class Worker:
             self.artifacts.drop_checkpoint(assignment.key)
 
         samples: Any = output.get("samples")
-        provenance = {
-            "placement": "remote" if host else "beside",
-            "node": socket.gethostname(),
-            "pid": os.getpid(),
-        }
+        provenance = {"placement": "remote" if host else "beside", "node": socket.gethostname(), "pid": os.getpid()}
         described = (host or self).describe(context.references)
         described["notes"] += ["resumed from a checkpoint"] * context.resumed
         return StepResult(
             outputs=outputs,
             seconds=time.perf_counter() - start,
-            provenance={
-                **provenance,
-                **described,
-                "torch": str(torch.__version__),
-            },
+            provenance={**provenance, **described, "torch": str(torch.__version__)},
             summary=json.loads(output["summary"]) if "summary" in output else None,
-            flawed=samples is not None and "error" in samples["outcome"].to_pylist(),
+            uncacheable=samples is not None and "error" in samples["outcome"].to_pylist(),
         )
 
     def forward(self, reference: str, inputs: Any, seeds: Any, arguments: Json) -> Any:
@@ -118,7 +112,7 @@ class Worker:
     def describe(self, references: list[str]) -> Json:
         loaded = [self._models[reference] for reference in references if reference in self._models]
         return {
-            "device": f"{self.device} ({self._card})",
+            "device": f"{self.device} ({self._processor})",
             "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"),
             "host_pid": os.getpid(),
             "notes": [note for model in loaded for note in model.notes],
@@ -136,7 +130,10 @@ class Worker:
             if not self._models:  # Outside the handler, whose traceback holds the half-built model.
                 gc.collect()
                 self._models[reference] = self._load(reference)
-            while len(self._models) > 1 and sum(model.loaded.nbytes for model in self._models.values()) > self._room:
+            while (
+                len(self._models) > 1
+                and sum(model.loaded.nbytes for model in self._models.values()) > self._model_bytes
+            ):
                 self._models.popitem(last=False)
                 gc.collect()  # A traced module refers to itself.
         self._models.move_to_end(reference)
@@ -173,10 +170,10 @@ class _Context:
         self._report = report
         self.references: list[str] = []
         self.checkpointed = self.resumed = False
-        use_plugins(tuple(Code(**code) for code in plugins), worker.depot)
+        use_plugins(tuple(Code(**code) for code in plugins), worker.inputs)
 
     def fetch(self, files: Files) -> Path:
-        return self._worker.depot.fetch(files)
+        return self._worker.inputs.fetch(files)
 
     def table(self, ref: Ref, name: str, columns: list[str] | None = None) -> pa.Table:
         return self._worker.artifacts.table(self._reads[ref.key][name], columns)

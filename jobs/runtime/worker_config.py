@@ -25,4 +25,4 @@ class WorkerConfig:
     def __call__(self, gpu_share: float) -> Runner:
         from quintain.jobs.runtime.worker import Worker
 
-        return Worker(self, gpu_share)
+        return Worker(self.artifacts, self.home, self.model_memory, self.versions, gpu_share)

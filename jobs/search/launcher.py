@@ -13,19 +13,19 @@ from quintain.jobs.search.trial_runner import TrialRunner
 from quintain.jobs.settings import Settings
 
 
-def _conduct(settings: Settings, search: str) -> None:
-    from quintain.jobs.search.controller import conduct  # It imports SciPy, which the supervisor can do without.
+def _run(settings: Settings, search: str) -> None:
+    from quintain.jobs.search.controller import run_search  # It imports SciPy, which the supervisor can do without.
 
-    conduct(TrialRunner(settings, search, CLUSTER))
+    run_search(TrialRunner(settings, search, CLUSTER))
 
 
-def keep_searching(settings: Settings, database: Database, over: threading.Event) -> None:
-    errands = DetachedCalls()
+def supervise_searches(settings: Settings, database: Database, over: threading.Event) -> None:
+    calls = DetachedCalls()
     deaths: Counter[str] = Counter()
     try:
         while not over.wait(0.2):
             with contextlib.suppress(Unavailable):
-                for search, error in errands.ended():
+                for search, error in calls.ended():
                     deaths[search] += bool(error)
                     if deaths[search] >= settings.attempts:
                         del deaths[search]
@@ -33,6 +33,6 @@ def keep_searching(settings: Settings, database: Database, over: threading.Event
                     elif error:
                         searches.note(database, search, f"Restarting the search. {error}")
                 for search in searches.live(database, CLUSTER):
-                    errands.ensure(search, functools.partial(_conduct, settings, search))
+                    calls.ensure(search, functools.partial(_run, settings, search))
     finally:
-        errands.close()
+        calls.close()

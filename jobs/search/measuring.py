@@ -4,11 +4,12 @@ import contextlib
 import functools
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from quintain.core.errors import QuintainError, SettingError, suggest
+from quintain.core.plan import Plan
 from quintain.core.spec import read_fraction
 from quintain.core.work import Json
 from quintain.jobs.planning.sweeps import text
@@ -26,7 +27,7 @@ class Reading:
     """Empty for a metric that is no mean over samples."""
 
 
-def in_scope(cells: Sequence[Json], measure: Measure) -> list[Json]:
+def in_scope(cells: Sequence[Mapping[str, Any]], measure: Measure) -> list[Any]:
     def chosen(value: Any, wanted: Any) -> bool:
         if isinstance(wanted, list):
             return any(chosen(value, each) for each in wanted)
@@ -42,7 +43,7 @@ def in_scope(cells: Sequence[Json], measure: Measure) -> list[Json]:
     ]
 
 
-def check_scopes(search: Search, cells: Sequence[Json]) -> None:
+def check_scopes(search: Search, cells: Sequence[Mapping[str, Any]]) -> None:
     """Refuse a `where` that names something that the campaign does not have."""
     for key, measure in search.measures.items():
         for axis, wanted in measure.where.items():
@@ -56,15 +57,9 @@ def check_scopes(search: Search, cells: Sequence[Json]) -> None:
             raise SettingError(key, "no cell has all of these coordinates.")
 
 
-def narrowed(plan: Json, search: Search) -> Json:
-    """The plan without the cells that the search does not read, and without the steps that only they need."""
-    wanted = {id(cell) for measure in search.measures.values() for cell in in_scope(plan["cells"], measure)}
-    cells = [cell for cell in plan["cells"] if id(cell) in wanted]
-    needed = {key for cell in cells for key in (cell["summary_key"], *cell["sample_keys"])}
-    for step in reversed(plan["steps"]):  # A step comes after all that it reads.
-        if step["key"] in needed:
-            needed.update(step["job"]["reads"])
-    return {**plan, "cells": cells, "steps": [step for step in plan["steps"] if step["key"] in needed]}
+def narrowed(plan: Plan, search: Search) -> Plan:
+    """The plan of the cells that the search reads."""
+    return plan.only(cell for cell in plan.cells if any(in_scope([cell], each) for each in search.measures.values()))
 
 
 def read(cells: Sequence[Json], measure: Measure, higher_is_better: bool) -> Reading:

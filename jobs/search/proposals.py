@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from quintain.core import seeds
 from quintain.core.work import Json
+from quintain.db.searches import Trial
 from quintain.jobs.search.spec import Range, Search
 
 if TYPE_CHECKING:
@@ -14,9 +15,9 @@ if TYPE_CHECKING:
 _GUIDED_DRAWS, _DRAWS = 10, 200
 
 
-def candidates(search: Search, trials: Sequence[Json]) -> Iterator[Json]:
+def candidates(search: Search, trials: Sequence[Trial]) -> Iterator[Json]:
     """Settings that no trial has had, best guess first. Take the first that the campaign accepts."""
-    tried = [trial["params"] for trial in trials]
+    tried = [trial.params for trial in trials]
     if search.algorithm == "grid":
         points = itertools.product(*(values.points for values in search.space.values()))
         drawn: Iterator[Json] = (dict(zip(search.space, point, strict=True)) for point in points)
@@ -25,12 +26,12 @@ def candidates(search: Search, trials: Sequence[Json]) -> Iterator[Json]:
     return (params for params in drawn if params not in tried)
 
 
-def _draws(search: Search, trials: Sequence[Json]) -> Iterator[Json]:
+def _draws(search: Search, trials: Sequence[Trial]) -> Iterator[Json]:
     import optuna
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     space = {key: _distribution(values) for key, values in search.space.items()}
-    past = [_frozen(search, trial, space) for trial in trials if trial["state"] in ("complete", "stopped")]
+    past = [_frozen(search, trial, space) for trial in trials if trial.state in ("complete", "stopped")]
     for draw in range(_DRAWS):
         seed = seeds.derive(search.seed, "trial", len(trials), draw) % 2**32
         guided = search.algorithm == "tpe" and draw < _GUIDED_DRAWS
@@ -55,20 +56,20 @@ def _distribution(values: Range) -> "optuna.distributions.BaseDistribution":
     return distributions.FloatDistribution(*values.ends, log=bool(values.loguniform))
 
 
-def _frozen(search: Search, trial: Json, space: Json) -> "optuna.trial.FrozenTrial":
+def _frozen(search: Search, trial: Trial, space: Json) -> "optuna.trial.FrozenTrial":
     from optuna.trial import TrialState, create_trial
 
-    last, complete = trial["stages"][-1], trial["state"] == "complete"
+    last, complete = trial.stages[-1], trial.state == "complete"
     params = {
-        key: values.choice.index(trial["params"][key]) if values.choice else trial["params"][key]
+        key: values.choice.index(trial.params[key]) if values.choice else trial.params[key]
         for key, values in search.space.items()
     }
     return create_trial(
         # TPE ranks a pruned trial below every complete one, by how far it got and then by its value there.
         state=TrialState.COMPLETE if complete else TrialState.PRUNED,
-        values=search.merits(last) if complete else None,
-        intermediate_values={} if complete else {len(trial["stages"]): search.merits(last)[0]},
-        constraints={"excess": search.excess(last)},
+        values=search.signed_objectives(last) if complete else None,
+        intermediate_values={} if complete else {len(trial.stages): search.signed_objectives(last)[0]},
+        constraints={"excess": search.excess(last["values"])},
         params=params,
         distributions=space,
     )

@@ -6,9 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from quintain.core.campaign import OneOrMore
+from quintain.core.campaign import Execution, OneOrMore
+from quintain.core.plan import Shipped
 from quintain.core.spec import Number, Spec
 from quintain.core.work import Json
+from quintain.db.searches import Stage
 from quintain.jobs.planning.sweeps import text
 
 MAX_TRIALS = 2000
@@ -160,9 +162,28 @@ class Search(Spec):
                 found[f"constraints[{index}].against"] = constraint.reference
         return found
 
-    def merits(self, stage: Json) -> list[float]:
+    def signed_objectives(self, stage: Stage) -> list[float]:
         """A stage's objectives, signed so that higher is better."""
         return [each.sign * stage["values"][name] for name, each in zip(self.names, self.objective, strict=True)]
 
-    def excess(self, stage: Json) -> float:
-        return sum(each.excess(stage["values"][each.title]) for each in self.constraints)
+    def excess(self, values: dict[str, float]) -> float:
+        return sum(each.excess(values[each.title]) for each in self.constraints)
+
+
+class SearchConfig(Spec):
+    """All that a queued search needs to run, as it is stored."""
+
+    search: Search
+    objectives: list[dict[str, str]]
+    """The `name` and `mode` of each."""
+    campaign: Json
+    folder: str = ""
+    """What the campaign's paths are relative to."""
+    files: Shipped
+    size_key: str
+    sizes: list[int | None]
+    """The number of samples at each stage."""
+    inherited: int
+    """How many trials came from earlier searches."""
+    priority: int
+    execution: Execution

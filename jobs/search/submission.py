@@ -1,7 +1,7 @@
 """Checking a search file and turning it into a job, before anything runs."""
 
 import contextlib
-import functools
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -12,16 +12,17 @@ from pydantic import ValidationError
 from quintain.core import seeds
 from quintain.core.errors import QuintainError, SettingError
 from quintain.core.files import digest
+from quintain.core.plan import Job, Plan, Shipped
 from quintain.core.work import Json
 from quintain.db import searches
 from quintain.db.database import Database
-from quintain.db.schema import SEARCH
-from quintain.jobs.planning.document import Document, Source, overridden
+from quintain.db.searches import Trial
+from quintain.jobs.planning.document import JobFile, Source, overridden
 from quintain.jobs.planning.planner import explain
 from quintain.jobs.search import measuring
-from quintain.jobs.search.spec import Range, Search
+from quintain.jobs.search.spec import Range, Search, SearchConfig
 
-Planning = Callable[[Document, dict[str, dict[str, str]]], Json]
+Planning = Callable[[JobFile, Shipped], Plan]
 """Plans a campaign, adding the files that it ships to the mapping."""
 
 _DOTTED = ("set", "space", "baseline")
@@ -29,25 +30,27 @@ _SMALLEST_STAGE = 8
 _TRIES = 30
 
 
-def prepare(source: Source, overrides: Mapping[str, Any], plan: Planning, database: Database) -> Json:
-    """The search as a plan without steps. Its `trials` are those that it inherits."""
+def prepare(
+    source: Source, overrides: Mapping[str, Any], plan: Planning, database: Database
+) -> tuple[Job, SearchConfig, list[Trial]]:
+    """What to queue, with the trials that it inherits from earlier searches."""
     document, search = _load(source, overrides)
     if isinstance(search.campaign, str):
-        base = Document.load(document.folder / search.campaign, search.set)
+        base = JobFile.load(document.folder / search.campaign, search.set)
     else:
-        base = Document(overridden({"name": search.name, **search.campaign}, search.set), "campaign", document.folder)
-    files: dict[str, dict[str, str]] = {}
+        base = JobFile(overridden({"name": search.name, **search.campaign}, search.set), "campaign", document.folder)
+    files: Shipped = {}
 
-    def planned(changes: Json) -> Json:
-        return plan(Document(overridden(base.content, changes), base.origin, base.folder), files)
+    def planned(changes: Json) -> Plan:
+        return plan(JobFile(overridden(base.content, changes), base.origin, base.folder), files)
 
     try:
         default = planned({**search.baseline, "data.part": "test"})
         params, sample = _first_accepted(search, planned)
         for each in (default, sample):
-            measuring.check_scopes(search, each["cells"])
-        if sample["size_key"] in search.space or "data.part" in search.space:
-            raise SettingError("space", f"a search sets data.part and {sample['size_key']} itself.")
+            measuring.check_scopes(search, each.cells)
+        if sample.size_key in search.space or "data.part" in search.space:
+            raise SettingError("space", f"a search sets data.part and {sample.size_key} itself.")
         for key, values in search.space.items():  # A choice may name a file, which only this machine can ship.
             for value in (each for each in values.choice or () if isinstance(each, str | dict | list)):
                 with contextlib.suppress(QuintainError):
@@ -55,39 +58,41 @@ def prepare(source: Source, overrides: Mapping[str, Any], plan: Planning, databa
     except QuintainError as error:
         raise QuintainError(f"{document.origin}: {error}") from error
 
-    sizes = _sizes(
-        search, sample, lambda size: planned({**params, "data.part": "validation", sample["size_key"]: size})
-    )
-    question = [base.content, sample["provenance"], search.dump()["objective"], search.dump()["constraints"], sizes]
-    fingerprint = digest([*question, sorted(search.space)])
+    sizes = _sizes(search, sample, lambda size: planned({**params, "data.part": "validation", sample.size_key: size}))
+    identity = [base.content, sample.provenance, search.dump()["objective"], search.dump()["constraints"], sizes]
+    fingerprint = digest([*identity, sorted(search.space)])
     inherited = _inherited(search, searches.earlier_trials(database, fingerprint)) if search.history else []
-    priority = sample["priority"] if search.priority is None else search.priority
-    brief = {
-        "search": search.dump(),
-        "objectives": [{"name": n, "mode": o.mode} for n, o in zip(search.names, search.objective, strict=True)],
-        "campaign": base.content,
-        "folder": str(base.folder),
-        "files": files,
-        "size_key": sample["size_key"],
-        "sizes": sizes,
-        "inherited": len(inherited),
-        "priority": priority,
-        "execution": sample["resolved"][0]["execution"],
-    }
+    priority = sample.priority if search.priority is None else search.priority
+    config = SearchConfig(
+        search=search,
+        objectives=[{"name": n, "mode": o.mode} for n, o in zip(search.names, search.objective, strict=True)],
+        campaign=base.content,
+        folder=str(base.folder),
+        files=files,
+        size_key=sample.size_key,
+        sizes=sizes,
+        inherited=len(inherited),
+        priority=priority,
+        execution=sample.execution,
+    )
     inputs = {request: stored["manifest"] for request, stored in files.items() if "manifest" in stored}
-    notes = [f"Trials run on {', then '.join(map(str, sizes))} validation samples."] if sizes[0] else []
-    head = {"name": search.name, "family": SEARCH, "headline": search.names[0], "priority": priority}
-    provenance = {**sample["provenance"], "inputs": inputs, "fingerprint": fingerprint}
-    job = {**head, "document": document.content, "resolved": [brief], "provenance": provenance}
-    return {**job, "steps": [], "cells": [], "trials": inherited, "notes": notes}
+    job = Job(
+        name=search.name,
+        headline=search.names[0],
+        priority=priority,
+        document=document.content,
+        provenance={**sample.provenance, "inputs": inputs, "fingerprint": fingerprint},
+        notes=(f"Trials run on {', then '.join(map(str, sizes))} validation samples.",) if sizes[0] else (),
+    )
+    return job, config, inherited
 
 
-def _load(source: Source, overrides: Mapping[str, Any]) -> tuple[Document, Search]:
+def _load(source: Source, overrides: Mapping[str, Any]) -> tuple[JobFile, Search]:
     """An override that names no key of a search file is meant for its campaign."""
     own = {key: value for key, value in overrides.items() if key.partition(".")[0] in Search.model_fields}
     dotted = {key: own.pop(key) for key in list(own) if key.startswith(tuple(f"{name}." for name in _DOTTED))}
     dotted |= {f"set.{key}": value for key, value in overrides.items() if key not in own and key not in dotted}
-    document = Document.load(source, own)
+    document = JobFile.load(source, own)
     for key, value in dotted.items():
         section, _, rest = key.partition(".")
         if isinstance(document.content.setdefault(section, {}), dict):
@@ -100,7 +105,7 @@ def _load(source: Source, overrides: Mapping[str, Any]) -> tuple[Document, Searc
         raise QuintainError(f"{document.origin}: " + "\n".join(map(explain, error.errors()))) from None
 
 
-def _first_accepted(search: Search, planned: Callable[[Json], Json]) -> tuple[Json, Json]:
+def _first_accepted(search: Search, planned: Callable[[Json], Plan]) -> tuple[Json, Plan]:
     """Some point of the space with its plan. A misspelt key makes the campaign refuse them all."""
     rng = seeds.stream(search.seed, "probe")
 
@@ -119,15 +124,17 @@ def _first_accepted(search: Search, planned: Callable[[Json], Json]) -> tuple[Js
     raise SettingError("space", f"the campaign refused {_TRIES} draws from it. The last: {refusal}")
 
 
-def _sizes(search: Search, full: Json, planned: Callable[[int], Json]) -> list[int | None]:
+def _sizes(search: Search, full: Plan, planned: Callable[[int], Plan]) -> list[int | None]:
     """The number of samples at each stage. Each ends at a shard's boundary, so a promoted trial redoes nothing."""
-    limit = functools.reduce(lambda node, key: node and node.get(key), full["size_key"].split("."), full["resolved"][0])
+    limit: Any = full.resolved[0]
+    for key in full.size_key.split("."):
+        limit = limit and limit.get(key)
     if not limit or not search.halving or len(search.objective) > 1:  # Halving by one objective would thin the front.
         return [limit]
 
-    def shards(plan: Json) -> set[str]:
+    def shards(plan: Plan) -> set[str]:
         plan = measuring.narrowed(plan, search)
-        return {step["key"] for step in plan["steps"]} - {cell["summary_key"] for cell in plan["cells"]}
+        return {step.key for step in plan.steps} - {cell["summary_key"] for cell in plan.cells}
 
     sizes, larger = [limit], shards(full)
     while True:
@@ -141,9 +148,9 @@ def _sizes(search: Search, full: Json, planned: Callable[[int], Json]) -> list[i
         larger = found[1]
 
 
-def _inherited(search: Search, earlier: list[Json]) -> list[Json]:
-    kept: dict[str, Json] = {}
-    for trial in sorted(earlier, key=lambda trial: -len(trial["stages"])):
-        if all(values.holds(trial["params"][key]) for key, values in search.space.items()):
-            kept.setdefault(digest(trial["params"]), {**trial, "number": len(kept)})
+def _inherited(search: Search, earlier: list[Trial]) -> list[Trial]:
+    kept: dict[str, Trial] = {}
+    for trial in sorted(earlier, key=lambda trial: -len(trial.stages)):
+        if all(values.holds(trial.params[key]) for key, values in search.space.items()):
+            kept.setdefault(digest(trial.params), dataclasses.replace(trial, number=len(kept)))
     return list(kept.values())

@@ -4,17 +4,21 @@ import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypedDict
 
 from quintain.core.errors import QuintainError
 from quintain.core.files import digest
+from quintain.core.plan import Plan, PlanReply, PlanRequest
 from quintain.core.work import Json
 from quintain.db import campaigns, requests, results, searches
 from quintain.db.artifacts import Artifacts
+from quintain.db.campaigns import Status
 from quintain.db.database import Database, Unavailable
 from quintain.db.schema import ACTIVE
+from quintain.db.searches import Stage, Trial
 from quintain.jobs.planning.document import overridden
 from quintain.jobs.search import measuring
-from quintain.jobs.search.spec import Search
+from quintain.jobs.search.spec import Search, SearchConfig
 from quintain.jobs.settings import Settings
 
 
@@ -26,7 +30,23 @@ class Refused(QuintainError):
     """The campaign does not accept these settings."""
 
 
-def _pause(status: Json) -> None:
+class Run(TypedDict):
+    """One stage of one trial, as it travels through Tune."""
+
+    number: int
+    size: int | None
+    campaign: str
+
+
+class Measurement(TypedDict, total=False):
+    stage: Stage
+    error: str
+    fatal: bool
+    """The error would be that of every trial."""
+    halted: bool
+
+
+def _pause(status: Status) -> None:
     time.sleep(min(0.5, max(0.03, (status["eta"] or 0) / 20)))
 
 
@@ -35,9 +55,9 @@ class TrialRunner:
     settings: Settings
     id: str
     queue: str
-    ask: Callable[[Json], Json] | None = None
+    planner: Callable[[PlanRequest], PlanReply] | None = None
     """A planner in this process. By default the supervisor's is asked."""
-    turn: Callable[[Json], None] = _pause
+    tick: Callable[[Status], None] = _pause
     """What to do between looks at a running campaign."""
 
     @functools.cached_property
@@ -45,32 +65,34 @@ class TrialRunner:
         return Database.open(self.settings.db_url)
 
     @functools.cached_property
-    def brief(self) -> Json:
-        """What `submission.prepare` stored."""
-        return searches.brief(self.database, self.id)
+    def config(self) -> SearchConfig:
+        return SearchConfig(**searches.config_of(self.database, self.id))
 
-    @functools.cached_property
+    @property
     def search(self) -> Search:
-        return Search(**self.brief["search"])
+        return self.config.search
 
     def check(self) -> None:
         if not searches.is_live(self.database, self.id, self.queue):
             raise Halted
 
-    def plan(self, params: Json, part: str, size: int | None = None) -> Json:
-        changes = {**params, "data.part": part, **({self.brief["size_key"]: size} if size else {})}
-        question = {"document": overridden(self.brief["campaign"], changes), "files": self.brief["files"]}
-        reply = self.ask(question) if self.ask else requests.call(self.database, question, self.check)
-        if "plan" not in reply:
-            raise Refused(reply.get("error") or f"{reply['wanted'][0]} was not shipped with the search.")
-        return dict(reply["plan"])
+    def plan(self, params: Json, part: str, size: int | None = None) -> Plan:
+        changes = {**params, "data.part": part, **({self.config.size_key: size} if size else {})}
+        request = PlanRequest(document=overridden(self.config.campaign, changes), files=self.config.files)
+        if self.planner:
+            reply = self.planner(request)
+        else:
+            reply = PlanReply(**requests.call(self.database, request.dump(), self.check))
+        if reply.plan is None:
+            raise Refused(reply.error or f"{reply.wanted[0]} was not shipped with the search.")
+        return reply.plan
 
-    def start(self, plan: Json, role: str, params: Json) -> str:
+    def start(self, plan: Plan, role: str, params: Json) -> str:
         """Queue a plan. Its id follows from its role and settings, so a search that restarts finds it again."""
         campaign = "c" + digest([self.id, role, params])[:10]
         self.check()
         if not (earlier := campaigns.statuses(self.database, campaign)):
-            named = {**plan, "name": f"{self.search.name}: {role}", "priority": self.brief["priority"]}
+            named = plan.replace(name=f"{self.search.name}: {role}", priority=self.config.priority)
             campaigns.enqueue(self.database, campaign, named, self.queue, self.id)
         elif earlier[0]["state"] == "failed":
             campaigns.resume(self.database, campaign, self.queue)
@@ -87,19 +109,19 @@ class TrialRunner:
                 raise
             if status["state"] not in ACTIVE or status["queue"] != self.queue:
                 campaigns.resume(self.database, campaign, self.queue)
-            self.turn(status)
+            self.tick(status)
         cells = results.cells_of(self.database, campaign)
         scores = results.scores(self.database, Artifacts(self.settings.artifacts), campaign)
         return [{**cell, "scores": scores.get(cell["summary_key"], {})} for cell in cells]
 
-    def start_stage(self, trial: Json) -> Json:
+    def start_stage(self, trial: Trial) -> Run:
         """Queue a trial's next stage on the validation data."""
-        size = self.brief["sizes"][len(trial["stages"])]
-        plan = measuring.narrowed(self.plan(trial["params"], "validation", size), self.search)
-        role = f"trial {trial['number']}" + (f", {size} samples" if size else "")
-        return {"number": trial["number"], "size": size, "campaign": self.start(plan, role, trial["params"])}
+        size = self.config.sizes[len(trial.stages)]
+        plan = measuring.narrowed(self.plan(trial.params, "validation", size), self.search)
+        role = f"trial {trial.number}" + (f", {size} samples" if size else "")
+        return {"number": trial.number, "size": size, "campaign": self.start(plan, role, trial.params)}
 
-    def measure(self, run: Json) -> Json:
+    def measure(self, run: Run) -> Measurement:
         """Wait for a stage and read its values. It returns errors, since Tune would retry them."""
         try:
             values = measuring.values_of(self.search, self.finish(run["campaign"]))
@@ -109,5 +131,5 @@ class TrialRunner:
             raise
         except QuintainError as error:
             return {"error": str(error), "fatal": isinstance(error, measuring.NoSuchMetric)}
-        stage = {"size": run["size"], "campaign": run["campaign"], "values": values}
-        return {"stage": {**stage, "feasible": not self.search.excess(stage)}}
+        feasible = not self.search.excess(values)
+        return {"stage": Stage(size=run["size"], campaign=run["campaign"], values=values, feasible=feasible)}

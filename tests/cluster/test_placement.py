@@ -14,9 +14,7 @@ from quintain.core.work import Assignment
 
 
 def step(model="m", execution=None, **needs):
-    return Assignment(
-        "", {}, {}, [model] if model else [], Needs(**needs).dump(), Execution(**execution or {}).dump(), []
-    )
+    return Assignment("", {}, {}, [model] if model else [], Needs(**needs), Execution(**execution or {}), [])
 
 
 def cluster(share=1.0, **nodes):
@@ -75,8 +73,8 @@ def test_a_node_that_keeps_losing_steps_is_avoided_for_a_while():
 )
 def test_what_no_single_node_has_is_refused(execution):
     nodes = {"a": {"CPU": 2, "ssd": 1}, **({"b": {"CPU": 2, "GPU": 1}} if len(execution) > 1 else {})}
-    assert cluster(**nodes).refusal(Execution(**execution).dump()).startswith("No node")
-    assert cluster(**nodes).refusal(Execution().dump()) is None
+    assert cluster(**nodes).refusal(Execution(**execution)).startswith("No node")
+    assert cluster(**nodes).refusal(Execution()) is None
 
 
 @given(

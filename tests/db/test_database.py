@@ -74,7 +74,7 @@ def test_a_lease_has_one_holder_and_shuts_out_the_last(database):
 
 def test_campaigns_are_found_by_id_prefix_or_name_as_plain_text(database):
     hostile = "x'; DROP TABLE campaigns; --%"
-    campaigns.enqueue(database, "cabc", {**plan({"a": []}), "name": hostile}, "cluster")
+    campaigns.enqueue(database, "cabc", plan({"a": []}).replace(name=hostile), "cluster")
     campaigns.enqueue(database, "cabd", plan({"a": []}), "cluster")
     assert campaigns.find(database, hostile) == campaigns.find(database, "cabc") == "cabc"
     for unclear, message in (("cab", "2 campaigns"), ("%", "No campaigns")):

@@ -8,7 +8,7 @@ from engine_kit import write
 
 from quintain.core.errors import QuintainError
 from quintain.jobs.planning import planner
-from quintain.jobs.planning.document import Document
+from quintain.jobs.planning.document import JobFile
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_mistake_names_the_file_the_key_and_the_way_out(client, campaign, tmp_
 def test_files_that_cannot_be_read(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
     with pytest.raises(QuintainError, match=message):
-        Document.load(tmp_path / "c.yaml")
+        JobFile.load(tmp_path / "c.yaml")
 
 
 def test_a_file_as_windows_saves_it_with_fractions_and_relative_paths(client, toy, tmp_path):
@@ -71,9 +71,7 @@ def test_a_file_as_windows_saves_it_with_fractions_and_relative_paths(client, to
 
 def test_overrides_reach_into_lists_by_label_name_or_position():
     listed = {"defenses": ["none", "sat", {"name": "sat", "label": "wide"}]}
-    found = Document.load(
-        listed, {"defenses.sat.high": 2, "defenses.wide.low": 1, "defenses.0": "rnd", "data.limit": 5}
-    )
+    found = JobFile.load(listed, {"defenses.sat.high": 2, "defenses.wide.low": 1, "defenses.0": "rnd", "data.limit": 5})
     assert found.content["defenses"] == ["rnd", {"name": "sat", "high": 2}, {"name": "sat", "label": "wide", "low": 1}]
     assert found.content["data"] == {"limit": 5}
     assert listed["defenses"][1] == "sat"

@@ -11,7 +11,7 @@ from quintain.core.errors import QuintainError
 from quintain.jobs import starter
 from quintain.jobs.planning.catalogue import catalogue
 from quintain.jobs.planning.document import read_yaml
-from quintain.jobs.planning.schema import schema
+from quintain.jobs.schema import schema
 
 ROOT = Path(__file__).parents[2]
 FILES = [*ROOT.glob("jobs/starters/*.yaml"), *ROOT.glob("examples/**/*.yaml")]

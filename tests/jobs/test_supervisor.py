@@ -1,5 +1,5 @@
 import pytest
-from engine_kit import HandPool, plan, receipt, until
+from engine_kit import HandPool, plan, step_result, until
 
 from quintain.core.work import Failure
 from quintain.db import campaigns, queue, results
@@ -46,7 +46,7 @@ def test_steps_wait_for_what_they_read_and_cells_appear_as_they_finish(rig):
     campaign = rig.submit({"train": [], "a": ["train"], "b": ["train"]})
     assert rig.pool.started == ["train"]
     rig.end("train")
-    rig.end("b", receipt(0.7))
+    rig.end("b", step_result(0.7))
     assert [(row["attack"], row["value"]) for row in results.metric_rows(rig.database, campaign)] == [("b", 0.7)]
     assert rig.state(campaign) == "running"
     rig.end("a")
@@ -129,7 +129,7 @@ def test_a_successor_continues_and_the_old_supervisor_cannot_write(rig):
     rig.end("a0")
     successor = Rig(rig.database)
     with pytest.raises(LeaseLost):
-        rig.end("a1", receipt(0.1))
+        rig.end("a1", step_result(0.1))
     successor.supervisor.tick()
     successor.drain()
     assert successor.pool.started == ["a1", "a2"]
@@ -142,8 +142,8 @@ def test_the_first_commit_wins_the_cache(rig):
     other = Supervisor(Lease.take(rig.database, "inline:1", "inline"), pool, 3)
     other.tick()
     rig.submit({"a": []})
-    rig.end("a", receipt(0.1))
-    pool.end("a", receipt(0.9))
+    rig.end("a", step_result(0.1))
+    pool.end("a", step_result(0.9))
     other.tick()
     assert queue.cached(rig.database, ["a"])["a"].outputs == {"summary": "artifact-0.1"}
 
@@ -151,8 +151,8 @@ def test_the_first_commit_wins_the_cache(rig):
 def test_results_with_errors_in_them_are_not_reused(rig):
     steps = {"shard": [], "summary": ["shard"]}
     first = rig.submit(steps)
-    rig.end("shard", receipt(flawed=True))
-    rig.end("summary", receipt(0.1))
+    rig.end("shard", step_result(uncacheable=True))
+    rig.end("summary", step_result(0.1))
     second = rig.submit(steps)
     rig.drain()
     assert [results.metric_rows(rig.database, each)[0]["value"] for each in (first, second)] == [0.1, 0.5]

@@ -10,6 +10,7 @@ from quintain.core.errors import QuintainError
 from quintain.core.files import Shipment
 from quintain.core.keys import key_of
 from quintain.core.pictures import PICTURES
+from quintain.core.plan import PlanRequest
 from quintain.db import results
 from quintain.jobs import Client
 from quintain.jobs.planning import planner, sweeps
@@ -48,12 +49,12 @@ def steps_of(client, tmp_path):
     """A campaign's planned steps, as {kind of step: {key: job}}."""
 
     def plan(document):
-        files, depot = {}, InputCache(client.artifacts, tmp_path / "inputs")
-        while "wanted" in (answer := planner.plan({"document": {"name": "x", **document}, "files": files}, depot)):
-            files |= {request: ship(request, tmp_path, client.artifacts) for request in answer["wanted"]}
+        files, inputs = {}, InputCache(client.artifacts, tmp_path / "inputs")
+        while (answer := planner.plan(PlanRequest(document={"name": "x", **document}, files=files), inputs)).wanted:
+            files |= {request: ship(request, tmp_path, client.artifacts) for request in answer.wanted}
         found = {}
-        for step in answer["plan"]["steps"]:
-            found.setdefault(step["job"]["spec"]["name"].removeprefix("retrieval."), {})[step["key"]] = step["job"]
+        for step in answer.plan.steps:
+            found.setdefault(step.spec["name"].removeprefix("retrieval."), {})[step.key] = step.dump()
         return found
 
     return plan

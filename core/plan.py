@@ -1,0 +1,88 @@
+"""A plan: the steps and cells that the planner makes of a campaign file, and that the queue stores."""
+
+from collections.abc import Container, Iterable
+from typing import Any
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from quintain.core.campaign import Execution, Knowledge, Roles
+from quintain.core.spec import Spec
+from quintain.core.steps import Needs
+
+Shipped = dict[str, dict[str, str]]
+"""For each `role:path` that a campaign names, the fields of its `Files`, or an `error`."""
+
+
+class PlannedStep(Spec):
+    key: str
+    title: str
+    spec: dict[str, Any]
+    reads: tuple[str, ...] = ()
+    """The keys of the steps that it reads. They come before it in the plan."""
+    models: tuple[str, ...] = ()
+    """The keys of the models that it names."""
+    needs: Needs = Needs()
+
+
+class PlannedCell(TypedDict):
+    """A row of the table `cells`, before it has a result."""
+
+    coordinates: dict[str, Any]
+    knowledge: Knowledge
+    params: dict[str, Any]
+    summary_key: str
+    sample_keys: list[str]
+
+
+class Job(Spec):
+    """What the queue stores of a campaign and of a search alike."""
+
+    name: str
+    headline: str
+    priority: int
+    document: dict[str, Any]
+    """The file as it was written, after overrides."""
+    provenance: dict[str, Any]
+    notes: tuple[str, ...] = ()
+    """Choices that were made for the user."""
+
+
+class Plan(Job):
+    family: str
+    size_key: str
+    roles: Roles = Roles()
+    resolved: tuple[dict[str, Any], ...]
+    """Every setting, for each point of a sweep."""
+    steps: tuple[PlannedStep, ...]
+    cells: tuple[PlannedCell, ...]
+
+    @property
+    def execution(self) -> Execution:
+        return Execution(**self.resolved[0]["execution"])
+
+    def seconds(self, done: Container[str]) -> float:
+        """An estimate of the time that the other steps take on one CPU core."""
+        return sum(step.needs.seconds for step in self.steps if step.key not in done)
+
+    def only(self, cells: Iterable[PlannedCell]) -> "Plan":
+        """The plan of some of its cells, without the steps that only the others need."""
+        cells = tuple(cells)
+        needed = {key for cell in cells for key in (cell["summary_key"], *cell["sample_keys"])}
+        for step in reversed(self.steps):
+            if step.key in needed:
+                needed.update(step.reads)
+        return self.replace(cells=cells, steps=[step for step in self.steps if step.key in needed])
+
+
+class PlanRequest(Spec):
+    document: dict[str, Any]
+    files: Shipped = Field(default_factory=dict)
+
+
+class PlanReply(Spec):
+    """A plan, the files to ship before asking again, or what is wrong."""
+
+    plan: Plan | None = None
+    wanted: tuple[str, ...] = ()
+    error: str | None = None
