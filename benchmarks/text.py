@@ -28,7 +28,7 @@ from scipy import special
 from quintain.core.files import Files
 from quintain.core.metrics import rate
 from quintain.jobs import Client
-from quintain.tasks.blackbox.harness.sandbox import Sandbox
+from quintain.tasks.blackbox.sandbox import Sandbox
 from quintain.tasks.text.chinese.lexicon import Lexicon, LexiconFiles
 from quintain.tasks.text.data.corpus import Corpus, Source
 from quintain.tasks.text.models.loaded import boxed

@@ -1,24 +1,19 @@
 """The contracts of an attack: batched, one sample at a time, and one sample at a time on a loss."""
 
-from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field, ValidationError
 
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Entry
 from quintain.core.steps import Array, Context, Ref
-from quintain.tasks.blackbox.harness.driver import Answer, drive
+from quintain.tasks.blackbox.harness.driver import Search as Search
+from quintain.tasks.blackbox.harness.driver import drive
 from quintain.tasks.blackbox.harness.losses import Loss, loss_of
+from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.threat import ACCESS, Access, Norm, Threat
-
-if TYPE_CHECKING:
-    from quintain.tasks.blackbox.harness.meter import Meter
-    from quintain.tasks.blackbox.planning.setting import Setting
-
-Search = Generator[Array, Answer, Array | None]
-"""Yields candidates (N, C, H, W) in [0, 1] and receives their `Answer`. It may return a last image to judge."""
 
 
 class Attack(Entry):
@@ -83,14 +78,14 @@ class Attack(Entry):
             return f"{self.name} cannot aim at a target class."
         return None
 
-    def prepare(self, setting: "Setting") -> "Attack":
+    def prepare(self, setting: Setting) -> "Attack":
         """Check the setting and schedule any steps that must come first; return the attack that reads them.
 
         A field that only this method fills is marked `repr=False`, which keeps it out of `quintain methods`.
         """
         return self
 
-    def craft(self, meter: "Meter", context: Context) -> list[Array | None]:
+    def craft(self, meter: Meter, context: Context) -> list[Array | None]:
         """An image for each of `meter.samples`, or None where there is nothing to show the judge."""
         raise NotImplementedError
 
@@ -114,7 +109,7 @@ class QueryAttack(Attack):
         """The loss of each row, if the attack has one."""
         return None
 
-    def craft(self, meter: "Meter", context: Context) -> list[Array | None]:
+    def craft(self, meter: Meter, context: Context) -> list[Array | None]:
         return drive(self, meter, self.search)
 
 

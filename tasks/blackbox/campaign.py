@@ -23,8 +23,8 @@ from quintain.core.steps import Needs, Ref
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.attacks.none import NoAttack
 from quintain.tasks.blackbox.defense import deploy
-from quintain.tasks.blackbox.planning.preflight import preflight
-from quintain.tasks.blackbox.planning.setting import Setting
+from quintain.tasks.blackbox.preflight import preflight
+from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.steps.checks import Check
 from quintain.tasks.blackbox.steps.cost import Cost
 from quintain.tasks.blackbox.steps.pictures import illustrated

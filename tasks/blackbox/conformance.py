@@ -18,8 +18,8 @@ from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import Attack, QueryAttack, Search
 from quintain.tasks.blackbox.harness.judge import Judge
 from quintain.tasks.blackbox.harness.meter import Meter
-from quintain.tasks.blackbox.harness.sandbox import IMAGES, Sandbox
 from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.sandbox import IMAGES, Sandbox
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.querying.budget import BudgetSpent
@@ -95,12 +95,8 @@ def _run(sandbox: Sandbox, attack: Attack, threat: Threat, count: int, global_se
             run.faults.append(("input untouched", "it changed `sample.image`"))
         elif example is None or owner in meter.errors:
             continue
-        elif objection := judge.objection(sample, example):
+        elif objection := judge.flaw(sample, example) or judge.objection(sample, example):
             run.faults.append(("constraint", objection))
-        elif (distance := threat.distance(example[None], image)[0]) > threat.radius:
-            run.faults.append(
-                ("constraint", f"it returned an image at {distance:g}, outside the radius {threat.eps:g}")
-            )
         else:
             run.successes += judge.ask([sample], [example], "judge")[0].fooled
     return run

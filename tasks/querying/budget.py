@@ -22,6 +22,8 @@ class QueryCounter:
         self.queries = np.zeros(samples, np.int64)
         self.errors: dict[int, str] = {}
         """Why a sample's attack ended in error. Such a sample has no queries left."""
+        self.flat: set[int] = set()
+        """The samples that have had a gradient of exactly zero."""
 
     def left(self, owner: int) -> int:
         return 0 if owner in self.errors else self.budget - int(self.queries[owner])

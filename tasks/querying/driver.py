@@ -23,10 +23,10 @@ class Driver(Generic[Block, Example]):
     """Advances the searches in turn and holds each to its budget. A family says how a batch is asked."""
 
     def __init__(
-        self, ledger: QueryCounter, searches: Iterable[Generator[Block, Any, Example | None]], repeats: int = 1
+        self, counter: QueryCounter, searches: Iterable[Generator[Block, Any, Example | None]], repeats: int = 1
     ) -> None:
-        self._ledger = ledger
-        self.repeats = min(repeats, ledger.budget)
+        self._counter = counter
+        self.repeats = min(repeats, counter.budget)
         """The queries that one candidate costs."""
         self.searches = dict(enumerate(searches))
         self.answers: dict[int, Any] = dict.fromkeys(self.searches)
@@ -59,9 +59,9 @@ class Driver(Generic[Block, Example]):
         except Exception as error:
             if not blames_sample(error):
                 raise
-            self._ledger.errors[owner] = f"the attack raised {error!r}"
+            self._counter.errors[owner] = f"the attack raised {error!r}"
         else:
-            allowed = self._ledger.left(owner) // self.repeats
+            allowed = self._counter.left(owner) // self.repeats
             if len(block) > allowed:
                 del self.searches[owner]  # It gets no answer to half a question, but the half may succeed.
             return block[:allowed] if allowed else None
@@ -69,7 +69,7 @@ class Driver(Generic[Block, Example]):
 
     def _listening(self, owner: int) -> bool:
         """Whether a search is to be given its answer."""
-        return owner in self.searches and owner not in self._ledger.errors
+        return owner in self.searches and owner not in self._counter.errors
 
     def _check(self, owner: int, block: Block) -> None:
         """Raise if a search has yielded something other than candidates."""

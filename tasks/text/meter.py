@@ -23,8 +23,6 @@ class Meter(QueryCounter):
         """Those of each sample's `queries` that were gradients."""
         self.found: dict[int, Edits] = {}
         """Each sample's first valid query that fooled the model."""
-        self.flat: set[int] = set()
-        """The samples that have had a gradient of exactly zero."""
 
     def going(self, owner: int) -> bool:
         return owner not in self.found and self.left(owner) > 0

@@ -1,5 +1,6 @@
 """The step that attacks and judges one shard of texts."""
 
+import functools
 import json
 from typing import Any
 
@@ -16,7 +17,6 @@ from quintain.tasks.text.edits import Edits, apply, dump_edits
 from quintain.tasks.text.judge import Judge
 from quintain.tasks.text.meter import Meter
 from quintain.tasks.text.models.language import SentenceModel
-from quintain.tasks.text.models.loaded import boxed
 from quintain.tasks.text.sample import Sample
 from quintain.tasks.text.system import System
 from quintain.tasks.text.tasks import TASKS, Items
@@ -72,65 +72,39 @@ class Shard(Step, name="text.shard"):
             for row in self.rows
         ]
         system = System(context, self.network, task, self.defense.preprocessor(context, self.corpus, lexicon))
-        judge = Judge(system, seed)
-        rows: Rows = {}
-        for sample, clean in zip(samples, judge.ask(samples, [()] * len(samples), "clean"), strict=True):
-            row = rows[sample.row] = {"sample": sample.row, "queries": 0, "gradient_calls": 0, "text": sample.text}
-            row |= {"outcome": "error" if clean.error else "skipped", "error": clean.error}
-            if not clean.error:
-                row |= dict.fromkeys(("gold", "adversarial_gold"), _dump(sample.document.gold))
-                row |= dict.fromkeys(("clean_prediction", "prediction"), _dump(clean.prediction))
-                row["clean_correct"] = clean.correct
-
-        attacked = [sample for sample in samples if rows[sample.row].get("clean_correct")]
+        judge = Judge(system, seed, self.encoder, self.threat.cosine)
         target = System(context, self.surrogate, task, Preprocessor()) if self.surrogate else system
-        examples = self._attack(context, Meter(target, attacked, self.threat.budget, self.attack.gradients), rows)
-        valid = []
-        for sample, edits in examples:
-            rows[sample.row]["rejected"] = judge.objection(sample, edits) or self._too_far(context, sample, edits)
-            valid += [] if rows[sample.row]["rejected"] else [(sample, edits)]
-        self._set_unknowns_aside(judge, self._judge(judge, valid, rows), rows)
-        return {"samples": pa.Table.from_pylist(list(rows.values()), SAMPLES)}
-
-    def _attack(self, context: Context, meter: Meter, rows: Rows) -> list[tuple[Sample, Edits]]:
-        crafted = self.attack.craft(meter, context) if meter.samples else {}
-        for owner, sample in enumerate(meter.samples):
-            rows[sample.row].update(
-                outcome="error" if owner in meter.errors else "failure",
-                error=meter.errors.get(owner),
-                queries=int(meter.queries[owner]),
-                gradient_calls=int(meter.gradient_calls[owner]),
-                zero_gradient=owner in meter.flat if self.attack.gradients else None,
-            )
-        return [
-            (meter.samples[owner], edits) for owner, edits in crafted.items() if edits and owner not in meter.errors
-        ]
-
-    def _too_far(self, context: Context, sample: Sample, edits: Edits) -> str | None:
-        if not self.encoder:
-            return None
-        old, new = context.forward(self.encoder)(boxed([sample.text, apply(sample.text, edits)]))
-        return "the sentence encoder finds it too far" if old @ new < self.threat.cosine else None
-
-    @staticmethod
-    def _judge(judge: Judge, examples: list[tuple[Sample, Edits]], rows: Rows) -> list[tuple[Sample, Edits]]:
-        """Record each verdict, and return the successes. A text whose attack failed stays as it was."""
-        distance = require("rapidfuzz.distance", "text").Levenshtein.distance
-        verdicts = judge.ask([sample for sample, _ in examples], [edits for _, edits in examples], "judge")
-        for (sample, edits), verdict in zip(examples, verdicts, strict=True):
-            if verdict.error:
-                rows[sample.row].update(outcome="error", error=verdict.error)
-            elif verdict.fooled:
+        rows: Rows = {sample.row: {"gradient_calls": 0, "text": sample.text} for sample in samples}
+        distance, successes = require("rapidfuzz.distance", "text").Levenshtein.distance, []
+        for result in judge.evaluate(samples, [()] * len(samples), functools.partial(self._attack, target, rows)):
+            sample, row = result.sample, rows[result.sample.row]
+            row.update(result.row, rejected=result.objection)
+            if not result.clean.error:
+                row |= dict.fromkeys(("gold", "adversarial_gold"), _dump(sample.document.gold))
+                row |= dict.fromkeys(("clean_prediction", "prediction"), _dump(result.clean.prediction))
+            # A text whose attack failed stays as it was.
+            if (edits := result.example) and result.judgement and result.judgement.fooled:
+                successes.append((sample, edits))
                 text = apply(sample.text, edits)
-                rows[sample.row].update(
-                    outcome="success",
+                row.update(
                     distance=distance(sample.text, text) / len(sample.text),
                     adversarial=text,
                     edits=dump_edits(edits),
-                    adversarial_gold=_dump(judge.system.task.gold(sample.document, edits)),
-                    prediction=_dump(verdict.prediction),
+                    adversarial_gold=_dump(task.gold(sample.document, edits)),
+                    prediction=_dump(result.judgement.prediction),
                 )
-        return [example for example, verdict in zip(examples, verdicts, strict=True) if verdict.fooled]
+        self._set_unknowns_aside(judge, successes, rows)
+        return {"samples": pa.Table.from_pylist(list(rows.values()), SAMPLES)}
+
+    def _attack(self, system: System, rows: Rows, samples: list[Sample]) -> tuple[Meter, dict[int, Edits]]:
+        meter = Meter(system, samples, self.threat.budget, self.attack.gradients)
+        crafted = self.attack.craft(meter, system.context)
+        for owner, sample in enumerate(samples):
+            rows[sample.row].update(
+                gradient_calls=int(meter.gradient_calls[owner]),
+                zero_gradient=owner in meter.flat if self.attack.gradients else None,
+            )
+        return meter, {owner: edits for owner, edits in crafted.items() if edits}
 
     @staticmethod
     def _set_unknowns_aside(judge: Judge, successes: list[tuple[Sample, Edits]], rows: Rows) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from quintain.core.errors import QuintainError, blames_sample
+from quintain.core.errors import QuintainError
 from quintain.core.steps import Array, Context, Model
 from quintain.tasks.nn.devices import to_device
+from quintain.tasks.querying.faults import NOT_FINITE, bisect_faults
 from quintain.tasks.text.defense import Preprocessor
 from quintain.tasks.text.edits import Edits, apply, codes_of, text_of
 from quintain.tasks.text.models.loaded import boxed, by_length
@@ -29,20 +30,15 @@ class System:
 
     def logits(self, texts: Sequence[str]) -> tuple[list[Array], dict[int, str]]:
         """Each text's (K, C) logits, and why any rows have none. Those rows hold an empty array."""
-        try:
-            answers = self._forward(boxed([self._filtered(text) for text in texts])).tolist()
-        except Exception as error:
-            if not blames_sample(error):
-                raise
-            if len(texts) == 1:
-                return [np.empty(0)], {0: f"the model raised {error!r}"}
-            half = len(texts) // 2
-            (first, faults), (second, later) = self.logits(texts[:half]), self.logits(texts[half:])
-            return first + second, faults | {half + row: why for row, why in later.items()}
-        if np.isfinite(np.concatenate(answers).max(axis=1)).all():  # −inf alone is a masked option, not a fault.
-            return answers, {}
-        broken = [row for row, logits in enumerate(answers) if not np.isfinite(logits.max(axis=1)).all()]
-        return answers, dict.fromkeys(broken, "the model's output is not finite")
+
+        def answer(rows: slice) -> list[Array]:
+            return self._forward(boxed([self._filtered(text) for text in texts[rows]])).tolist()  # type: ignore[no-any-return]
+
+        parts, faults = bisect_faults(answer, [np.empty(0)], len(texts))
+        answers = [logits for part in parts for logits in part]
+        if faults or not _finite(np.concatenate(answers)):
+            faults |= {row: NOT_FINITE for row, logits in enumerate(answers) if len(logits) and not _finite(logits)}
+        return answers, faults
 
     def grade(
         self, documents: Sequence[LabelledText], candidates: Sequence[Edits]
@@ -102,3 +98,7 @@ class System:
     def _filtered_codes(self, text: str, blend: Blend) -> Array:
         codes = codes_of(self.defense.singly(text_of(blend.codes))).reshape(blend.codes.shape)
         return np.where(blend.codes == blend.codes[:, :1], codes_of(text)[:, None], codes)
+
+
+def _finite(logits: Array) -> bool:
+    return bool(np.isfinite(logits.max(axis=1)).all())  # −inf alone is a masked option, not a fault.

@@ -14,7 +14,7 @@ from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.harness.meter import Meter
-from quintain.tasks.blackbox.planning.setting import Setting
+from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.threat import Access, Threat
 from quintain.tasks.nn.seeding import seeded
 

@@ -15,8 +15,8 @@ from quintain.tasks.blackbox.attacks.decoders import Autoencoder, TrainAutoencod
 from quintain.tasks.blackbox.attacks.descent import Adam
 from quintain.tasks.blackbox.harness.driver import drive
 from quintain.tasks.blackbox.harness.meter import Meter
-from quintain.tasks.blackbox.planning.setting import Setting
 from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.nn.fitting import load_weights
 
 _LIMIT = 2  # A code may overshoot the radius this far, so that resizing still fills the ball's corners.

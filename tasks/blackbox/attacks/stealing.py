@@ -13,9 +13,8 @@ from quintain.core.errors import QuintainError
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.harness.meter import Meter
-from quintain.tasks.blackbox.harness.system import System
+from quintain.tasks.blackbox.harness.system import Findings, System
 from quintain.tasks.blackbox.sample import Sample
-from quintain.tasks.blackbox.steps.checks import Findings
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data.split import Frame, Split
 from quintain.tasks.images.defense import Defense

@@ -17,7 +17,7 @@ from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.attacks.descent import logit_loss
 from quintain.tasks.blackbox.attacks.stealing import Copy, Steal
 from quintain.tasks.blackbox.harness.meter import Meter
-from quintain.tasks.blackbox.planning.setting import Setting
+from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.threat import Access
 from quintain.tasks.images.victims.small_cnn import SmallCnn
 from quintain.tasks.images.victims.training import Trainable

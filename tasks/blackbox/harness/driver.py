@@ -1,18 +1,15 @@
 """The driver of image searches: averages repeated answers, confirms successes and keeps the lowest loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from quintain.core.steps import Array
+from quintain.tasks.blackbox.harness.meter import Meter
+from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.querying.driver import Driver
-
-if TYPE_CHECKING:
-    from quintain.tasks.blackbox.attack import QueryAttack, Search
-    from quintain.tasks.blackbox.harness.meter import Meter
-    from quintain.tasks.blackbox.sample import Sample
 
 
 @dataclass(slots=True)
@@ -29,13 +26,26 @@ class Answer:
     """How many more candidates the budget allows."""
 
 
-def drive(attack: "QueryAttack", meter: "Meter", search: "Callable[[Sample], Search]") -> list[Array | None]:
+Search = Generator[Array, Answer, Array | None]
+"""Yields candidates (N, C, H, W) in [0, 1] and receives their `Answer`. It may return a last image to judge."""
+
+
+class QuerySettings(Protocol):
+    """What a driver reads of an attack."""
+
+    repeats: int
+    confirm: int
+
+    def measure(self, scores: Array, goals: Array, targeted: bool) -> Array | None: ...
+
+
+def drive(attack: QuerySettings, meter: Meter, search: Callable[[Sample], Search]) -> list[Array | None]:
     """Each sample's example: its first success, else the image its search returned, else its lowest loss."""
     return _Driver(attack, meter, search).run()
 
 
 class _Driver(Driver[Array, Array]):
-    def __init__(self, attack: "QueryAttack", meter: "Meter", search: "Callable[[Sample], Search]") -> None:
+    def __init__(self, attack: QuerySettings, meter: Meter, search: Callable[[Sample], Search]) -> None:
         super().__init__(meter, map(search, meter.samples), attack.repeats)
         self.attack, self.meter = attack, meter
         self.lowest = np.full(len(meter.samples), np.inf)

@@ -16,13 +16,20 @@ class Judge(BaseJudge[Sample, Array]):
         super().__init__(seed, threat.draws if system.random else 1)
         self.system = system
 
-    def objection(self, sample: Sample, example: Array) -> str | None:
-        """Why an example is no valid image, if it is none."""
+    def attackable(self, sample: Sample) -> bool:
+        return sample.target != sample.label
+
+    def flaw(self, sample: Sample, example: Array) -> str | None:
         if example.shape != sample.image.shape:
             return f"the attack returned an array of shape {example.shape}"
         if not ((example >= 0) & (example <= 1)).all():
             return "the attack returned an image that is not finite or not in [0, 1]"
         return None
+
+    def objection(self, sample: Sample, example: Array) -> str | None:
+        threat, distance = sample.threat, sample.threat.distance(example[None], sample.image)[0]
+        outside = f"the attack returned an image at {distance:g}, outside the radius {threat.eps:g}"
+        return outside if distance > threat.radius else None
 
     def _predict(
         self, samples: Sequence[Sample], examples: Sequence[Array], row_seeds: Array

@@ -46,8 +46,6 @@ class Meter(QueryCounter):
         """Each sample's latest query that fooled the model from inside the radius."""
         self.nearest = np.full(len(samples), np.inf)
         """The distance of each sample's nearest query that fooled the model, inside the radius or not."""
-        self.flat: set[int] = set()
-        """The samples that have had a gradient of exactly zero."""
         self.goals = np.array([sample.goal for sample in samples], np.int64)
         self._seeds = np.array([seeds.derive(seed, sample.row, "defense") for sample in samples], np.uint64)
 

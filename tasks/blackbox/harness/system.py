@@ -1,18 +1,30 @@
 """The system under attack: a victim behind its defense."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 
 from quintain.core import seeds
-from quintain.core.errors import blames_sample
-from quintain.core.steps import Array, Context
+from quintain.core.spec import Spec
+from quintain.core.steps import Array, Context, Ref
 from quintain.tasks.blackbox.harness.losses import log_softmax
-from quintain.tasks.blackbox.steps.checks import Findings
 from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.victims.victim import Network
+from quintain.tasks.querying.faults import NOT_FINITE, bisect_faults
+
+
+class Findings(Spec):
+    classes: int
+    output: Literal["logits", "probabilities"]
+    random: bool
+    """Whether the victim has randomness of its own."""
+    mended: tuple[str, ...] = ()
+
+    @staticmethod
+    def read(context: Context, check: Ref) -> "Findings":
+        return Findings.model_validate_json(context.data(check, "findings"))
 
 
 class System:
@@ -36,26 +48,16 @@ class System:
 
     def scores(self, x: Array, row_seeds: Array, original: bool = False) -> tuple[Array, dict[int, str]]:
         """Log-probabilities (N, classes), and why any rows have none. Those rows hold zeros."""
-        try:
-            with np.errstate(all="ignore"):
-                logits = self._scorers[original](x, row_seeds)
-                scores = log_softmax(logits)
-        except Exception as error:
-            if not blames_sample(error):
-                raise
-            if len(x) == 1:
-                return np.zeros((1, self.findings.classes)), {0: f"the model raised {error!r}"}
-            # Halving finds the guilty rows and leaves the rest their answers.
-            half = len(x) // 2
-            first, faults = self.scores(x[:half], row_seeds[:half], original)
-            second, later = self.scores(x[half:], row_seeds[half:], original)
-            return np.concatenate([first, second]), faults | {half + row: why for row, why in later.items()}
+        scorer, blank = self._scorers[original], np.zeros((1, self.findings.classes))
+        with np.errstate(all="ignore"):
+            parts, faults = bisect_faults(lambda rows: log_softmax(scorer(x[rows], row_seeds[rows])), blank, len(x))
+        scores = np.concatenate(parts)
         if np.isfinite(scores).all():
-            return scores, {}
+            return scores, faults
         broken = np.isnan(scores).any(axis=1)
         scores[broken] = 0
         # A masked class has the logit −inf, which is an answer and not a fault.
-        faults = dict.fromkeys(np.flatnonzero(broken).tolist(), "the model's output is not finite")
+        faults |= dict.fromkeys(np.flatnonzero(broken).tolist(), NOT_FINITE)
         return np.maximum(scores, np.finfo(np.float32).min), faults
 
     def differentiable(self, through_defense: bool) -> Callable[[Tensor], Tensor]:

@@ -7,8 +7,8 @@ from scipy import special
 
 from quintain.core.batching import Batcher
 from quintain.core.errors import QuintainError, blames_sample
-from quintain.core.spec import Spec
-from quintain.core.steps import Array, Context, Output, Ref, Step
+from quintain.core.steps import Array, Context, Output, Step
+from quintain.tasks.blackbox.harness.system import Findings
 from quintain.tasks.images.data.split import Split
 from quintain.tasks.images.victims.classifier import Classifier, read_output
 from quintain.tasks.images.victims.layers import IMAGENET
@@ -17,18 +17,6 @@ from quintain.tasks.nn.accelerate.fusion import random_state
 from quintain.tasks.nn.seeding import seeded
 
 _SCALING_ROWS = 64
-
-
-class Findings(Spec):
-    classes: int
-    output: Literal["logits", "probabilities"]
-    random: bool
-    """Whether the victim has randomness of its own."""
-    mended: tuple[str, ...] = ()
-
-    @staticmethod
-    def read(context: Context, check: Ref) -> "Findings":
-        return Findings.model_validate_json(context.data(check, "findings"))
 
 
 class Check(Step, name="blackbox.check"):

@@ -10,8 +10,7 @@ from quintain.core import metrics, seeds
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.core.summary import Metric, Summary
-from quintain.tasks.blackbox.harness.system import System
-from quintain.tasks.blackbox.steps.checks import Findings
+from quintain.tasks.blackbox.harness.system import Findings, System
 from quintain.tasks.blackbox.steps.summary import Outcomes, chance_warning
 from quintain.tasks.images.data.split import Split
 from quintain.tasks.images.defense import Defense, Undefended

@@ -5,9 +5,8 @@ import numpy as np
 from quintain.core import seeds
 from quintain.core.pictures import PICTURES, Chart, Gallery, Picture, Series, Strip, Tile
 from quintain.core.steps import Array, Context, Needs, Output, Ref, Step
-from quintain.tasks.blackbox.harness.system import System
-from quintain.tasks.blackbox.planning.setting import Setting
-from quintain.tasks.blackbox.steps.checks import Findings
+from quintain.tasks.blackbox.harness.system import Findings, System
+from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.images.data.split import Split
 from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.images.victims.victim import Network

@@ -12,15 +12,15 @@ from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.harness.judge import Judge
 from quintain.tasks.blackbox.harness.meter import Meter
-from quintain.tasks.blackbox.harness.system import System
+from quintain.tasks.blackbox.harness.system import Findings, System
 from quintain.tasks.blackbox.sample import Sample
-from quintain.tasks.blackbox.steps.checks import Findings
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data.split import Split
 from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.victims.victim import Network
 
 S = TypeVar("S", bound=System)
+Rows = dict[int, dict[str, Any]]
 
 SAMPLES = pa.schema(
     {
@@ -58,39 +58,16 @@ class Shard(Step, name="blackbox.shard"):
         return kind(context, self.network, Findings.read(context, self.check), self.defense, edits)
 
     def attack_on(self, system: System) -> Output:
-        context, judge = system.context, Judge(system, self.threat, self.seed)
-        samples = self._samples(context, system.findings.classes)
-        rows = {sample.row: _blank(sample) for sample in samples}
-
-        attacked = []
-        for sample, clean in zip(samples, judge.ask(samples, [s.image for s in samples], "clean"), strict=True):
-            if clean.error:
-                rows[sample.row].update(outcome="error", error=clean.error)
-                continue
-            rows[sample.row].update(clean_correct=clean.correct, prediction=clean.prediction)
-            if clean.correct and sample.target != sample.label:
-                attacked.append(sample)
-
-        examples = self._attack(Meter(system, attacked, self.threat, self.attack.access, self.seed), context, rows)
-        inside = []
-        for sample in (sample for sample in attacked if sample.row in examples):
-            row, example = rows[sample.row], examples[sample.row]
-            if objection := judge.objection(sample, example):
-                row.update(outcome="error", error=objection)
-                del examples[sample.row]
-                continue
-            row["distance"] = float(self.threat.distance(example[None], sample.image)[0])
-            if row["distance"] <= self.threat.radius:
-                inside.append(sample)
-        for sample, verdict in zip(inside, judge.ask(inside, [examples[s.row] for s in inside], "judge"), strict=True):
-            outcome = "error" if verdict.error else "success" if verdict.fooled else "failure"
-            rows[sample.row].update(outcome=outcome, prediction=verdict.prediction, error=verdict.error)
-        if system.random:
-            self._control(system, attacked, rows)
-        return {
-            "samples": pa.Table.from_pylist(list(rows.values()), SAMPLES),
-            "examples": self._store(examples),
-        }
+        samples = self._samples(system.context, system.findings.classes)
+        rows: Rows = {sample.row: {"label": sample.label, "target": sample.target} for sample in samples}
+        attack, examples = functools.partial(self._attack, system, rows), {}
+        for result in Judge(system, self.threat, self.seed).evaluate(samples, [s.image for s in samples], attack):
+            sample, row = result.sample, rows[result.sample.row]
+            row.update(result.row, prediction=(result.judgement or result.clean).prediction)
+            if result.example is not None:
+                examples[sample.row] = result.example
+                row["distance"] = float(self.threat.distance(result.example[None], sample.image)[0])
+        return {"samples": pa.Table.from_pylist(list(rows.values()), SAMPLES), "examples": self._store(examples)}
 
     def _samples(self, context: Context, classes: int) -> list[Sample]:
         if isinstance(self.threat.target, int) and self.threat.target >= classes:
@@ -114,28 +91,26 @@ class Shard(Step, name="blackbox.shard"):
         chosen = seeds.stream(self.seed, row, "exemplars").permutation(rows[:64])[:8].tolist()
         return self.split.load(context, chosen)[0] if chosen else np.empty(0, np.float32)
 
-    def _attack(self, meter: Meter, context: Context, rows: dict[int, dict[str, Any]]) -> dict[int, Array]:
-        crafted = self.attack.craft(meter, context) if meter.samples else []
-        examples = {}
-        for owner, (sample, example) in enumerate(zip(meter.samples, crafted, strict=True)):
+    def _attack(self, system: System, rows: Rows, samples: list[Sample]) -> tuple[Meter, dict[int, Array]]:
+        meter = Meter(system, samples, self.threat, self.attack.access, self.seed)
+        crafted = self.attack.craft(meter, system.context)
+        examples = dict(meter.seen)
+        for owner, (sample, example) in enumerate(zip(samples, crafted, strict=True)):
             nearest = float(meter.nearest[owner])
             rows[sample.row].update(
-                outcome="error" if owner in meter.errors else "failure",
-                error=meter.errors.get(owner),
-                queries=int(meter.queries[owner]),
                 distance=nearest if np.isfinite(nearest) else None,
                 ever_seen=owner in meter.seen,
                 zero_gradient=owner in meter.flat if meter.access == "gradients" else None,
             )
-            example = meter.seen.get(owner) if example is None else example
-            if example is not None and owner not in meter.errors:
-                examples[sample.row] = np.array(example, np.float32)
-        return examples
+            if example is not None:
+                examples[owner] = np.array(example, np.float32)
+        if system.random:
+            self._control(system, samples, meter.queries, rows)
+        return meter, examples
 
-    def _control(self, system: System, samples: list[Sample], rows: dict[int, dict[str, Any]]) -> None:
+    def _control(self, system: System, samples: list[Sample], asked: Array, rows: Rows) -> None:
         """Record whether resubmitting the clean image, as often as the attack asked, also fools the model."""
         meter = Meter(system, samples, self.threat, "label", seeds.derive(self.seed, "control"))
-        asked = np.array([rows[sample.row]["queries"] for sample in samples])
         while going := [
             o for o in range(len(samples)) if meter.queries[o] < asked[o] and meter.left(o) and o not in meter.seen
         ]:
@@ -149,13 +124,3 @@ class Shard(Step, name="blackbox.shard"):
         values = np.concatenate([np.empty(0, np.float32), *(example.ravel() for example in examples.values())])
         images = pa.FixedSizeListArray.from_arrays(pa.array(values), type=kind.storage_type)
         return pa.table({"sample": pa.array(list(examples), pa.int64()), "image": kind.wrap_array(images)})
-
-
-def _blank(sample: Sample) -> dict[str, Any]:
-    return {
-        "sample": sample.row,
-        "outcome": "skipped",
-        "queries": 0,
-        "label": sample.label,
-        "target": sample.target,
-    }

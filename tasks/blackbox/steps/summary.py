@@ -6,7 +6,7 @@ import pyarrow as pa
 from quintain.core import metrics
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.core.summary import Metric, Summary
-from quintain.tasks.blackbox.steps.checks import Findings
+from quintain.tasks.blackbox.harness.system import Findings
 from quintain.tasks.querying.outcomes import Outcomes as Untargeted
 from quintain.tasks.querying.outcomes import WorstCaseOf, clearly_above, error_warning, exactly, read_samples
 

@@ -17,8 +17,8 @@ from quintain.tasks.blackbox.attacks.square import bumps
 from quintain.tasks.blackbox.attacks.stealing import augment
 from quintain.tasks.blackbox.defenses.sat import Sat
 from quintain.tasks.blackbox.harness.driver import Answer
-from quintain.tasks.blackbox.harness.sandbox import Sandbox, weights
 from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.sandbox import Sandbox, weights
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.victims.classifier import Classifier

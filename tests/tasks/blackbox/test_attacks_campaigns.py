@@ -4,7 +4,7 @@ import pytest
 
 from quintain.core.errors import QuintainError
 from quintain.jobs.planning.catalogue import catalogue
-from quintain.tasks.blackbox.planning.suites import Standard
+from quintain.tasks.blackbox.attacks.suites import Standard
 from quintain.tasks.blackbox.threat import Threat
 
 COPY = {"name": "small-cnn", "width": 8, "epochs": 5, "threads": 1}

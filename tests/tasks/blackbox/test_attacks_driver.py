@@ -5,7 +5,7 @@ import pytest
 
 from quintain.tasks.blackbox.attacks.square import Square
 from quintain.tasks.blackbox.harness.driver import drive
-from quintain.tasks.blackbox.harness.sandbox import Sandbox
+from quintain.tasks.blackbox.sandbox import Sandbox
 from quintain.tasks.blackbox.threat import Threat
 
 

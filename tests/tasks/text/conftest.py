@@ -105,7 +105,7 @@ def sandbox(texts):
     from pathlib import Path
 
     from quintain.core.files import Files
-    from quintain.tasks.blackbox.harness.sandbox import Sandbox
+    from quintain.tasks.blackbox.sandbox import Sandbox
     from quintain.tasks.text.chinese.lexicon import Lexicon, LexiconFiles
     from quintain.tasks.text.data.corpus import Corpus, Source
     from quintain.tasks.text.sample import Sample

@@ -16,10 +16,10 @@ from quintain.core.files import Fetcher, Files
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.harness.meter import Meter
-from quintain.tasks.blackbox.harness.system import System
-from quintain.tasks.blackbox.planning.setting import Setting
+from quintain.tasks.blackbox.harness.system import Findings, System
 from quintain.tasks.blackbox.sample import Sample
-from quintain.tasks.blackbox.steps.checks import Check, Findings
+from quintain.tasks.blackbox.setting import Setting
+from quintain.tasks.blackbox.steps.checks import Check
 from quintain.tasks.blackbox.threat import Access, Threat
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.source import Reader, Source

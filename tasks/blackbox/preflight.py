@@ -3,7 +3,7 @@
 import math
 
 from quintain.core.errors import SettingError
-from quintain.tasks.blackbox.planning.setting import Setting
+from quintain.tasks.blackbox.setting import Setting
 
 
 def preflight(setting: Setting) -> None:

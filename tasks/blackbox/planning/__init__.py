@@ -1,1 +1,0 @@
-"""What a black-box campaign decides before anything runs."""
