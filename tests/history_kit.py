@@ -53,7 +53,9 @@ def store(client, results, name="study", victim="cnn", eps=8 / 255, when=None, p
             changes.cells.append((campaign, number, found))
 
     planned = plan(steps)
-    planned.resolved[0] |= {"data": {"test": {"manifest": "a" * 64, "origin": "/digits"}, "limit": 100}, **settings}
+    planned.resolved[0].update(
+        {"data": {"test": {"manifest": "a" * 64, "origin": "/digits"}, "limit": 100}, **settings}
+    )
     campaigns.enqueue(client.database, campaign, planned.replace(name=name, cells=cells), "cluster")
     queue = Queue(Lease.take(client.database, "cluster", "test"))
     queue.admit(campaign)
