@@ -33,8 +33,11 @@ Search = Generator[Array, Answer, Array | None]
 class QuerySettings(Protocol):
     """What a driver reads of an attack."""
 
-    repeats: int
-    confirm: int
+    @property
+    def repeats(self) -> int: ...
+
+    @property
+    def confirm(self) -> int: ...
 
     def measure(self, scores: Array, goals: Array, targeted: bool) -> Array | None: ...
 
