@@ -11,9 +11,6 @@ if TYPE_CHECKING:
 
 Direction = Literal["higher", "lower"] | None
 
-ABBREVIATIONS = {"t map": "T-MAP", "top1": "top-1", **{name: name.upper() for name in ("map", "psnr", "ssim", "f1")}}
-"""How the field writes some words in the names of metrics."""
-
 
 class Metric(Spec):
     """A figure with its 95% interval. It is null when there is nothing to measure."""

@@ -6,8 +6,7 @@ import re
 from collections.abc import Container
 from typing import Any
 
-from quintain.core.campaign import NOTHING
-from quintain.core.summary import ABBREVIATIONS
+from quintain.core.spelling import ABBREVIATIONS
 from quintain.core.work import Json
 
 
@@ -26,7 +25,7 @@ def place(coordinates: Json, methods: Container[str | None] = ()) -> str:
     def part(key: str, value: Any) -> str:
         if key not in methods:
             return f"{key} {text(value)}"
-        return f"no {key}" if value == NOTHING else text(value)
+        return f"no {key}" if value == "none" else text(value)
 
     return " · ".join(part(*item) for item in coordinates.items())
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from quintain.core.campaign import Campaign, Cell, OneOrMore, Planner, check_labels
+from quintain.core.campaign import Campaign, Cell, OneOrMore, Planner, Roles, check_labels
 from quintain.core.errors import SettingError, blame, suggest
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Needs, Ref
@@ -46,6 +46,13 @@ class Stego(Campaign, family="stego"):
 
     headline = "top1_accuracy"
     size_key = "trials.count"
+    roles = Roles(
+        victim="detector",
+        attack="embedder",
+        defense=None,
+        protocol=("data", "trials"),
+        incidental=(*Roles().incidental, "trials.count"),
+    )
 
     data: CoverData
     features: Extractor = Field("spam")  # type: ignore[assignment]

@@ -10,16 +10,21 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from history_kit import cli
 
 from quintain.jobs import Client
 
 
-@pytest.fixture
-def stored(tmp_path):
+def unpack(tmp_path, changes=""):
     with tarfile.open(Path(__file__).with_name("released") / "0001.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     with contextlib.closing(sqlite3.connect(tmp_path / "quintain.db")) as connection:
-        connection.executescript((tmp_path / "quintain.sql").read_text())
+        connection.executescript((tmp_path / "quintain.sql").read_text() + changes)
+
+
+@pytest.fixture
+def stored(tmp_path):
+    unpack(tmp_path)
     return Client(home=tmp_path, executor="inline")
 
 
@@ -43,6 +48,30 @@ def test_history_comparison_and_views(stored):
     assert (change["metric"], change["value"], change["paired"]) == ("robust_accuracy", 0.25, True)
     counts = {"campaigns": 6, "cells": 8, "metrics": 32, "samples": 32, "trials": 2}
     assert {view: len(stored.query(f"FROM {view}")) for view in counts} == counts
+
+
+def test_metrics_gain_a_unit_and_a_direction(stored):
+    assert [(row["metric"], row["unit"], row["better"]) for row in stored.cells("digits")[0]["metrics"]] == [
+        ("clean_accuracy", "fraction", "higher"),
+        ("robust_accuracy", "fraction", "higher"),
+        ("success_rate", "fraction", "lower"),
+        ("median_queries", "number", "higher"),
+    ]
+    assert stored.results("digits").column_names == [
+        *("campaign", "victim", "attack", "defense", "knowledge", "metric", "value", "low", "high", "n")
+    ]
+
+
+def test_other_families_keep_their_roles(tmp_path):
+    unpack(
+        tmp_path,
+        """UPDATE campaigns SET family = 'stego' WHERE name = 'digits';
+        UPDATE cells SET coordinates = '{"detector": "mil-gcn", "embedder": "hill", "payload": 0.4}';
+        UPDATE metrics SET metric = 'precision_at_0.5' WHERE metric = 'clean_accuracy';""",
+    )
+    client = Client(home=tmp_path)
+    shown = cli(client, "history", "--attack", "hill", "--defense", "mil-gcn", "--metric", "precision_at_0.5").stdout
+    assert "defender: mil-gcn, attack: hill" in shown and "payload 0.4" in shown and "50.0% [15.0, 85.0]" in shown
 
 
 def test_the_search(stored):

@@ -39,5 +39,5 @@ class Cost(Step, name="stego.cost"):
             deployed.scores(deployed.profiles(context, vectors, bags), np.random.default_rng(0))
             times.append(1000 * (clock() - start))
         found = [Metric(metric=name, value=count, low=None, high=None, n=1) for name, count in counts.items()]
-        found.append(metrics.median("milliseconds_per_trial", times[1:], (0, max(times))))
+        found.append(metrics.median("milliseconds_per_trial", times[1:], (0, max(times)), "lower"))
         return {"cost": Summary(metrics=tuple(found)).model_dump_json().encode()}

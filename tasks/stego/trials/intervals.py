@@ -46,10 +46,10 @@ class CoverError:
 
     def top1(self, hits: int, trials: int, users: int) -> Metric:
         curve = special.ndtr(_GAPS[:, None] + _NODES) ** (users - 1) @ _WEIGHTS / _WEIGHTS.sum()
-        return self._by_gap(metrics.rate("top1_accuracy", hits, trials), curve)
+        return self._by_gap(metrics.rate("top1_accuracy", hits, trials, "higher"), curve)
 
     def rank(self, ranks: Array, users: int) -> Metric:
-        beaten = metrics.mean("mean_rank", ((users - ranks) / (users - 1)).tolist())
+        beaten = metrics.mean("mean_rank", ((users - ranks) / (users - 1)).tolist(), "lower")
         found = self._by_gap(beaten, special.ndtr(_GAPS / 2**0.5))
         value, low, high = (
             None if x is None else users - x * (users - 1) for x in (found.value, found.high, found.low)

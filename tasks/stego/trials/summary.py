@@ -93,8 +93,8 @@ def at_threshold(error: CoverError, guilty: Array, innocent: Array, suffix: str)
         return true_rate * guilty.size / (true_rate * guilty.size + false_rate * innocent.size)
 
     value, low, high = map(precision, (true.value, true.low, true.high), (false.value, false.high, false.low))
-    found = Metric(metric=f"precision_{suffix}", value=value, low=low, high=high, n=flagged)
-    return [found, false.replace(metric=f"false_positive_rate_{suffix}")]
+    found = true.replace(metric=f"precision_{suffix}", value=value, low=low, high=high, n=flagged, better="higher")
+    return [found, false.replace(metric=f"false_positive_rate_{suffix}", better="lower")]
 
 
 def _curves(guilty: Array, innocent: Array) -> Iterator[Curve]:
