@@ -127,38 +127,15 @@ class Campaign(Spec):
         raise NotImplementedError
 
 
-def worst_case(rivals: Sequence[Cell], params: dict[str, Any], summary: Ref) -> Cell:
-    """The cell that leads some attacks' cells."""
-    return Cell(
-        coordinates={**rivals[0].coordinates, "attack": WORST_CASE},
-        knowledge=min(cell.knowledge for cell in rivals),  # In the alphabet, the most informed comes first.
-        params={**params, "attacks": [cell.coordinates["attack"] for cell in rivals]},
-        summary=summary,
-    )
-
-
-def shard_rows(rows: Sequence[T], first: int, most: int) -> dict[int, tuple[T, ...]]:
-    """Shards by the position of their first row, with the largest first so that no worker ends alone with one.
-
-    Sizes grow from `first` to `most`, as 32, 32, 64, 128, 128, …: a cheap model wants large batches, and a small
-    campaign still spreads over several workers. More rows move no boundary.
-    """
-    shards, start = {}, 0
-    while start < len(rows):
-        shards[start] = tuple(rows[start : start + min(max(first, start), most)])
-        start += len(shards[start])
-    return dict(sorted(shards.items(), key=lambda shard: -len(shard[1])))
-
-
 def share_of(rows: Sequence[T], part: Part) -> Sequence[T]:
     """One part of test rows that have no validation data beside them: every other row."""
     return rows if part == "all" else rows[part == "test" :: 2]
 
 
-def check_labels(key: str, entries: Sequence[Entry], reserved: Iterable[str] = ()) -> None:
+def check_labels(key: str, entries: Sequence[Entry], reserved: Sequence[str] = ()) -> None:
     """Refuse two entries of one list that results could not tell apart."""
-    seen = set(reserved)
+    seen = set()
     for index, entry in enumerate(entries):
-        if entry.title in seen:
+        if entry.title in seen or entry.title.partition("(")[0] in reserved:
             raise SettingError(f"{key}[{index}]", f"the label '{entry.title}' is taken. Set another `label`.")
         seen.add(entry.title)

@@ -1,7 +1,6 @@
 """From a campaign's cells to the figures that a search optimises."""
 
 import contextlib
-import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from quintain.core.errors import QuintainError, SettingError, suggest
 from quintain.core.plan import Plan
 from quintain.core.spec import read_fraction
 from quintain.core.work import Json
+from quintain.core.worst_case import own_threat, worst_scores
 from quintain.jobs.planning.sweeps import text
 from quintain.jobs.search.spec import Measure, Search
 
@@ -65,29 +65,42 @@ def narrowed(plan: Plan, search: Search) -> Plan:
 def read(cells: Sequence[Json], measure: Measure, higher_is_better: bool) -> Reading:
     """The worst case over attacks, sample by sample where the cells have `scores`, then the mean over the rest."""
     scope = in_scope(cells, measure)
-    if failed := [cell for cell in scope if cell["state"] != "done"]:
-        raise QuintainError(failed[0]["error"] or "Its campaign did not finish.")
-    rivals: dict[str, list[Reading]] = defaultdict(list)
+    groups: dict[str, list[Json]] = defaultdict(list)
     for cell in scope:
-        for found in cell["metrics"]:
-            if found["metric"] == measure.metric:
-                if found["value"] is None:
-                    raise QuintainError(f"No sample counts towards {measure.metric}.")
-                place = text({key: value for key, value in cell["coordinates"].items() if key != "attack"})
-                rivals[place].append(Reading(found["value"], cell["scores"].get(measure.metric, {})))
-    if not rivals:
+        if cell["state"] != "done" or any(found["metric"] == measure.metric for found in cell["metrics"]):
+            place = {key: value for key, value in cell["coordinates"].items() if key != "attack"}
+            groups[text([place, own_threat(cell["params"])])].append(cell)
+    if not groups:
         known = {found["metric"] for cell in scope for found in cell["metrics"]}
         raise NoSuchMetric(f"The chosen cells have no metric '{measure.metric}'. {suggest(measure.metric, known)}")
-    worst = [_combine(readings, min if higher_is_better else max) for readings in rivals.values()]
-    means = _combine(worst, statistics.fmean)
-    return Reading(statistics.fmean(each.value for each in worst), means.by_sample)
+    first = min(_precedence(cell) for group in groups.values() for cell in group)
+    chosen = ([cell for cell in group if _precedence(cell) == first] for group in groups.values())
+    worst = [_worst(group, measure.metric, higher_is_better) for group in chosen if group]
+    samples = sorted(set.intersection(*(set(each.by_sample) for each in worst)))
+    means = {sample: statistics.fmean(each.by_sample[sample] for each in worst) for sample in samples}
+    return Reading(statistics.fmean(each.value for each in worst), means)
 
 
-def _combine(readings: list[Reading], merge: Any) -> Reading:
-    """Samples count if they count in every reading."""
-    samples = functools.reduce(set.intersection, (set(each.by_sample) for each in readings))
-    merged = {sample: merge([each.by_sample[sample] for each in readings]) for sample in sorted(samples)}
-    return Reading(statistics.fmean(merged.values()) if merged else merge([each.value for each in readings]), merged)
+def _precedence(cell: Json) -> int:
+    """Attacks under the campaign's threat are read; only failing those, others; and only failing those, `none`."""
+    return 2 if cell["params"].get("attack", {}).get("name") == "none" else bool(own_threat(cell["params"]))
+
+
+def _worst(cells: list[Json], metric: str, higher_is_better: bool) -> Reading:
+    readings = [
+        Reading(found["value"], cell["scores"].get(metric, {}))
+        for cell in cells
+        for found in cell["metrics"]
+        if found["metric"] == metric and found["value"] is not None
+    ]
+    if failed := [cell for cell in cells if cell["state"] != "done"]:
+        raise QuintainError(failed[0]["error"] or "Its campaign did not finish.")
+    if not readings:
+        raise QuintainError(f"No sample counts towards {metric}.")
+    if not all(each.by_sample for each in readings):
+        return Reading((min if higher_is_better else max)(each.value for each in readings), {})
+    scores = worst_scores((each.by_sample for each in readings), higher_is_better)
+    return Reading(statistics.fmean(scores.values()), scores)
 
 
 def values_of(search: Search, cells: Sequence[Json]) -> dict[str, float]:

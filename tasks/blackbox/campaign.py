@@ -7,17 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from quintain.core.campaign import (
-    WORST_CASE,
-    Campaign,
-    Cell,
-    Knowledge,
-    OneOrMore,
-    Planner,
-    check_labels,
-    shard_rows,
-    worst_case,
-)
+from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels
 from quintain.core.errors import QuintainError, blame
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.blackbox.attack import Attack
@@ -35,10 +25,14 @@ from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.images.victims.victim import Victim
+from quintain.tasks.querying.cells import CellGroup, Rows, add_shards, check_entries, shard_rows
+from quintain.tasks.querying.worst_case import AttackRows
 
 _CHEAP_SECONDS = 0.001
 _LARGE_SECONDS = 0.005
 _CHECKED_ROWS = 8
+_LIMITS = ("norm", "eps", "target")
+"""The keys of a threat that say what counts as an adversarial example."""
 
 
 class Blackbox(Campaign, family="blackbox"):
@@ -53,9 +47,7 @@ class Blackbox(Campaign, family="blackbox"):
     """Images per step. By default 1 to 8 for a large model, 32 to 128 for a very small one, otherwise 32."""
 
     def expand(self, planner: Planner) -> Iterator[Cell]:
-        check_labels("victims", self.victims)
-        check_labels("defenses", self.defenses)
-        check_labels("attacks", self.attacks, reserved=[WORST_CASE])
+        check_entries(self.victims, self.defenses, self.attacks)
         swept = [key for key in Threat.model_fields if len({getattr(threat, key) for threat in self.threat}) > 1]
         threats = sorted(dict.fromkeys(self.threat), key=lambda threat: threat.eps)
         rows, budgets = self.data.rows(planner, self.seed), _budgets(threats)
@@ -65,11 +57,12 @@ class Blackbox(Campaign, family="blackbox"):
                     setting = self._set_up(planner, victim, defense, rows)
                 smaller: dict[Any, tuple[Ref, ...]] = {}
                 for threat in threats:
-                    values = {key: getattr(threat, key) for key in swept}
-                    place = {"victim": victim.title, "attack": "", "defense": defense.title}
-                    place |= {key: "none" if value is None else value for key, value in values.items()}
-                    own = dataclasses.replace(setting, threat=threat)
-                    yield from self._cells(own, victim, place, budgets[threat], smaller)
+                    values = {key: "none" if (value := getattr(threat, key)) is None else value for key in swept}
+                    group = CellGroup(
+                        planner, victim, setting.defense, {"threat": threat.dump(), "seed": self.seed}, values
+                    )
+                    self._fill(group, dataclasses.replace(setting, threat=threat), budgets[threat], smaller)
+                    yield from group.cells(WorstCase)
 
     def _set_up(self, planner: Planner, victim: Victim, defense: Defense, rows: list[int]) -> Setting:
         deployed = deploy(defense, victim, planner, self.data, self.seed)
@@ -85,33 +78,26 @@ class Blackbox(Campaign, family="blackbox"):
         ref = planner.add(check, f"check {victim.title}", Needs(resident=True))
         return Setting(planner, self.data, self.seed, deployed, ref, defense, self.threat[0], test, rows)
 
-    def _cells(
-        self,
-        setting: Setting,
-        victim: Victim,
-        place: dict[str, Any],
-        budgets: list[int],
-        smaller: dict[Any, tuple[Ref, ...]],
-    ) -> list[Cell]:
-        """One defense's cells under one threat, led by the worst case over the attacks that keep to it."""
+    def _fill(
+        self, group: CellGroup, setting: Setting, budgets: list[int], smaller: dict[Any, tuple[Ref, ...]]
+    ) -> None:
+        """Add each attack's cell under one threat. `smaller` holds each attack's shards at the last radius."""
         planner, defense = setting.planner, setting.defense
-        params = {"victim": victim.dump(), "defense": defense.dump(), "seed": self.seed}
-        cells, rivals = [], []
         for index, listed in self._members(setting.threat):
             with blame(f"attacks[{index}]"):
                 attack = defense.adapt(listed) if listed.adaptive else listed
                 threat = _threat_for(attack, setting.threat)
                 own = dataclasses.replace(setting, threat=threat)
                 preflight(own)
-                title = f"{listed.title} on {victim.title} + {defense.title}"
+                title = group.title(listed.title)
                 prepared = attack.prepare(own)
                 alone = attack.paced or "budget" in attack.threat
                 shards = self._shards(own, prepared, [threat.budget] if alone else budgets, title)
             if isinstance(attack, NoAttack):
-                cells.append(_cost(own, shards, {**place, "attack": listed.title}, params))
+                group.add(listed, "oblivious", _cost(own, shards, title), shards, None, threat=threat.dump())
                 continue
             series = (listed.title, threat.replace(eps=0.5, norm="l2"), threat.norm)
-            summary = Summarise(
+            step = Summarise(
                 shards=shards,
                 check=setting.check,
                 budget=threat.budget,
@@ -120,25 +106,11 @@ class Blackbox(Campaign, family="blackbox"):
                 smaller_eps=smaller.get(series, ()),
             )
             smaller[series] = shards
-            cell = Cell(
-                coordinates={**place, "attack": listed.title},
-                knowledge=_knowledge(attack, defense),
-                params={**params, "attack": attack.dump(), "threat": threat.dump()},
-                summary=illustrated(own, planner.add(summary, f"summarise {title}"), shards),
-                samples=shards,
-            )
-            cells.append(cell)
-            if all(getattr(threat, key) == getattr(setting.threat, key) for key in ("norm", "eps", "target")):
-                rivals.append((cell, attack.access == "gradients", threat.budget))
-        if len(rivals) < 2:
-            return cells
-        worst = WorstCase(
-            black_box=tuple(cell.samples for cell, white, _ in rivals if not white),
-            white_box=tuple(cell.samples for cell, white, _ in rivals if white),
-            budget=max(budget for *_, budget in rivals),
-        )
-        ref = planner.add(worst, f"worst case on {victim.title} + {defense.title}")
-        return [worst_case([cell for cell, *_ in rivals], {**params, "threat": setting.threat.dump()}, ref), *cells]
+            summary = illustrated(own, planner.add(step, f"summarise {title}"), shards)
+            rows = AttackRows(shards=shards, white_box=attack.access == "gradients", budget=threat.budget)
+            limits = {key: value for key in _LIMITS if (value := getattr(threat, key)) != getattr(setting.threat, key)}
+            params = {"attack": attack.dump(), "threat": threat.dump(), "own_threat": limits}
+            group.add(listed, _knowledge(attack, defense), summary, shards, rows, **params)
 
     def _members(self, threat: Threat) -> list[tuple[int, Attack]]:
         """The attacks with every suite expanded, each with its entry's place in the file."""
@@ -157,8 +129,8 @@ class Blackbox(Campaign, family="blackbox"):
         fewest = 4 if attack.edits_locally(threat) else 1  # Recomputing edits locally pays only in a batch.
         sizes = (self.shard, self.shard) if self.shard else (fewest, 8) if large else (32, 128 if cheap else 32)
         *smaller, budget = budgets
-        refs = {}
-        for start, rows in shard_rows(setting.rows, *sizes).items():
+
+        def shard(rows: Rows) -> tuple[Shard, Needs]:
             step = (functools.partial(Sweep, smaller=smaller) if smaller else Shard)(
                 network=victim.network,
                 check=setting.check,
@@ -170,12 +142,12 @@ class Blackbox(Campaign, family="blackbox"):
                 seed=self.seed,
             )
             # About half the budget is spent, since skipped and broken samples stop early.
-            needs = Needs(seconds=len(rows) * budget * setting.seconds / 2, large=large, resident=attack.resident)
-            named = f"{title}, images {start + 1}-{start + len(rows)}"
-            refs[start] = planner.add(step, named, needs)
-            if threat.budget < budget:
-                refs[start] = planner.add(Excerpt(sweep=refs[start], budget=threat.budget), named)
-        return tuple(refs[start] for start in sorted(refs))
+            return step, Needs(seconds=len(rows) * budget * setting.seconds / 2, large=large, resident=attack.resident)
+
+        refs = add_shards(planner, shard_rows(setting.rows, *sizes), f"{title}, images", shard)
+        if threat.budget < budget:
+            return tuple(planner.add(Excerpt(sweep=ref, budget=threat.budget), title) for ref in refs)
+        return refs
 
 
 def _budgets(threats: Iterable[Threat]) -> dict[Threat, list[int]]:
@@ -188,8 +160,8 @@ def _budgets(threats: Iterable[Threat]) -> dict[Threat, list[int]]:
     return found
 
 
-def _cost(setting: Setting, shards: tuple[Ref, ...], place: dict[str, Any], params: dict[str, Any]) -> Cell:
-    """The cell of the attack `none`. It is no rival in the worst case."""
+def _cost(setting: Setting, shards: tuple[Ref, ...], title: str) -> Ref:
+    """The summary of the attack `none`."""
     step = Cost(
         shards=shards,
         network=setting.victim.network,
@@ -200,9 +172,7 @@ def _cost(setting: Setting, shards: tuple[Ref, ...], place: dict[str, Any], para
         seed=setting.seed,
     )
     needs = Needs(seconds=(len(setting.rows) + 2000) * setting.seconds, resident=True)
-    summary = setting.planner.add(step, f"cost of {place['victim']} + {place['defense']}", needs)
-    params = {**params, "attack": NoAttack().dump(), "threat": setting.threat.dump()}
-    return Cell(coordinates=place, knowledge="oblivious", params=params, summary=summary, samples=shards)
+    return setting.planner.add(step, f"cost of {title}", needs)
 
 
 def _threat_for(attack: Attack, threat: Threat) -> Threat:

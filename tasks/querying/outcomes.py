@@ -1,17 +1,18 @@
 """From the four outcomes of each sample to accuracy, success and the worst case over attacks."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from quintain.core import metrics
 from quintain.core.errors import QuintainError
-from quintain.core.steps import Array, Context, Output, Ref, Step
-from quintain.core.summary import Curve, Metric, Summary
+from quintain.core.steps import Array, Context, Ref
+from quintain.core.summary import Curve, Metric
+from quintain.core.worst_case import worst_scores
 
 
 @dataclass
@@ -41,14 +42,27 @@ class Outcomes:
     @classmethod
     def worst(cls, cells: Sequence[Self]) -> Self:
         """A sample counts as broken if any attack broke it, at the fewest queries that any of them took."""
-        outcome = np.stack([cell.outcome for cell in cells])  # (attacks, samples)
-        broken = outcome == "success"
-        # An attack that ended in error might have succeeded, so the others' failures prove nothing.
-        unbroken = np.where((outcome == "error").any(axis=0), "error", outcome[0])
-        merged = np.where(broken.any(axis=0), "success", unbroken)
-        queries = np.where(broken, [cell.queries for cell in cells], np.inf).min(axis=0)
-        robust = np.all([cell.robust for cell in cells], axis=0)
-        return cls(cells[0].sample, merged, queries, cells[0].clean, robust)
+        samples = np.unique(np.concatenate([cell.sample for cell in cells]))
+
+        def column(read: Callable[[Self], tuple[Array, Array]], higher_is_better: bool = True) -> Array:
+            """`read` gives an attack's values and which of them count. Where none does, the result is NaN."""
+            scores = (
+                dict(zip(cell.sample[counted].tolist(), values[counted].tolist(), strict=True))
+                for cell in cells
+                for values, counted in [read(cell)]
+            )
+            found = worst_scores(scores, higher_is_better)
+            return np.array([found.get(sample, np.nan) for sample in samples.tolist()], float)
+
+        robust = column(lambda cell: (cell.robust, cell.outcome != "error"))
+        broken = column(lambda cell: (cell.outcome == "success", cell.judged), higher_is_better=False)
+        outcome = np.select([broken == 1, broken == 0, robust >= 0], ["success", "failure", "skipped"], "error")
+        queries = column(lambda cell: (cell.queries, cell.outcome == "success"))
+        return cls(samples, outcome, queries, column(lambda cell: (cell.clean, cell.clean >= 0)), robust == 1)
+
+    @property
+    def judged(self) -> Array:
+        return np.isin(self.outcome, ["success", "failure"])
 
     def count(self, *outcomes: str) -> int:
         return int(np.isin(self.outcome, outcomes).sum())
@@ -63,11 +77,10 @@ class Outcomes:
 
     @property
     def scores(self) -> pa.Table:
-        judged = np.isin(self.outcome, ["success", "failure"])
         columns = {
             "clean_accuracy": pa.array(self.clean, from_pandas=True),
             "robust_accuracy": pa.array(self.robust.astype(float), mask=self.outcome == "error"),
-            "success_rate": pa.array((self.outcome == "success").astype(float), mask=~judged),
+            "success_rate": pa.array((self.outcome == "success").astype(float), mask=~self.judged),
         }
         return pa.table({"sample": self.sample, **columns})
 
@@ -90,13 +103,13 @@ def read_samples(context: Context, shards: tuple[Ref, ...]) -> pa.Table:
     return pa.concat_tables(context.table(shard, "samples") for shard in shards)
 
 
-def error_warning(table: pa.Table, outcomes: Outcomes) -> list[str]:
-    """What to say of the samples that ended in error. A cell of nothing else has failed."""
+def error_warning(table: pa.Table, finished: int) -> list[str]:
+    """What to say of the samples that ended in error. A cell with those, and none that `finished`, has failed."""
     errors = Counter(table["error"].drop_null().to_pylist())
     if not errors:
         return []
     commonest = errors.most_common(1)[0][0]
-    if not outcomes.count("success", "failure"):
+    if not finished:
         raise QuintainError(f"Every attacked sample ended in error, most often because {commonest}.")
     return [f"{errors.total()} samples ended in error and count for nothing; mostly {commonest}."]
 
@@ -108,27 +121,3 @@ def clearly_above(first: Metric, second: Metric) -> bool:
 def exactly(name: str, value: float) -> Metric:
     """A count, which has no error."""
     return Metric(metric=name, value=value, low=value, high=value, n=1)
-
-
-class WorstCaseOf(Step):
-    """The cell that leads a report. A family registers a subclass."""
-
-    reading: ClassVar[type[Outcomes]] = Outcomes
-
-    black_box: tuple[tuple[Ref, ...], ...]
-    white_box: tuple[tuple[Ref, ...], ...]
-    budget: int
-
-    def run(self, context: Context) -> Output:
-        black, white = (
-            [self.reading.of(read_samples(context, cell)) for cell in cells]
-            for cells in (self.black_box, self.white_box)
-        )
-        worst = Outcomes.worst(black + white)
-        if worst.count("error") and not worst.count("success", "failure"):
-            raise QuintainError("No sample was judged under every attack.")
-        found, curve = worst.report(self.budget)
-        warnings = []
-        if black and white and clearly_above(Outcomes.worst(black).success, Outcomes.worst(white).success):
-            warnings.append("Black-box attacks beat the white-box ones, so the gradients are probably masked.")
-        return Summary(metrics=tuple(found), curves=(curve,), warnings=tuple(warnings)).output(worst.scores)

@@ -1,26 +1,18 @@
 """The retrieval family's campaign file, and its expansion into cells and steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import Field
 
-from quintain.core.campaign import (
-    WORST_CASE,
-    Campaign,
-    Cell,
-    Knowledge,
-    OneOrMore,
-    Planner,
-    check_labels,
-    shard_rows,
-    worst_case,
-)
+from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner
 from quintain.core.errors import QuintainError, SettingError, blame, suggest
-from quintain.core.steps import Needs
+from quintain.core.steps import Needs, Step
 from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.images.purifiers.purifier import Purifier
+from quintain.tasks.querying.cells import CellGroup, add_shards, check_entries, shard_rows
+from quintain.tasks.querying.worst_case import AttackRows
 from quintain.tasks.retrieval.attack import Clean, HashAttack, Target
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.database import Collection, encode
@@ -50,9 +42,7 @@ class Retrieval(Campaign, family="retrieval"):
     """Queries per step that attacks or purifies. By default 8, or up to 32 for a small model. A GPU wants 64."""
 
     def expand(self, planner: Planner) -> Iterator[Cell]:
-        check_labels("victims", self.victims)
-        check_labels("defenses", self.defenses)
-        check_labels("attacks", self.attacks, reserved=[WORST_CASE])
+        check_entries(self.victims, self.defenses, self.attacks)
         for index, defense in enumerate(self.defenses):
             if not isinstance(defense, Purifier | Undefended):
                 raise SettingError(
@@ -100,31 +90,27 @@ class _Expansion:
         return target
 
     def cells(self, victim: Hasher, target: Target, defense: Defense) -> list[Cell]:
-        """One defense's cells, led by the worst case over the attacks that keep to the threat."""
-        campaign, cells, rivals = self.campaign, [], []
+        """One defense's cells."""
+        campaign = self.campaign
+        params = {"threat": campaign.threat.dump(), "metric": campaign.metric.dump(), "seed": campaign.seed}
+        purifier = defense if isinstance(defense, Purifier) else None
+        group = CellGroup(self.planner, victim, purifier.replace(model=None) if purifier else defense, params)
         for index, attack in enumerate(campaign.attacks):
             with blame(f"attacks[{index}]"):
-                cells.append(self._cell(victim, target, attack, defense))
-            if attack.bound and not isinstance(attack, Clean):
-                rivals.append(cells[-1])
-        if len(rivals) < 2:
-            return cells
-        params = {key: value for key, value in rivals[0].params.items() if key not in ("attack", "source")}
-        worst = WorstCase(cells=tuple(cell.summary for cell in rivals))
-        ref = self.planner.add(worst, f"worst case on {victim.title} + {defense.title}")
-        return [worst_case(rivals, params, ref), *cells]
+                self._add(group, victim, target, attack, purifier)
+        return group.cells(WorstCase)
 
-    def _cell(self, victim: Hasher, target: Target, attack: HashAttack, defense: Defense) -> Cell:
-        campaign, planner = self.campaign, self.planner
-        purifier = defense if isinstance(defense, Purifier) else None
-        title = f"{attack.title} on {victim.title} + {defense.title}"
+    def _add(
+        self, group: CellGroup, victim: Hasher, target: Target, attack: HashAttack, purifier: Purifier | None
+    ) -> None:
+        campaign, planner, title = self.campaign, self.planner, group.title(attack.title)
         source = self._source(attack) or victim
         known = self.target(source).replace(purifier=purifier if attack.adaptive else None)
         if known.encoder.frame.shape != target.encoder.frame.shape:
             raise QuintainError(f"{source.title} and {victim.title} take images of different sizes. Set `data.size`.")
         most = campaign.shard or (32 if known.encoder.seconds < _CHEAP_SECONDS and not known.purifier else 8)
         cuts = shard_rows(self.rows, campaign.shard or 8, most)
-        clean = [Queries(split=target.collection.queries, rows=cuts[start]) for start in sorted(cuts)]
+        clean = [Queries(split=target.collection.queries, rows=rows) for rows in cuts]
         share = 0 if isinstance(attack, Clean) else campaign.threat.share
         crafted = self._craft(attack, known, clean, f"{attack.title} on {source.title}") if share else []
         step = Score(
@@ -134,7 +120,7 @@ class _Expansion:
             metric=campaign.metric,
             threat=campaign.threat,
             attacked=self._purify(purifier, crafted, title),
-            spared=self._purify(purifier, clean if share < 1 else [], f"clean queries + {defense.title}"),
+            spared=self._purify(purifier, clean if share < 1 else [], f"clean images + {group.defense.title}"),
             bound=attack.bound,
             gradients=attack.gradients(known),
         )
@@ -142,21 +128,10 @@ class _Expansion:
         ref = planner.add(step, f"score {title}", Needs(seconds=seconds))
         transferred = known.encoder != target.encoder
         knowledge: Knowledge = "transfer" if transferred else "adaptive" if known.purifier else "oblivious"
-        params = {
-            "victim": victim,
-            "attack": attack,
-            "defense": purifier.replace(model=None) if purifier else defense,
-            "threat": campaign.threat,
-            "metric": campaign.metric,
-        }
-        params |= {"source": source} if transferred else {}
-        return Cell(
-            coordinates={"victim": victim.title, "attack": attack.title, "defense": defense.title},
-            knowledge=knowledge,
-            params={**{key: spec.dump() for key, spec in params.items()}, "seed": campaign.seed},
-            summary=ref,
-            samples=(ref, *(shard.step for shard in crafted if shard.step)),  # Those hold the `examples`.
-        )
+        samples = (ref, *(shard.step for shard in crafted if shard.step))  # Those hold the `examples`.
+        rows = None if isinstance(attack, Clean) else AttackRows(shards=(ref,))
+        params = {"source": transferred and source.dump(), "own_threat": None if attack.bound else {"eps": None}}
+        group.add(attack, knowledge, ref, samples, rows, **params)
 
     def _source(self, attack: HashAttack) -> Hasher | None:
         if not isinstance(attack.source, str):
@@ -171,20 +146,26 @@ class _Expansion:
     def _craft(self, attack: HashAttack, known: Target, shards: list[Queries], title: str) -> list[Queries]:
         prepared = attack.replace(source=None).prepare(self.planner, self.campaign.data, known)
         each = known.encoder.seconds + (known.purifier.seconds(known.encoder.frame) if known.purifier else 0)
-        refs = {}
-        for shard in sorted(shards, key=lambda shard: -len(shard.rows)):  # As `shard_rows` orders them.
-            needs = Needs(seconds=0.1 + 3 * len(shard.rows) * attack.gradients(known) * each, resident=True)
-            step = Craft(attack=prepared, target=known, queries=shard)
-            refs[shard.rows] = self.planner.add(step, f"{title}, from query {shard.rows[0]}", needs)
-        return [shard.replace(step=refs[shard.rows]) for shard in shards]
+
+        def craft(queries: Queries) -> tuple[Step, Needs]:
+            needs = Needs(seconds=0.1 + 3 * len(queries.rows) * attack.gradients(known) * each, resident=True)
+            return Craft(attack=prepared, target=known, queries=queries), needs
+
+        return self._after(shards, title, craft)
 
     def _purify(self, purifier: Purifier | None, shards: list[Queries], title: str) -> tuple[Route, ...]:
-        routes = []
-        for shard in shards:
-            seen = shard
-            if purifier:
-                step = Purify(purifier=purifier, queries=shard, seed=self.campaign.seed)
-                needs = Needs(seconds=len(shard.rows) * purifier.seconds(shard.split.frame), large=True)
-                seen = shard.replace(step=self.planner.add(step, f"purify {title}, from query {shard.rows[0]}", needs))
-            routes.append(Route(sent=shard, seen=seen))
-        return tuple(routes)
+        def purify(queries: Queries) -> tuple[Step, Needs]:
+            assert purifier
+            needs = Needs(seconds=len(queries.rows) * purifier.seconds(queries.split.frame), large=True)
+            return Purify(purifier=purifier, queries=queries, seed=self.campaign.seed), needs
+
+        purified = self._after(shards, f"purify {title}", purify) if purifier else shards
+        return tuple(Route(sent=sent, seen=seen) for sent, seen in zip(shards, purified, strict=True))
+
+    def _after(
+        self, shards: list[Queries], title: str, build: Callable[[Queries], tuple[Step, Needs]]
+    ) -> list[Queries]:
+        """The shards as a step for each leaves them."""
+        by_rows = {shard.rows: shard for shard in shards}
+        refs = add_shards(self.planner, list(by_rows), f"{title}, queries", lambda rows: build(by_rows[rows]))
+        return [shard.replace(step=ref) for shard, ref in zip(shards, refs, strict=True)]

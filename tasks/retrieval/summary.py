@@ -1,19 +1,23 @@
 """From per-query rows to metrics."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
 
 from quintain.core import metrics
-from quintain.core.errors import QuintainError
 from quintain.core.pictures import Picture
-from quintain.core.steps import Array, Context, Output, Ref, Step
+from quintain.core.steps import Array, Output
 from quintain.core.summary import Curve, Metric, Summary
+from quintain.core.work import Json
+from quintain.core.worst_case import Scores, worst_scores
+from quintain.tasks.querying.outcomes import error_warning
+from quintain.tasks.querying.worst_case import AttackRows, WorstCaseOf
 
-_WORST = {"map": min, "t_map": max, "i2t_map": min, "i2t_t_map": max}
-_MEANS = (*_WORST, "psnr", "ssim")
+_HIGHER_IS_BETTER = {"map": True, "t_map": False, "i2t_map": True, "i2t_t_map": False}
+_MEANS = (*_HIGHER_IS_BETTER, "psnr", "ssim")
 _RESAMPLES = 2000
 
 SAMPLES = pa.schema(
@@ -62,29 +66,29 @@ def summarise(
         squared = bootstrap("perceptibility", changes)
         roots = {key: value and value**0.5 for key in ("value", "low", "high") for value in [getattr(squared, key)]}
         found.append(squared.replace(**roots))
-    if errors := Counter(table["error"].drop_null().to_pylist()):
-        commonest = errors.most_common(1)[0][0]
-        if errors.total() == len(table):
-            raise QuintainError(f"Every query ended in error, most often because {commonest}.")
-        found.append(metrics.rate("error_rate", errors.total(), len(table)))
-        warnings.append(f"{errors.total()} queries ended in error and count for nothing; mostly {commonest}.")
+    warnings += error_warning(table, len(table) - outcomes["error"])
+    if outcomes["error"]:
+        found.append(metrics.rate("error_rate", outcomes["error"], len(table)))
     summary = Summary(metrics=tuple(found), curves=tuple(curves), warnings=tuple(warnings))
     return summary.output(table.select(["sample", *names]), pictures)
 
 
-class WorstCase(Step, name="retrieval.worst-case"):
+class WorstCase(WorstCaseOf, name="retrieval.worst-case"):
     """Each query's lowest average precision under any attack, and its highest for the target."""
 
-    cells: tuple[Ref, ...]
+    def summarise(self, finished: list[tuple[AttackRows, pa.Table]], doubts: list[str]) -> Output:
+        attacks = [table.to_pylist() for _, table in finished]
 
-    def run(self, context: Context) -> Output:
-        tables = [context.table(cell, "samples").to_pylist() for cell in self.cells]
+        def worst(score: Callable[[Json], float | None], higher_is_better: bool) -> Scores:
+            scores = ({row["sample"]: value for row in rows if (value := score(row)) is not None} for rows in attacks)
+            return worst_scores(scores, higher_is_better)
+
+        columns = {name: worst(itemgetter(name), higher) for name, higher in _HIGHER_IS_BETTER.items()}
+        broken = worst(lambda row: {"success": 1, "failure": 0}.get(row["outcome"]), False)
         rows = []
-        for rivals in zip(*tables, strict=True):
-            row = {"sample": rivals[0]["sample"], "error": next(filter(None, (r["error"] for r in rivals)), None)}
-            row["outcome"] = min((r["outcome"] for r in rivals), key=("error", "success", "failure", "skipped").index)
-            for name, worst in _WORST.items():
-                values = [rival[name] for rival in rivals]
-                row[name] = None if None in values else worst(values)
-            rows.append(row)
-        return summarise(pa.Table.from_pylist(rows, SAMPLES))
+        for first in attacks[0]:
+            row = {name: scores.get(first["sample"]) for name, scores in columns.items()}
+            outcome = {1: "success", 0: "failure", -1: "skipped"}[int(broken.get(first["sample"], -1))]
+            ending = {"outcome": "error", "error": first["error"]} if row["map"] is None else {"outcome": outcome}
+            rows.append({"sample": first["sample"], **row, **ending})
+        return summarise(pa.Table.from_pylist(rows, SAMPLES), warnings=doubts)

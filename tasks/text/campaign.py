@@ -1,13 +1,15 @@
 """The text family's campaign file, and its expansion into cells and steps."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import Field
 
-from quintain.core.campaign import WORST_CASE, Campaign, Cell, Knowledge, OneOrMore, Planner, check_labels, worst_case
+from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner
 from quintain.core.errors import blame
 from quintain.core.steps import Model
+from quintain.tasks.querying.cells import CellGroup, check_entries
+from quintain.tasks.querying.worst_case import AttackRows
 from quintain.tasks.text.attack import Attack
 from quintain.tasks.text.chinese.lexicon import LexiconFiles
 from quintain.tasks.text.data.corpus import TextData
@@ -40,9 +42,7 @@ class Text(Campaign, family="text"):
     """Texts per step. By default 5 for a large model, otherwise 50."""
 
     def expand(self, planner: Planner) -> Iterator[Cell]:
-        check_labels("victims", self.victims)
-        check_labels("defenses", self.defenses)
-        check_labels("attacks", self.attacks, reserved=[WORST_CASE])
+        check_entries(self.victims, self.defenses, self.attacks)
         planning = PlanContext(planner, self.data.corpus(self.task, self.seed), self.embeddings)
         with blame("data"):
             for reason, count in planning.contents.skipped.items():
@@ -69,44 +69,28 @@ class Text(Campaign, family="text"):
 
     def _cells(self, setting: Setting, which: int, language: Model | None) -> list[Cell]:
         """One defense's cells, led by the worst case over the attacks."""
-        planner, contents, victim = setting.planning.planner, setting.planning.contents, setting.victim
+        planner, contents = setting.planning.planner, setting.planning.contents
         defense, budget = self.defenses[which], self.threat.budget
         with blame(f"defenses[{which}]"):
             target, standing = defense.deploy(setting)
-        params: dict[str, Any] = {"victim": victim.dump(), "defense": defense.dump(), "threat": self.threat.dump()}
-        params |= {"task": self.task, "seed": self.seed}
-        cells = []
+        params = {"threat": self.threat.dump(), "task": self.task, "seed": self.seed}
+        group = CellGroup(planner, setting.victim, defense, params)
         for index, attack in enumerate(self.attacks):
-            title = f"{attack.title} on {victim.title} + {defense.title}"
+            title = group.title(attack.title)
             with blame(f"attacks[{index}]"):
                 prepared, shards = attack_shards(
                     setting, attack, target, standing, *self.data.attacked(contents), title
                 )
-            summary = Summarise(
+            step = Summarise(
                 shards=shards,
                 budget=budget,
                 classes=contents.classes,
                 language=language,
                 preparation=prepared.preparation,
             )
-            cell = Cell(
-                coordinates={"victim": victim.title, "attack": attack.title, "defense": defense.title},
-                knowledge=_knowledge(attack, defense),
-                params={**params, "attack": attack.dump()},
-                summary=planner.add(summary, f"summarise {title}"),
-                samples=shards,
-            )
-            cells.append(cell)
-        if len(cells) < 2:
-            return cells
-        white = [attack.gradients and not attack.surrogate for attack in self.attacks]
-        worst = WorstCase(
-            black_box=tuple(cell.samples for cell, sees in zip(cells, white, strict=True) if not sees),
-            white_box=tuple(cell.samples for cell, sees in zip(cells, white, strict=True) if sees),
-            budget=budget,
-        )
-        ref = planner.add(worst, f"worst case on {victim.title} + {defense.title}")
-        return [worst_case(cells, params, ref), *cells]
+            rows = AttackRows(shards=shards, white_box=attack.gradients and not attack.surrogate, budget=budget)
+            group.add(attack, _knowledge(attack, defense), planner.add(step, f"summarise {title}"), shards, rows)
+        return group.cells(WorstCase)
 
 
 def _knowledge(attack: Attack, defense: Defense) -> Knowledge:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from quintain.tasks.querying.cells import Rows, add_shards, shard_rows
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.text.attack import Attack
@@ -59,8 +60,9 @@ def attack_shards(
     prepared, threat = attack.prepare(own), setting.threat
     queried = own.plain if attack.surrogate else target
     large = queried.seconds > _LARGE_SECONDS
-    size, documents, refs = setting.shard or (5 if large else 50), setting.planning.contents.parts[part], []
-    for start in range(0, len(rows), size):
+    size, documents = setting.shard or (5 if large else 50), setting.planning.contents.parts[part]
+
+    def shard(rows: Rows) -> tuple[Shard, Needs]:
         step = Shard(
             network=target.network,
             surrogate=queried.network if attack.surrogate else None,
@@ -71,9 +73,9 @@ def attack_shards(
             lexicon=setting.lexicon,
             corpus=setting.planning.corpus,
             part=part,
-            rows=tuple(rows[start : start + size]),
+            rows=rows,
         )
         seconds = sum(len(documents[row].text) for row in step.rows) * queried.seconds * threat.budget / 2
-        needs = Needs(seconds=seconds, large=large, resident=attack.gradients or attack.loads_model)
-        refs.append(setting.planning.planner.add(step, f"{title}, texts {start + 1}-{start + len(step.rows)}", needs))
-    return prepared, tuple(refs)
+        return step, Needs(seconds=seconds, large=large, resident=attack.gradients or attack.loads_model)
+
+    return prepared, add_shards(setting.planning.planner, shard_rows(rows, size, size), f"{title}, texts", shard)

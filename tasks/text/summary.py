@@ -11,7 +11,8 @@ from quintain.core import metrics
 from quintain.core.pictures import Passage, Passages
 from quintain.core.steps import Array, Context, Model, Output, Ref, Step
 from quintain.core.summary import Metric, Summary
-from quintain.tasks.querying.outcomes import Outcomes, WorstCaseOf, error_warning, exactly, read_samples
+from quintain.tasks.querying.outcomes import Outcomes, error_warning, exactly, read_samples
+from quintain.tasks.querying.worst_case import WorstCaseOf
 from quintain.tasks.text.edits import load_edits
 from quintain.tasks.text.models.loaded import boxed
 
@@ -57,7 +58,7 @@ class Summarise(Step, name="text.summarise"):
     def run(self, context: Context) -> Output:
         table = read_samples(context, self.shards)
         outcomes, rows = Outcomes.of(table), table.to_pylist()
-        warnings = error_warning(table, outcomes)
+        warnings = error_warning(table, outcomes.success.n)
         judged = [row for row in rows if row["outcome"] in ("success", "failure")]
         broken = [row for row in judged if row["outcome"] == "success"]
         found, curve = outcomes.report(self.budget)

@@ -1,6 +1,5 @@
 """From per-sample rows to metrics, curves and warnings."""
 
-import numpy as np
 import pyarrow as pa
 
 from quintain.core import metrics
@@ -8,7 +7,8 @@ from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.core.summary import Metric, Summary
 from quintain.tasks.blackbox.harness.system import Findings
 from quintain.tasks.querying.outcomes import Outcomes as Untargeted
-from quintain.tasks.querying.outcomes import WorstCaseOf, clearly_above, error_warning, exactly, read_samples
+from quintain.tasks.querying.outcomes import clearly_above, error_warning, exactly, read_samples
+from quintain.tasks.querying.worst_case import WorstCaseOf
 
 
 class Outcomes(Untargeted):
@@ -42,10 +42,10 @@ class Summarise(Step, name="blackbox.summarise"):
         table = read_samples(context, self.shards)
         outcomes = Outcomes.of(table)
         findings = Findings.read(context, self.check)
-        warnings = [*findings.mended, *error_warning(table, outcomes)]
+        warnings = [*findings.mended, *error_warning(table, outcomes.success.n)]
 
         found, curve = outcomes.report(self.budget)
-        judged = table.filter(pa.array(np.isin(outcomes.outcome, ["success", "failure"])))
+        judged = table.filter(pa.array(outcomes.judged))
         if len(judged) > judged["control"].null_count:
             for name, column in (("ever_seen_rate", "ever_seen"), ("control_rate", "control")):
                 found.append(metrics.rate(name, judged[column].to_pylist().count(True), len(judged)))
