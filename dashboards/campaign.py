@@ -40,7 +40,7 @@ def page(dashboard: Dashboard, name: str) -> tuple[str, Json]:
 
     everything = records.records(dashboard.database, campaigns.c.id == campaign)
     judged = list(_within(verdicts(everything)))
-    shown = sorted((cell for verdict in judged for cell in verdict.cells), key=lambda cell: cell.cell)[:MOST_CELLS]
+    shown = sorted({cell for verdict in judged for cell in verdict.cells}, key=lambda cell: cell.cell)[:MOST_CELLS]
     details = _details(dashboard, campaign, cells.c.cell.in_([cell.cell for cell in shown]))
     varying = charts.varying_keys(everything)
     outputs = results.summary_outputs(dashboard.database, campaign)

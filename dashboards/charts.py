@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from quintain.core.campaign import WORST_CASE
 from quintain.core.pictures import Chart, Matrix
 from quintain.core.work import Json
 from quintain.db.history import formatting
@@ -98,7 +97,7 @@ def curves(cells: Sequence[Record], stored: dict[int, list[Json]]) -> dict[str, 
         defender = cell.describe(cell.defender, varying) or _defender(cell)
         return (cell.attacker, defender) if one_attack else (defender, cell.attacker)
 
-    lines = list(dict.fromkeys(names(cell)[1] for cell, _ in drawn if cell.attacker != WORST_CASE))
+    lines = list(dict.fromkeys(names(cell)[1] for cell, _ in drawn if not cell.is_worst_case))
 
     def trace(cell: Record, curve: Json) -> Json:
         name = names(cell)[1]

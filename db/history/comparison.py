@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quintain.core.campaign import WORST_CASE
 from quintain.core.errors import QuintainError
 from quintain.core.metrics import dependence, difference
 from quintain.core.work import Json
@@ -16,7 +15,7 @@ from quintain.db.database import Database
 from quintain.db.history import formatting
 from quintain.db.history.lookup import Condition, several
 from quintain.db.history.records import Record, flatten, records, resolve
-from quintain.db.history.verdicts import tested_on
+from quintain.db.history.verdicts import tested_on, verdicts
 from quintain.db.schema import campaigns
 
 _Scores = dict[str, dict[int, float]]
@@ -75,7 +74,13 @@ def compare(
     heads = first[0].head, second[0].head
     if heads[0]["family"] != heads[1]["family"]:
         raise QuintainError(f"A {heads[0]['family']} campaign cannot be compared with a {heads[1]['family']} one.")
-    pairs = _pairs(first, second)
+    pairs = list(dict.fromkeys(_paired_leads(first, second) + _pairs(first, second)))
+    if not pairs:
+        raise QuintainError(
+            "The two have no cell at the same coordinates. Choose the cells to set side by side, "
+            "as in --in-a defense=none --in-b defense=sat."
+        )
+    pairs.sort(key=lambda pair: pair[1].cell)
     stored = [results.scores(database, artifacts, head["id"]) for head in heads]
 
     found = Comparison(*heads, [], [], {}, sum(x.state == "done" and y.state != "done" for x, y in pairs))
@@ -103,10 +108,25 @@ def _side(database: Database, name: str, conditions: Sequence[str]) -> list[Reco
     return found
 
 
-def _pairs(first: list[Record], second: list[Record]) -> list[tuple[Record, Record]]:
-    """Cells at the same coordinates. One that each side holds fixed, such as its only victim, may differ."""
+def _paired_leads(first: list[Record], second: list[Record]) -> list[tuple[Record, Record]]:
+    """Each defender's worst cases. On a side with one attack, that attack is the worst case."""
+
+    def leads(side: list[Record]) -> list[Record]:
+        worst = ([cell for cell in each.cells if cell.is_worst_case] or each.attacks for each in verdicts(side))
+        return [cells[0] for cells in worst if len(cells) == 1]
+
+    return _pairs(leads(first), leads(second), by_threat=True)
+
+
+def _pairs(first: list[Record], second: list[Record], by_threat: bool = False) -> list[tuple[Record, Record]]:
+    """Cells at the same coordinates. One that each side holds fixed, such as its only victim, may differ.
+
+    `by_threat` matches cells by their attack's threat, in place of its label.
+    """
 
     def values(side: list[Record], key: str) -> list[str]:
+        if by_threat and side and key == side[0].roles.attack:
+            return [cell.own_threat for cell in side]
         # Where only one side sweeps a key, the other has it as a setting.
         return [formatting.text(next(iter(cell.setting(key)), None) or 0) for cell in side]
 
@@ -120,11 +140,6 @@ def _pairs(first: list[Record], second: list[Record]) -> list[tuple[Record, Reco
     for index, cell in enumerate(second):
         if waiting := places.get(tuple(y[index] for _, y in columns)):
             pairs.append((waiting.pop(0), cell))
-    if not pairs:
-        raise QuintainError(
-            "The two have no cell at the same coordinates. Choose the cells to set side by side, "
-            "as in --in-a defense=none --in-b defense=sat."
-        )
     return pairs
 
 
@@ -134,7 +149,7 @@ def _add(found: Comparison, a: Record, b: Record, scores: list[_Scores], toleran
     for subject, is_threat in (("The data differ", False), ("The threat differs", True)):
         said = [f"{key} {x} → {y}" for key, (x, y) in differing.items() if key.startswith("threat") == is_threat]
         warnings += [f"{subject}: {'; '.join(said)}."] * bool(said)
-    if a.attacker == b.attacker == WORST_CASE and set(a.params.get("attacks", ())) != set(b.params.get("attacks", ())):
+    if (a.is_worst_case or b.is_worst_case) and set(a.params.get("attacks", ())) != set(b.params.get("attacks", ())):
         warnings.append("The worst cases are over different attacks.")
     same_samples = all(key.startswith("threat") for key in _differences(tested_on(a), tested_on(b)))
     changed = _differences(flatten(a.params), flatten(b.params))

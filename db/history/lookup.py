@@ -11,7 +11,6 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from quintain.core.campaign import NOTHING, WORST_CASE
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.work import Json
 from quintain.db.campaigns import rows
@@ -128,7 +127,7 @@ def find_cells(database: Database, filters: Filter, every_metric: bool = True) -
         if not found:
             _check_metric(database, filters.metric)
     if filters.strongest:
-        found = [record for record in found if record.score and record.attacker not in (WORST_CASE, NOTHING)]
+        found = [record for record in found if record.score and record.is_attack]
         found.sort(key=lambda record: record.merit)
     return found
 

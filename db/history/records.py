@@ -13,6 +13,7 @@ from pydantic_core import from_json
 from quintain.core.campaign import NOTHING, Roles
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
+from quintain.core.worst_case import is_worst_case, own_threat
 from quintain.db.campaigns import find, rows
 from quintain.db.database import Database
 from quintain.db.history import formatting
@@ -52,6 +53,20 @@ class Record:
     @property
     def attacker(self) -> str:
         return str(self.coordinates.get(self.roles.attack, ""))
+
+    @property
+    def is_worst_case(self) -> bool:
+        return is_worst_case(self.attacker)
+
+    @property
+    def is_attack(self) -> bool:
+        """Whether it holds one attack, and not a worst case or the attack `none`."""
+        return not self.is_worst_case and self.attacker != NOTHING
+
+    @property
+    def own_threat(self) -> str:
+        """How its attack leaves the campaign's threat, if it does."""
+        return own_threat(self.params) if "own_threat" in self._params else ""
 
     @property
     def defender(self) -> Json:

@@ -4,30 +4,30 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
-from quintain.core.campaign import NOTHING, WORST_CASE
+from quintain.core.campaign import NOTHING
 from quintain.core.work import Json
 from quintain.db.history.records import Record, Stored, flatten
 
 
 @dataclass
 class Verdict:
-    """One defender under one set of conditions."""
+    """One defender under one threat and one set of conditions."""
 
     cells: list[Record]
 
     @property
     def attacks(self) -> list[Record]:
-        return [cell for cell in self.cells if cell.attacker not in (WORST_CASE, NOTHING)]
+        return [cell for cell in self.cells if cell.is_attack]
 
     @property
     def strongest(self) -> Record | None:
-        return min((cell for cell in self.attacks if cell.score), key=value_of, default=None)
+        return min((cell for cell in self.attacks if cell.score), key=lambda cell: cell.merit, default=None)
 
     @property
     def lead(self) -> Record | None:
         """The per-sample worst case, or else the strongest attack. Where no attack was asked for, the clean result."""
-        scored = {cell.attacker: cell for cell in self.cells if cell.score}
-        return scored.get(WORST_CASE) or (self.strongest if self.attacks else scored.get(NOTHING))
+        worst = next((cell for cell in self.cells if cell.is_worst_case and cell.score), None)
+        return worst or (self.strongest if self.attacks else next((cell for cell in self.cells if cell.score), None))
 
     @property
     def clean(self) -> Json | None:
@@ -50,15 +50,15 @@ class Verdict:
         return self.cells[0].defended and not any(cell.knowledge == "adaptive" and cell.score for cell in self.attacks)
 
 
-def value_of(record: Record) -> float:
-    return record.merit
-
-
 def verdicts(found: Iterable[Record]) -> list[Verdict]:
     groups: dict[Hashable, list[Record]] = defaultdict(list)
     for record in found:
         groups[record.head["id"], *record.defender.items(), *record.conditions.items()].append(record)
-    return [Verdict(cells) for cells in groups.values()]
+    return [
+        Verdict([cell for cell in cells if cell.attacker == NOTHING or cell.own_threat == threat])
+        for cells in groups.values()
+        for threat in sorted({cell.own_threat for cell in cells if cell.attacker != NOTHING} or {""})
+    ]
 
 
 def tested_on(record: Record) -> Json:
@@ -113,16 +113,16 @@ def leaderboard(found: Iterable[Record]) -> list[Board]:
         standing = boards[key][1].setdefault(_identity(lead), Standing(verdict, lead))
         standing.campaigns.add(head["id"])
         standing.untested &= verdict.untested
-        if value_of(lead) < value_of(standing.lead):
+        if lead.merit < standing.lead.merit:
             standing.verdict, standing.lead = verdict, lead
     for board, standings in boards.values():
-        board.standings = sorted(standings.values(), key=lambda standing: -value_of(standing.lead))
+        board.standings = sorted(standings.values(), key=lambda standing: -standing.lead.merit)
     return [board for board, _ in boards.values()]
 
 
 def _identity(record: Record) -> Hashable:
     """Two models may share a label, so a defender is known by its settings and by what it was trained on."""
-    others = (record.roles.attack, *record.roles.protocol, "attacks", "source", "seed")
+    others = (record.roles.attack, *record.roles.protocol, "attacks", "own_threat", "source", "seed")
     own = {key: value for key, value in record.params.items() if key not in others}
     trained_on = {key: value for key, value in record.protocol.items() if key.startswith("data.train")}
     return frozenset((flatten(record.defender | own) | trained_on).items())

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Spec
-from quintain.core.steps import Context, OptionalRef, Output, Step
+from quintain.core.steps import Context, Output, Ref, Step
 from quintain.core.summary import Summary
 from quintain.tasks.querying.outcomes import Outcomes, clearly_above, read_samples
 
@@ -14,7 +14,7 @@ from quintain.tasks.querying.outcomes import Outcomes, clearly_above, read_sampl
 class AttackRows(Spec):
     """Where one attack's per-sample rows are. A shard that fails leaves the others to count."""
 
-    shards: tuple[OptionalRef, ...]
+    shards: tuple[Ref, ...]
     white_box: bool = False
     budget: int = 1
 
@@ -30,7 +30,7 @@ class WorstCaseOf(Step):
         finished, doubts = [], []
         whole = 0
         for attack in self.attacks:
-            if shards := tuple(filter(context.has, attack.shards)):
+            if shards := attack.shards:
                 finished.append((attack, table := read_samples(context, shards)))
                 whole += shards == attack.shards and not table["error"].drop_null()
         if whole < len(self.attacks):

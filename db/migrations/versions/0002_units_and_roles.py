@@ -1,7 +1,9 @@
-"""A metric's unit and direction, and the roles of a campaign's coordinates.
+"""A metric's unit and direction, the roles of a campaign's coordinates, and which cells have a threat of their own.
 
-Schema 0001 left both to be read from names. Rows that were stored under it get here what their names meant.
+Schema 0001 left these to be read from names. Rows that were stored under it get here what their names meant.
 """
+
+from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
@@ -41,3 +43,28 @@ def upgrade() -> None:
     op.execute(
         "UPDATE metrics SET better = 'higher' WHERE metric = (SELECT headline FROM campaigns WHERE id = campaign_id)"
     )
+    _mark_cells()
+
+
+def _mark_cells() -> None:
+    connection = op.get_bind()
+    campaigns = sa.table("campaigns", *map(sa.column, ("id", "family")), sa.column("resolved", sa.JSON()))
+    texts = (sa.column(name, sa.JSON()) for name in ("coordinates", "params"))
+    cells = sa.table("cells", *map(sa.column, ("campaign_id", "cell")), *texts)
+    for campaign, family, resolved in connection.execute(sa.select(campaigns)).all():
+        for cell in connection.execute(sa.select(cells).where(cells.c.campaign_id == campaign)).all():
+            if own := _own_threat(family, resolved[0], cell):
+                params = {**cell.params, "threat": cell.params["threat"] | own, "own_threat": own}
+                connection.execute(cells.update().filter_by(campaign_id=campaign, cell=cell.cell).values(params=params))
+
+
+def _own_threat(family: str, settings: dict[str, Any], cell: sa.Row[Any]) -> dict[str, Any]:
+    attack = cell.params.get("attack", {})
+    if family == "retrieval":
+        return {"eps": None} if attack.get("bounded") is False else {}
+    if family != "blackbox" or attack.get("name") == "none":
+        return {}
+    # A swept key of the campaign's threat is among the coordinates, perhaps as text.
+    threat, campaign = cell.params["threat"], settings["threat"][0] | cell.coordinates
+    keys = ("norm", "eps", "target")
+    return {key: threat[key] for key in keys if str(threat[key]).lower() != str(campaign[key]).lower()}
