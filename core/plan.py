@@ -20,6 +20,8 @@ class PlannedStep(Spec):
     spec: dict[str, Any]
     reads: tuple[str, ...] = ()
     """The keys of the steps that it reads. They come before it in the plan."""
+    optional: tuple[str, ...] = ()
+    """Those among them that it can do without."""
     models: tuple[str, ...] = ()
     """The keys of the models that it names."""
     needs: Needs = Needs()

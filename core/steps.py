@@ -25,6 +25,10 @@ class Ref(Spec):
     key: str
 
 
+class OptionalRef(Ref):
+    """A result that a step can do without: it runs even if that step failed, and is then not cached."""
+
+
 class Forward(Protocol):
     def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
         """Answer one row per input. `seeds` holds a seed per row, for a model that draws random numbers."""
@@ -58,6 +62,9 @@ class Context(Protocol):
 
     def fetch(self, files: Files) -> Path:
         """The user's files on this machine."""
+
+    def has(self, ref: OptionalRef) -> bool:
+        """Whether an earlier step gave a result."""
 
     def table(self, ref: Ref, name: str, columns: list[str] | None = None) -> pa.Table:
         """A table that an earlier step returned."""

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
 from quintain.db.database import Database, now, storable
-from quintain.db.schema import ACTIVE, campaigns, cells, leases, logs, outbox, steps
+from quintain.db.schema import ACTIVE, campaigns, cells, leases, logs, metrics, outbox, steps
 
 if TYPE_CHECKING:
     from quintain.core.plan import Job, Plan
@@ -97,14 +97,30 @@ def cancel(database: Database, campaign: str) -> None:
 
 
 def resume(database: Database, campaign: str, queue: str) -> None:
-    """Queue a campaign again. Its finished steps stay; its failed ones get new attempts."""
+    """Queue a campaign again. Its failed steps get new attempts, as do those that went on without them."""
     with database.write() as connection:
         again = campaigns.update().where(campaigns.c.id == campaign, campaigns.c.state != "done")
         if connection.execute(again.values(state="queued", queue=queue, finished_at=None)).rowcount:
-            for table, extra in ((steps, {"attempts": 0}), (cells, {})):
-                failed = table.update().where(table.c.campaign_id == campaign, table.c.state == "failed")
-                connection.execute(failed.values(state="pending", error=None, **extra))
+            _reopen(connection, campaign)
             log(connection, campaign, "resumed")
+
+
+def _reopen(connection: sa.Connection, campaign: str) -> None:
+    again: set[str] = set()
+    plan = sa.select(steps.c.key, steps.c.state, steps.c.job["reads"]).where(steps.c.campaign_id == campaign)
+    for key, state, reads in connection.execute(plan.order_by(steps.c.position)).all():
+        if state == "failed" or (state == "done" and not again.isdisjoint(reads)):
+            again.add(key)
+    table = connection.execute(sa.select(*cells.c["cell", "summary_key", "state"]).filter_by(campaign_id=campaign))
+    numbers = [cell for cell, key, state in table if key in again or state == "failed"]
+    pending, at = {"state": "pending", "error": None}, sa.bindparam("at")
+    for statement, places in (
+        (steps.update().filter_by(campaign_id=campaign, key=at).values(**pending, attempts=0, outputs=None), again),
+        (cells.update().filter_by(campaign_id=campaign, cell=at).values(**pending, warnings=None), numbers),
+        (metrics.delete().filter_by(campaign_id=campaign, cell=at), numbers),
+    ):
+        if places:
+            connection.execute(statement, [{"at": place} for place in places])
 
 
 def statuses(

@@ -40,7 +40,7 @@ def write(path, campaign):
     return path
 
 
-def plan(steps, priority=0, **execution):
+def plan(steps, priority=0, optional=(), **execution):
     """A plan as the planner makes it, from `{key: keys it reads}`. A step that none reads ends a cell."""
     read = {key for reads in steps.values() for key in reads}
     cell = {"knowledge": "oblivious", "params": {"threat": {"eps": 0.5}}, "sample_keys": []}
@@ -53,7 +53,9 @@ def plan(steps, priority=0, **execution):
         document={"seed": 0},
         resolved=[{"execution": Execution(**execution).dump(), "plugins": []}],
         provenance={},
-        steps=[PlannedStep(key=key, title=key, spec={}, reads=reads) for key, reads in steps.items()],
+        steps=[
+            PlannedStep(key=key, title=key, spec={}, reads=reads, optional=optional) for key, reads in steps.items()
+        ],
         cells=[{**cell, "coordinates": {"attack": key}, "summary_key": key} for key in steps if key not in read],
     )
 

@@ -15,7 +15,7 @@ from quintain.core.errors import QuintainError, SettingError, require_extra, sug
 from quintain.core.files import Code, Fetcher, Files, Shipment, use_plugins
 from quintain.core.keys import key_of
 from quintain.core.plan import Plan, PlannedCell, PlannedStep, PlanReply, PlanRequest
-from quintain.core.steps import Model, Needs, Ref, Step
+from quintain.core.steps import Model, Needs, OptionalRef, Ref, Step
 from quintain.core.work import Json
 from quintain.jobs.planning import sweeps
 
@@ -60,8 +60,12 @@ class _Steps:
     def _planned(self, key: str, title: str, step: Step, needs: Needs) -> PlannedStep | None:
         parts = list(step.walk())
         reads = tuple(dict.fromkeys(part.key for part in parts if isinstance(part, Ref)))
+        required = {part.key for part in parts if isinstance(part, Ref) and not isinstance(part, OptionalRef)}
+        optional = tuple(read for read in reads if read not in required)
         models = tuple(dict.fromkeys(key_of(part) for part in parts if isinstance(part, Model)))
-        return PlannedStep(key=key, title=title, spec=step.dump(), reads=reads, models=models, needs=needs)
+        return PlannedStep(
+            key=key, title=title, spec=step.dump(), reads=reads, optional=optional, models=models, needs=needs
+        )
 
 
 class _Count(_Steps):

@@ -19,7 +19,7 @@ class OpenStep:
     position: int
     attempts: int
     missing: int = 0
-    """How many of the steps that it reads are not done."""
+    """How many of the steps that it reads have not ended."""
     failures: Counter[str] = field(default_factory=Counter)
 
 
@@ -32,7 +32,7 @@ class CampaignState:
         pending = (step for step in queued.steps if step.state == "pending")
         self.open = {step.planned.key: OpenStep(step.planned, i, step.attempts) for i, step in enumerate(pending)}
         self.outputs = {step.planned.key: step.outputs or {} for step in queued.steps if step.state == "done"}
-        self.uncacheable = {step.planned.key for step in queued.steps if step.uncacheable}
+        self.uncacheable = {step.planned.key for step in queued.steps if step.uncacheable or step.state == "failed"}
         self.failed = any(step.state == "failed" for step in queued.steps)
         self.cells: dict[str, list[int]] = defaultdict(list)
         """The cells that each summary step finishes."""
@@ -47,7 +47,7 @@ class CampaignState:
         self._readers: dict[str, list[str]] = defaultdict(list)
         for key, step in self.open.items():
             for read in step.planned.reads:
-                if read not in self.outputs:
+                if read in self.open:
                     step.missing += 1
                     self._readers[read].append(key)
             self.offer(key)
@@ -60,7 +60,7 @@ class CampaignState:
         self._began, self._left_at_start = time.monotonic(), self._left
 
     def offer(self, key: str) -> None:
-        """Put a step in line, if all that it reads is done."""
+        """Put a step in line, if all that it reads has ended."""
         if not self.open[key].missing:
             heapq.heappush(self._ready, (self.open[key].position, key))
 
@@ -71,7 +71,7 @@ class CampaignState:
         if not self._ready:
             return None
         step = self.open[self._ready[0][1]].planned
-        reads = {read: self.outputs[read] for read in step.reads}
+        reads = {read: self.outputs[read] for read in step.reads if read in self.outputs}
         return Assignment(step.key, step.spec, reads, step.models, step.needs, self.execution, self.plugins)
 
     def finish(self, key: str, result: StepResult) -> None:
@@ -80,18 +80,26 @@ class CampaignState:
         if result.uncacheable:
             self.uncacheable.add(key)
         for reader in self._readers.pop(key, ()):
-            if reader in self.open:
-                self.open[reader].missing -= 1
-                self.offer(reader)
+            self._release(reader)
+
+    def _release(self, reader: str) -> None:
+        if reader in self.open:
+            self.open[reader].missing -= 1
+            self.offer(reader)
 
     def fail(self, key: str) -> Iterator[OpenStep]:
-        """Close a step and all that depends on it."""
+        """Close a step and all that cannot do without it."""
         self.failed = True
         pending = [key]
         while pending:
             if step := self.open.pop(pending.pop(), None):
                 self._left -= step.planned.needs.seconds
-                pending += self._readers.pop(step.planned.key, ())
+                self.uncacheable.add(closed := step.planned.key)
+                for reader in self._readers.pop(closed, ()):
+                    if reader in self.open and closed in self.open[reader].planned.optional:
+                        self._release(reader)
+                    else:
+                        pending.append(reader)
                 yield step
 
     def progress(self, fractions: dict[str, float]) -> Progress:

@@ -24,6 +24,8 @@ _UNPLACEABLE_SECONDS = 600.0
 class _Attempt:
     starter: CampaignState
     heard: float
+    partial: bool
+    """A step that it reads failed in the starter, so its result is for no other campaign."""
     fraction: float = 0.0
     stopped: Failure | None = None
     """Why the supervisor ended it. This outranks whatever the pool then reports."""
@@ -94,7 +96,8 @@ class Supervisor:
             room = state.running < (state.execution.workers or 2**31)
             assignment = state.next_ready(self._attempts) if room else None
             if assignment and self.pool.start(assignment):
-                self._attempts[assignment.key] = _Attempt(state, time.monotonic())
+                partial = len(assignment.reads) < len(state.open[assignment.key].planned.reads)
+                self._attempts[assignment.key] = _Attempt(state, time.monotonic(), partial)
                 state.running += 1
                 state.turn = next(self._turns)
             else:
@@ -107,6 +110,9 @@ class Supervisor:
         attempt.starter.running -= 1
         if isinstance(result, StepResult):
             for state in self._waiting_for(key):
+                if attempt.partial and state is not attempt.starter:
+                    state.offer(key)
+                    continue
                 step = state.open[key]
                 inherited = bool(state.mismatch) or not state.uncacheable.isdisjoint(step.planned.reads)
                 self._finish(

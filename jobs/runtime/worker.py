@@ -175,6 +175,9 @@ class _Context:
     def fetch(self, files: Files) -> Path:
         return self._worker.inputs.fetch(files)
 
+    def has(self, ref: Ref) -> bool:
+        return ref.key in self._reads
+
     def table(self, ref: Ref, name: str, columns: list[str] | None = None) -> pa.Table:
         return self._worker.artifacts.table(self._reads[ref.key][name], columns)
 

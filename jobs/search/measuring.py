@@ -93,10 +93,9 @@ def _worst(cells: list[Json], metric: str, higher_is_better: bool) -> Reading:
         for found in cell["metrics"]
         if found["metric"] == metric and found["value"] is not None
     ]
-    if failed := [cell for cell in cells if cell["state"] != "done"]:
-        raise QuintainError(failed[0]["error"] or "Its campaign did not finish.")
     if not readings:
-        raise QuintainError(f"No sample counts towards {metric}.")
+        failures = (cell["error"] or "Its campaign did not finish." for cell in cells if cell["state"] != "done")
+        raise QuintainError(next(failures, f"No sample counts towards {metric}."))
     if not all(each.by_sample for each in readings):
         return Reading((min if higher_is_better else max)(each.value for each in readings), {})
     scores = worst_scores((each.by_sample for each in readings), higher_is_better)

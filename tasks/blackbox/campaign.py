@@ -107,7 +107,7 @@ class Blackbox(Campaign, family="blackbox"):
             )
             smaller[series] = shards
             summary = illustrated(own, planner.add(step, f"summarise {title}"), shards)
-            rows = AttackRows(shards=shards, white_box=attack.access == "gradients", budget=threat.budget)
+            rows = AttackRows.of(shards, white_box=attack.access == "gradients", budget=threat.budget)
             limits = {key: value for key in _LIMITS if (value := getattr(threat, key)) != getattr(setting.threat, key)}
             params = {"attack": attack.dump(), "threat": threat.dump(), "own_threat": limits}
             group.add(listed, _knowledge(attack, defense), summary, shards, rows, **params)

@@ -111,6 +111,9 @@ class Sandbox:
             self._outputs[key] = step.run(self)
         return Ref(key=key)
 
+    def has(self, ref: Ref) -> bool:
+        return ref.key in self._outputs
+
     def table(self, ref: Ref, name: str, columns: list[str] | None = None) -> pa.Table:
         table: Any = self._outputs[ref.key][name]
         return table.select(columns) if columns else table

@@ -1,12 +1,13 @@
 """The step behind the cell that leads a report."""
 
-from typing import ClassVar
+from collections.abc import Sequence
+from typing import ClassVar, Self
 
 import pyarrow as pa
 
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Spec
-from quintain.core.steps import Context, Output, Ref, Step
+from quintain.core.steps import Context, OptionalRef, Output, Ref, Step
 from quintain.core.summary import Summary
 from quintain.tasks.querying.outcomes import Outcomes, clearly_above, read_samples
 
@@ -14,9 +15,13 @@ from quintain.tasks.querying.outcomes import Outcomes, clearly_above, read_sampl
 class AttackRows(Spec):
     """Where one attack's per-sample rows are. A shard that fails leaves the others to count."""
 
-    shards: tuple[Ref, ...]
+    shards: tuple[OptionalRef, ...]
     white_box: bool = False
     budget: int = 1
+
+    @classmethod
+    def of(cls, shards: Sequence[Ref], white_box: bool = False, budget: int = 1) -> Self:
+        return cls(shards=tuple(OptionalRef(key=shard.key) for shard in shards), white_box=white_box, budget=budget)
 
 
 class WorstCaseOf(Step):
@@ -30,7 +35,7 @@ class WorstCaseOf(Step):
         finished, doubts = [], []
         whole = 0
         for attack in self.attacks:
-            if shards := attack.shards:
+            if shards := tuple(filter(context.has, attack.shards)):
                 finished.append((attack, table := read_samples(context, shards)))
                 whole += shards == attack.shards and not table["error"].drop_null()
         if whole < len(self.attacks):

@@ -129,7 +129,7 @@ class _Expansion:
         transferred = known.encoder != target.encoder
         knowledge: Knowledge = "transfer" if transferred else "adaptive" if known.purifier else "oblivious"
         samples = (ref, *(shard.step for shard in crafted if shard.step))  # Those hold the `examples`.
-        rows = None if isinstance(attack, Clean) else AttackRows(shards=(ref,))
+        rows = None if isinstance(attack, Clean) else AttackRows.of([ref])
         params = {"source": transferred and source.dump(), "own_threat": None if attack.bound else {"eps": None}}
         group.add(attack, knowledge, ref, samples, rows, **params)
 

@@ -88,7 +88,7 @@ class Text(Campaign, family="text"):
                 language=language,
                 preparation=prepared.preparation,
             )
-            rows = AttackRows(shards=shards, white_box=attack.gradients and not attack.surrogate, budget=budget)
+            rows = AttackRows.of(shards, white_box=attack.gradients and not attack.surrogate, budget=budget)
             group.add(attack, _knowledge(attack, defense), planner.add(step, f"summarise {title}"), shards, rows)
         return group.cells(WorstCase)
 

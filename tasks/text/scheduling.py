@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from quintain.tasks.querying.cells import Rows, add_shards, shard_rows
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Needs, Ref
+from quintain.tasks.querying.cells import Rows, add_shards, shard_rows
 from quintain.tasks.text.attack import Attack
 from quintain.tasks.text.data.corpus import PartName
 from quintain.tasks.text.defense import Defense, Undefended

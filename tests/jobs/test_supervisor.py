@@ -53,6 +53,22 @@ def test_steps_wait_for_what_they_read_and_cells_appear_as_they_finish(rig):
     assert rig.state(campaign) == "done"
 
 
+def test_a_step_goes_on_without_an_optional_result_and_is_redone_on_resuming(rig):
+    steps = {"a": [], "b": [], "worst": ["a", "b"], "of b": ["b"]}
+    campaign = rig.submit({key: steps[key] for key in ("a", "b", "worst")}, optional=["b"])
+    rig.end("b", Failure("mistake", "it broke"))
+    assert rig.pool.running == ["a"]
+    rig.end("a")
+    other = rig.submit(steps, optional=["b"])
+    rig.end("worst", step_result(0.9))
+    assert (rig.state(campaign), rig.cells(campaign)["worst"]["metrics"][0]["value"]) == ("failed", 0.9)
+    assert rig.cells(other)["worst"]["state"] == "pending" and not queue.cached(rig.database, ["worst"])
+    rig.drain()
+    campaigns.resume(rig.database, campaign, "cluster")
+    until(lambda: rig.supervisor.tick() or rig.state(campaign) == "done")
+    assert [row["value"] for row in results.metric_rows(rig.database, campaign)] == [0.5]
+
+
 def test_common_steps_run_once_whether_running_or_cached(rig):
     first, second = rig.submit({"train": [], "a": ["train"]}), rig.submit({"train": [], "b": ["train"]})
     rig.drain()
