@@ -113,7 +113,8 @@ def _reopen(connection: sa.Connection, campaign: str) -> None:
             again.add(key)
     table = connection.execute(sa.select(*cells.c["cell", "summary_key", "state"]).filter_by(campaign_id=campaign))
     numbers = [cell for cell, key, state in table if key in again or state == "failed"]
-    pending, at = {"state": "pending", "error": None}, sa.bindparam("at")
+    pending = {"state": "pending", "error": None}
+    at: sa.BindParameter[Any] = sa.bindparam("at")
     for statement, places in (
         (steps.update().filter_by(campaign_id=campaign, key=at).values(**pending, attempts=0, outputs=None), again),
         (cells.update().filter_by(campaign_id=campaign, cell=at).values(**pending, warnings=None), numbers),
