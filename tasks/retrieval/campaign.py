@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner
+from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner, Roles
 from quintain.core.errors import QuintainError, SettingError, blame, suggest
 from quintain.core.steps import Needs, Step
 from quintain.tasks.images.defense import Defense, Undefended
@@ -30,6 +30,7 @@ class Retrieval(Campaign, family="retrieval"):
     """Targeted attacks on hashing retrieval: data × hash models × attacks × purifiers."""
 
     headline = "map"
+    roles = Roles(protocol=("data", "threat", "metric"))
 
     data: RetrievalData
     victims: Annotated[tuple[Hasher, ...], OneOrMore] = Field(min_length=1)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner
+from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner, Roles
 from quintain.core.errors import blame
 from quintain.core.steps import Model
 from quintain.tasks.querying.cells import CellGroup, check_entries
@@ -26,6 +26,8 @@ from quintain.tasks.text.victims.victim import PlanContext, Victim
 
 class Text(Campaign, family="text"):
     """Attacks on Chinese text models: data × victims × attacks × defenses."""
+
+    roles = Roles(protocol=("task", "data", "threat"), threat=("edit rate {edit_rate}", "· {budget} queries"))
 
     task: TaskName = "sentiment"
     data: TextData
