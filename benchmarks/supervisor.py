@@ -23,7 +23,7 @@ def measure(steps: int, first: int, db_url: str | None) -> str:
         try:
             client.run({**campaign, "first": first - 50, "count": 50})
             family = psutil.Process(client.cluster.status()["pid"]).children(recursive=True)
-            [supervisor] = [process for process in family if process.name().startswith("ray::Resi")]
+            [supervisor] = [process for process in family if process.name().startswith("ray::Supervisor")]
             idle = supervisor.memory_info().rss
             peak, cpu, start = [idle], sum(supervisor.cpu_times()[:2]), time.perf_counter()
             handle = client.run(

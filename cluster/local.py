@@ -5,8 +5,6 @@ import os
 import secrets
 from pathlib import Path
 
-import psutil
-
 _SLOT_BYTES = 3 * 2**29  # A host and a task, each with torch imported.
 
 
@@ -34,17 +32,22 @@ def isolate(token: Path) -> None:
     ray._private.node.Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
 
 
+def default_slots() -> int:
+    """One for each CPU that this process's affinity and cgroup allow it, as far as the cgroup's memory goes."""
+    import joblib
+    from ray._common.utils import get_system_memory
+
+    return int(min(joblib.cpu_count(), max(1, get_system_memory() // _SLOT_BYTES)))
+
+
 def start(scratch: str, workers: int | None) -> None:
     """`scratch` holds Unix sockets, so its path must be at most 40 bytes long."""
     import ray
 
-    affordable = max(1, psutil.virtual_memory().total // _SLOT_BYTES)
-    if workers is None and affordable < (os.cpu_count() or 1):
-        workers = affordable
     ray.init(
         address="local",
         include_dashboard=False,
-        num_cpus=workers,
+        num_cpus=workers or default_slots(),
         object_store_memory=2**30,
         logging_level=logging.WARNING,
         _temp_dir=scratch,

@@ -13,7 +13,8 @@ from quintain.core import seeds
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array, Context, Ref
 from quintain.tasks.nn.devices import to_device
-from quintain.tasks.nn.seeding import seeded
+from quintain.tasks.nn.seeding import deterministic_kernels, seeded
+from quintain.tasks.nn.threads import sleeping_threads
 
 Batch = TypeVar("Batch")
 
@@ -51,7 +52,7 @@ def fit(
     clock = clock_for(context.device)
     for epoch in range(done, epochs):
         start = clock()
-        with seeded(seeds.derive(seed, "epoch", epoch)):
+        with seeded(seeds.derive(seed, "epoch", epoch)), deterministic_kernels(context.device), sleeping_threads():
             planned = batches(epoch)
             for index, batch in enumerate(planned):
                 context.progress((epoch + index / len(planned)) / epochs)

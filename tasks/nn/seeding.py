@@ -1,4 +1,4 @@
-"""Making code that draws from the global generators repeatable."""
+"""Making torch code repeatable: its draws from the global generators, and its kernels on a GPU."""
 
 import contextlib
 import random
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 
 @contextlib.contextmanager
@@ -24,3 +25,20 @@ def seeded(seed: int) -> Iterator[None]:
         finally:
             random.setstate(python)
             np.random.set_state(numpy)
+
+
+@contextlib.contextmanager
+def deterministic_kernels(device: str) -> Iterator[None]:
+    """On a GPU, use kernels that add up in a fixed order. Torch warns of an operator that has none."""
+    if device == "cpu":
+        yield
+        return
+    mode, benchmark = torch.get_deterministic_debug_mode(), torch.backends.cudnn.benchmark
+    torch.set_deterministic_debug_mode(mode or "warn")
+    torch.backends.cudnn.benchmark = False  # It would choose among kernels by their timings.
+    try:
+        with sdpa_kernel(SDPBackend.MATH):  # The fused kernels of attention ignore "warn".
+            yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        torch.backends.cudnn.benchmark = benchmark
