@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,7 @@ class Host:
     """A threaded actor. The pool gives it either one step to run or several tasks to serve."""
 
     def __init__(self, make_runner: MakeRunner, gpu_share: float) -> None:
-        self._runner = make_runner(gpu_share)
+        self._runner = _start_runner(make_runner, gpu_share)
         self._batcher = DynamicBatcher(
             functools.partial(self._on_model_thread, self._runner.forward), self._runner.device != "cpu"
         )
@@ -86,11 +87,18 @@ class HostHandle:
 
 
 def run_task(make_runner: MakeRunner, assignment: Assignment, host: Any, supervisor: Any) -> StepResult | Failure:
-    return make_runner(0).run(assignment, _throttled(supervisor, assignment.key), HostHandle(host) if host else None)
+    runner = _start_runner(make_runner, 0)
+    return runner.run(assignment, _throttled(supervisor, assignment.key), HostHandle(host) if host else None)
 
 
 def warm_task(make_runner: MakeRunner) -> None:
-    make_runner(0).warm(False)
+    _start_runner(make_runner, 0).warm(False)
+
+
+def _start_runner(make_runner: MakeRunner, gpu_share: float) -> Runner:
+    if not gpu_share:  # Ray leaves every GPU visible to such a process, and a library would open the first.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return make_runner(gpu_share)
 
 
 def _get(reference: Any) -> Any:

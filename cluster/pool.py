@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from quintain.cluster.host import Host, MakeRunner, run_task, warm_task
 from quintain.cluster.placement import TASKS_PER_GPU_HOST, Allocation, HostSlot, Node, Placement
 from quintain.core.campaign import Execution
+from quintain.core.errors import device_failed
 from quintain.core.plan import PlanReply, PlanRequest
 from quintain.core.work import Assignment, Event, Failure, Json, StepResult
 
@@ -160,7 +161,11 @@ class RayPool:
             host.last_used = time.monotonic()
             # A task's own death says nothing of its host; but a host that died, or whose GPU failed, is replaced.
             host_at_fault = step.allocation.beside or future.exception() is None
-            if isinstance(result, Failure) and host_at_fault and (result.kind == "lost" or "CUDA" in result.message):
+            if (
+                isinstance(result, Failure)
+                and host_at_fault
+                and (result.kind == "lost" or device_failed(result.message))
+            ):
                 self._kill_host(host)
         return result
 

@@ -9,6 +9,9 @@ import re
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC(ATION)?_FAILED|bad_alloc", re.IGNORECASE)
+_DEVICE_FAULT = re.compile(r"CUDA|NCCL|(?i:\bcu(dnn|blas|solver|sparse|fft|rand)|unable to find an engine)")
+
 
 class QuintainError(Exception):
     """A mistake that the user can mend. It is shown without a traceback and never retried."""
@@ -45,13 +48,17 @@ def blame(key: str) -> Iterator[None]:
 
 def out_of_memory(error: BaseException) -> bool:
     """Whether an allocator refused. Torch's CPU allocator raises a bare RuntimeError."""
-    text = str(error).lower()
-    return isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def device_failed(message: str) -> bool:
+    """Whether an error's message comes from a GPU's driver or libraries, which torch reports as RuntimeErrors."""
+    return bool(_DEVICE_FAULT.search(message))
 
 
 def blames_sample(error: Exception) -> bool:
     """Whether a crash may be recorded against one sample, instead of failing the whole step."""
-    machine = out_of_memory(error) or "CUDA" in str(error)
+    machine = out_of_memory(error) or device_failed(str(error))
     return not machine and not isinstance(error, Lost | QuintainError | OSError)
 
 

@@ -61,6 +61,11 @@ def test_models_live_on_gpus_and_tasks_query_them(site, tmp_path):
     assert len({attempts(tmp_path, n)[0][1] for n in range(4)}) == 2, "tasks ran on both nodes"
 
 
+def test_a_step_on_a_cpu_sees_no_gpu(site):
+    handle = site.client.run(probe({"number": 77}, execution={"device": "cpu"}))
+    assert [each["gpu"] for each in site.provenance(handle, "act")] == [""]
+
+
 def test_more_models_than_gpus_with_training_among_them(site, tmp_path):
     large = {"nbytes": 2**30, "trace": str(tmp_path)}
     steps = [{"number": n, "model": 10 + n % 5, "resident": n % 3 == 0, **large} for n in range(10)]

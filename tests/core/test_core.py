@@ -9,7 +9,7 @@ from scipy import stats
 
 from quintain.core import keys, metrics, seeds, versions
 from quintain.core.batching import Batcher
-from quintain.core.errors import redact
+from quintain.core.errors import blames_sample, out_of_memory, redact
 
 
 @given(st.integers(1, 500).flatmap(lambda n: st.tuples(st.integers(0, n), st.just(n))))
@@ -78,6 +78,24 @@ def test_running_out_of_memory_halves_the_batch_and_says_so():
     batcher.loaded.room = 0
     with pytest.raises(RuntimeError, match="out of memory"):
         batcher(values, values)
+
+
+@pytest.mark.parametrize(
+    ("message", "memory", "sample"),
+    [
+        ("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED", False, False),
+        ("cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling `cusolverDnCreate(handle)`", False, False),
+        ("cuFFT error: CUFFT_INTERNAL_ERROR", False, False),
+        ("GET was unable to find an engine to execute this computation", False, False),
+        ("Unable to find a valid cuDNN algorithm to run convolution", False, False),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True, False),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True, False),
+        ("mat1 and mat2 shapes cannot be multiplied (1x3 and 4x2)", False, True),
+    ],
+)
+def test_a_fault_of_the_gpu_is_blamed_on_no_sample(message, memory, sample):
+    error = RuntimeError(message)
+    assert (out_of_memory(error), blames_sample(error)) == (memory, sample)
 
 
 def test_a_key_follows_the_code_that_a_spec_imports_but_not_its_comments(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ On a CPU, torch lays a convolution's weights out again at every call. It also gi
 convolutions to MKL, which uses half of an AMD processor's vector width.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,11 +21,26 @@ _PLAIN: tuple[Any, ...] = ("none", [], "")
 
 def pack(module: nn.Module) -> None:
     """Change the plain layers of `module` in place. Their weights must never change afterwards."""
+    if not _can_pack():
+        return
     for part in module.modules():
         if type(part) is nn.Linear:
             part.__class__ = PackedLinear
         elif type(part) is nn.Conv2d and part.padding_mode == "zeros" and not isinstance(part.padding, str):
             part.__class__ = PackedConv2d
+
+
+@functools.cache
+def _can_pack() -> bool:
+    """Whether this torch has oneDNN, and private operators for it that take and compute what they are expected to."""
+    with torch.random.fork_rng([]):
+        x = torch.rand(2, 4, 5, 5).contiguous(memory_format=torch.channels_last)
+        linear, convolution = PackedLinear(5, 3).requires_grad_(False), PackedConv2d(4, 4, 3).requires_grad_(False)
+    try:
+        pairs = (linear._multiply(x), nn.Linear.forward(linear, x)), (convolution(x), nn.Conv2d.forward(convolution, x))
+        return all(torch.allclose(packed, plain, atol=1e-5) for packed, plain in pairs)
+    except (AttributeError, RuntimeError):
+        return False
 
 
 class _Affine(torch.autograd.Function):

@@ -1,11 +1,13 @@
 import copy
 from unittest import mock
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from quintain.tasks.nn.accelerate import packing
 from quintain.tasks.nn.accelerate.packing import PackedConv2d, PackedLinear, pack
 from quintain.tasks.nn.seeding import seeded
 
@@ -48,3 +50,10 @@ def test_layers_that_learn_or_pad_otherwise_stay_torchs():
     pack(nn.Sequential(learning, mirrored))
     learning(torch.ones(2**20, 3)).sum().backward()
     assert (learning.weight.grad == 2**20).all() and type(mirrored) is nn.Conv2d
+
+
+@pytest.mark.parametrize("operators", [object(), mock.Mock(**{"_linear_pointwise.return_value": torch.zeros(1)})])
+def test_nothing_is_packed_where_the_operators_are_missing_or_wrong(monkeypatch, operators):
+    monkeypatch.setattr(packing, "_ONEDNN", operators)
+    monkeypatch.setattr(packing, "_can_pack", packing._can_pack.__wrapped__)
+    assert type(agrees(nn.Conv2d(3, 3, 1), [torch.ones(1, 3, 2, 2).to(memory_format=torch.channels_last)])) is nn.Conv2d
