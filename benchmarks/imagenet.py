@@ -19,7 +19,6 @@ from torch import nn
 from quintain.core.metrics import rate
 from quintain.jobs import Client
 from quintain.tasks.images.data.parquet import ParquetReader
-from quintain.tasks.images.data.split import Frame
 from quintain.tasks.images.victims.layers import Normalise
 
 MODEL, EPS, P_INIT = "resnet50.a1_in1k", 0.05, 0.05
@@ -32,11 +31,9 @@ def with_torchattacks(file: Path, images: int, budget: int) -> tuple[np.ndarray,
     network = timm.create_model(MODEL, pretrained=True)
     config = network.pretrained_cfg
     model = nn.Sequential(Normalise(config["mean"], config["std"]), network).eval().requires_grad_(False)
-    reader, frame = (
-        ParquetReader([file], "image", "label"),
-        Frame(channels=3, height=224, width=224, crop=config["crop_pct"]),
-    )
-    x = torch.from_numpy(np.stack([frame.fit(image) for image in reader.images(range(images))])).contiguous() / 255
+    reader = ParquetReader([file], "image", "label")
+    transform = timm.data.create_transform(**timm.data.resolve_data_config(model=network), normalize=False)
+    x = torch.stack([transform(image.convert("RGB")) for image in reader.images(range(images))]) / 255
     y = torch.from_numpy(reader.labels[:images])
     correct = torch.cat([model(part).argmax(1) for part in x.split(4)]) == y
     # Its first query, the stripes, comes on top of n_queries.

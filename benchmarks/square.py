@@ -26,7 +26,6 @@ from torch import Tensor, nn
 
 from quintain.core.metrics import rate
 from quintain.tasks.images.data.parquet import ParquetReader
-from quintain.tasks.images.data.split import Frame
 from quintain.tasks.images.victims.layers import Normalise
 
 P_INIT = 0.3
@@ -119,11 +118,9 @@ def main() -> None:
         network = timm.create_model("resnet18.a1_in1k", pretrained=True)
         config = network.pretrained_cfg
         model = nn.Sequential(Normalise(config["mean"], config["std"]), network).eval()
-        reader, frame = (
-            ParquetReader([test], "image", "label"),
-            Frame(channels=3, height=224, width=224, crop=config["crop_pct"]),
-        )
-        x = torch.from_numpy(np.stack([frame.fit(image) for image in reader.images(range(images))])).contiguous() / 255
+        reader = ParquetReader([test], "image", "label")
+        transform = timm.data.create_transform(**timm.data.resolve_data_config(model=network), normalize=False)
+        x = torch.stack([transform(image.convert("RGB")) for image in reader.images(range(images))]) / 255
         y = torch.from_numpy(reader.labels[:images])
 
     campaign = {

@@ -3,6 +3,8 @@
 import itertools
 import math
 import os
+import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +21,7 @@ from quintain.core.work import Json
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
+_ODD_SPACE = "\u00a0|\u2002|\u2003|\u2007|\u2009|\u202f|\u3000".encode()
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -88,13 +91,35 @@ def read_yaml(text: bytes | str, origin: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
     yaml.Composer = Counting
     try:
-        return yaml.load(text)
+        return yaml.load(data := _with_plain_spaces(text.encode() if isinstance(text, str) else text))
     except RecursionError:
         raise _too_much(origin) from None
     except (YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f", line {mark.line + 1}" if mark else ""
-        raise QuintainError(f"{origin}{place} is not valid YAML: {getattr(error, 'problem', None) or error}") from error
+        problem = f"{origin}{place} is not valid YAML: {getattr(error, 'problem', None) or error}"
+        raise QuintainError(problem + (_lookalike(data, mark.line) if mark else "")) from error
+
+
+def _with_plain_spaces(data: bytes) -> bytes:
+    """Web pages and input methods give other spaces than YAML's. Those in quotes or inside a value stay."""
+
+    def mend(match: re.Match[bytes]) -> bytes:
+        return re.sub(_ODD_SPACE, b" ", match[0]) if match[1] else match[0]
+
+    space = b"(?: |%b)" % _ODD_SPACE
+    quoted = rb"""(?<!\w)(?:"[^"\n]*"|'[^'\n]*')"""
+    between = rb"^(?:%b|-)+|[:,\[{]%b+|%b++(?=[#\]}\r]|$)" % (space, space, space)
+    return re.sub(b"(?m)%b|(%b)|%b+" % (quoted, between, space), mend, data)
+
+
+def _lookalike(data: bytes, line: int) -> str:
+    """Names a character, on the line or the one before it, that may have been typed for one of YAML's."""
+    for number, text in enumerate(data.decode(errors="replace").split("\n")[: line + 1], 1):
+        if number >= line and (found := re.search("[：，“”‘’–—\u200b\t]", text)):
+            name = unicodedata.name(found[0], "tab").lower()
+            return f". Line {number} has the character {found[0]!r} ({name}), which is not YAML's."
+    return ""
 
 
 def _too_much(origin: str) -> QuintainError:

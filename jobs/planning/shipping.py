@@ -42,7 +42,7 @@ def ship(request: str, folder: Path, artifacts: Artifacts) -> dict[str, str]:
     sources = {file.relative_to(root).as_posix(): file for file in files}
     if role == "images" and main.lower().endswith(listing.TABLES):
         try:
-            sources |= _listed(path)
+            sources |= listing.beside(path)
         except (QuintainError, OSError) as error:
             return {"error": str(error)}
 
@@ -57,13 +57,6 @@ def ship(request: str, folder: Path, artifacts: Artifacts) -> dict[str, str]:
         return {"error": f"cannot copy {error.filename or path} to {artifacts.shown}: {error.strerror or error}"}
     manifest = json.dumps({"main": main, "files": names}, sort_keys=True).encode()
     return {"manifest": artifacts.put(manifest), "origin": str(root)}
-
-
-def _listed(table: Path) -> dict[str, Path]:
-    """The images that a table names, relative to itself. Its reader reports any that are missing."""
-    cells = {cell for _, row in listing.read(table) for cell in row if listing.is_image(cell)}
-    found = {listing.shipped_name(cell): table.parent / listing.portable(cell) for cell in cells}
-    return {name: path for name, path in found.items() if os.path.isfile(path)}  # noqa: PTH113
 
 
 def _matching(pattern: str, folder: Path) -> tuple[Path, list[Path]]:

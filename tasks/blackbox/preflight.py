@@ -4,6 +4,7 @@ import math
 
 from quintain.core.errors import SettingError
 from quintain.tasks.blackbox.setting import Setting
+from quintain.tasks.images.data.classes import beyond_outputs
 
 
 def preflight(setting: Setting) -> None:
@@ -11,9 +12,7 @@ def preflight(setting: Setting) -> None:
     threat, frame, classes = setting.threat, setting.victim.frame, setting.victim.classes
     labels = setting.test.labels(setting.planner)
     if classes and labels.max() >= len(classes):
-        raise SettingError(
-            "data.test", f"has the label {labels.max()}, but the victim has only {len(classes)} classes."
-        )
+        raise SettingError("data.test", beyond_outputs(labels, len(classes)))
     if isinstance(threat.target, int):
         if classes and threat.target >= len(classes):
             raise SettingError("threat.target", f"is class {threat.target}, but the victim has {len(classes)} classes.")

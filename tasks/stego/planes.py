@@ -13,7 +13,7 @@ from scipy import fft
 
 from quintain.core.errors import QuintainError, require
 from quintain.core.steps import Array
-from quintain.tasks.images.data.decoding import decode
+from quintain.tasks.images.data.decoding import decode, stored_mode
 
 Domain = Literal["spatial", "jpeg"]
 
@@ -71,6 +71,11 @@ def is_jpeg(encoded: bytes) -> bool:
     return encoded.startswith(b"\xff\xd8\xff")
 
 
+def has_luminance(encoded: bytes, name: str) -> bool:
+    """Whether it is a JPEG file whose first channel is brightness, which that of a CMYK file is not."""
+    return is_jpeg(encoded) and stored_mode(io.BytesIO(encoded), name) != "CMYK"
+
+
 def read_plane(encoded: bytes, name: str, domain: Domain, quality: int | None = None) -> Plane:
     """A JPEG file's luminance, or an image's green channel: mixing the channels would average ±1 changes away.
 
@@ -83,7 +88,7 @@ def read_plane(encoded: bytes, name: str, domain: Domain, quality: int | None = 
         raise QuintainError(f"The image {name} has more than {MOST_PIXELS:,} pixels. Crop or remove it.")
     if domain == "spatial":
         return Plane(np.asarray(picture if picture.mode == "L" else picture.convert("RGB").getchannel("G")))
-    if quality or not is_jpeg(encoded):
+    if quality or not has_luminance(encoded, name):
         return compress(picture, quality or _QUALITY)
     return _coefficients(encoded)
 

@@ -67,7 +67,7 @@ class Rank(Step, name="stego.rank"):
         bags: dict[str, list[int]] = defaultdict(list)
         for row, name in enumerate(names):
             bags[_user_of(name)].append(row)
-        unfit = "flat or tiny" + ", or not JPEG files as this detector needs" * (self.domain == "jpeg")
+        unfit = "flat or tiny" + ", CMYK, or not JPEG files as this detector needs" * (self.domain == "jpeg")
         if len(bags) < (needed := _FEWEST_PEERS if deployed.detector.compares else _FEWEST_USERS):
             raise QuintainError(
                 f"{deployed.detector.name} needs {needed} users with usable images, but there are {len(bags)}. "

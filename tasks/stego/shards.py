@@ -9,7 +9,7 @@ from quintain.core.files import Files
 from quintain.core.spec import Spec
 from quintain.core.steps import Context, Output, Ref, Step
 from quintain.tasks.images.data.unlabelled import images_under, open_source
-from quintain.tasks.stego.planes import Domain, Plane, is_jpeg, read_plane
+from quintain.tasks.stego.planes import Domain, Plane, has_luminance, is_jpeg, read_plane
 
 _IMAGES = pa.schema(
     {
@@ -44,7 +44,7 @@ class Decode(Step, name="stego.decode"):
         kept, left_out = [], []
         for done, (row, (encoded, name)) in enumerate(zip(self.rows, source.read(self.rows), strict=True)):
             context.progress(done / len(self.rows))
-            if self.as_found and self.domain == "jpeg" and not is_jpeg(encoded):
+            if self.as_found and self.domain == "jpeg" and not has_luminance(encoded, name):
                 left_out.append(name)
                 continue
             whole = read_plane(encoded, name, self.domain, self.quality)

@@ -9,6 +9,7 @@ from quintain.core.batching import Batcher
 from quintain.core.errors import QuintainError, blames_sample
 from quintain.core.steps import Array, Context, Output, Step
 from quintain.tasks.blackbox.harness.system import Findings
+from quintain.tasks.images.data.classes import beyond_outputs
 from quintain.tasks.images.data.split import Split
 from quintain.tasks.images.victims.classifier import Classifier, read_output
 from quintain.tasks.images.victims.layers import IMAGENET
@@ -38,9 +39,9 @@ class Check(Step, name="blackbox.check"):
 
         output = read_output(classifier.module, raw) if self.output == "auto" else self.output
         classes = max(2, raw.shape[1])
-        highest = int(self.split.labels(context).max())
-        if highest >= classes:
-            raise QuintainError(f"The data has the label {highest}, but the victim has only {classes} classes.")
+        labels = self.split.labels(context)
+        if labels.max() >= classes:
+            raise QuintainError(f"The data {beyond_outputs(labels, classes)}")
         if self.scaling:
             self._check_scaling(context, classifier, output)
 

@@ -1,14 +1,19 @@
 """Making a source's labels agree with a victim's outputs."""
 
+import json
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
+from quintain.core import delimited
 from quintain.core.errors import QuintainError, suggest
+from quintain.core.steps import Array
 from quintain.tasks.images.data.source import Reader
 
 _WAY_OUT = "List the victim's classes, in the order of its outputs, under `data.classes`."
+_NUMBERED = re.compile(r"""(\d{1,9})[\s:,;]+["']?(.+?)["']?,?""")
 _WNID = re.compile(r"(n\d{8})(?:[\W_]+(.*))?")
 
 
@@ -39,7 +44,11 @@ def relabelling(reader: Reader, classes: Sequence[str]) -> tuple[int, ...] | Non
     """The victim's number for each of the reader's labels, or None where the labels are those numbers."""
     names = reader.classes
     if not names:
-        return None
+        numbers, present = _numbers(classes), reader.present.tolist()
+        if not numbers or 0 in numbers or not set(present) <= set(numbers):
+            return None
+        places = {number: place for place, number in enumerate(numbers)}  # Classes such as 1, 2, 3.
+        return tuple(places.get(label, -1) for label in range(max(present) + 1))
     found = _candidates(names, classes)
     if reader.numbered and len(names) == len(classes) and all(i in each for i, each in enumerate(found) if each):
         return None
@@ -90,10 +99,48 @@ def implied_classes(reader: Reader, outputs: int) -> tuple[str, ...]:
         return names
     if numbers and max(numbers) < outputs:
         return tuple(map(str, range(outputs)))
+    if len(names) == 1:
+        raise QuintainError(
+            f"The only class in the data is '{names[0]}', and the victim has {outputs} outputs. If that is no class, "
+            f"give the folder that holds a folder for each class, or a table of labels. Otherwise: {_WAY_OUT}"
+        )
     raise QuintainError(
         f"The data names {len(names)} classes and the victim has {outputs} outputs, so which is which is unknown. "
         + _WAY_OUT
     )
+
+
+def beyond_outputs(labels: Array, outputs: int) -> str:
+    """What to say of labels that a victim has no outputs for."""
+    problem = f"has the label {labels.max()}, but the victim has only {outputs} classes."
+    if labels.min() > 0 and labels.max() == outputs:
+        return f"{problem} If the labels count from 1, give the source as `{{path: …, first_label: 1}}`."
+    return problem
+
+
+def read_class_names(path: Path) -> tuple[str, ...]:
+    """From a line for each class, numbered or not, or from JSON: a list, or a mapping between numbers and names."""
+    text = delimited.read_text(path, way_out="Save it as UTF-8.")
+    if path.suffix.lower() == ".json":
+        try:
+            listed = json.loads(text)
+            items = listed.items() if isinstance(listed, dict) else enumerate(listed)
+            pairs = [(b, a) if isinstance(b, int) and isinstance(a, str) else (int(a), b) for a, b in items]
+        except (ValueError, TypeError) as error:
+            raise QuintainError(f"{path.name} should hold a list of classes, or their numbers and names.") from error
+        names = {number: " ".join(map(str, name)) if isinstance(name, list) else str(name) for number, name in pairs}
+    else:
+        lines = list(filter(None, map(str.strip, text.splitlines())))
+        names = {int(match[1]): match[2] for line in lines if (match := _NUMBERED.fullmatch(line))}
+        if len(names) < len(lines) or not _counts(names):
+            return tuple(lines)
+    if not _counts(names):
+        raise QuintainError(f"{path.name} should number its classes from 0 or 1, without gaps.")
+    return tuple(names[number] for number in sorted(names))
+
+
+def _counts(numbers: Collection[int]) -> bool:
+    return sorted(numbers) in (list(range(len(numbers))), list(range(1, len(numbers) + 1)))
 
 
 def _numbers(names: Sequence[str]) -> list[int]:

@@ -47,6 +47,12 @@ def stored_grey(file: Path | IO[bytes], name: str) -> bool:
         return is_grey(image)
 
 
+def stored_mode(file: Path | IO[bytes], name: str) -> str:
+    """Pillow's name for a file's channels, from its header."""
+    with _opened(file, name) as image:
+        return image.mode
+
+
 def is_grey(picture: Picture) -> bool:
     if isinstance(picture, np.ndarray):
         return len(picture) == 1
@@ -59,3 +65,9 @@ def is_grey(picture: Picture) -> bool:
 def size_of(picture: Picture) -> tuple[int, int]:
     """Height and width."""
     return (picture.shape[1], picture.shape[2]) if isinstance(picture, np.ndarray) else picture.size[::-1]
+
+
+def to_image(pixels: Array) -> Image.Image:
+    """(C, H, W) floats in [0, 1], rounded to 8 bits."""
+    values = (pixels * 255).round().clip(0, 255).astype(np.uint8)
+    return Image.fromarray(values[0] if len(values) == 1 else values.transpose(1, 2, 0))

@@ -1,20 +1,25 @@
 """Data in the user's own files."""
 
 import functools
-import os
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
 
 from quintain.core import listing
 from quintain.core.errors import QuintainError
 from quintain.core.files import Fetcher, Files
-from quintain.tasks.images.data.folder import FolderReader
+from quintain.tasks.images.data import finding
+from quintain.tasks.images.data.folder import open_folder
 from quintain.tasks.images.data.listed import ListedReader
 from quintain.tasks.images.data.npz import NpzReader
 from quintain.tasks.images.data.parquet import ParquetReader
 from quintain.tasks.images.data.parts import of_part, part_in
 from quintain.tasks.images.data.source import Reader, Source
 from quintain.tasks.images.data.split import Mean, Std
+
+_Column = Annotated[str, Field(coerce_numbers_to_str=True)] | None
+"""A column's name, or its place from 1 in a table without a header."""
 
 
 class ImageFiles(Files):
@@ -28,14 +33,16 @@ class FileSource(Source, name="files"):
 
     path: ImageFiles
     """A file, a folder or a glob."""
-    image: str | None = None
+    image: _Column = None
     """The column or array of images, if its name is not a usual one."""
-    label: str | None = None
+    label: _Column = None
     """The column or array of labels, likewise."""
-    text: str | None = None
+    text: _Column = None
     """The column of texts, likewise. Only cross-modal retrieval reads it."""
     folder: Files | None = None
     """What a CSV file's paths are relative to. By default the file itself."""
+    first_label: Literal[0, 1] = 0
+    """The number that the source gives to the victim's first class."""
     mean: Mean = None
     """The mean with which an .npz archive's images were normalised, to undo it."""
     std: Std = None
@@ -47,17 +54,26 @@ class FileSource(Source, name="files"):
 
 @functools.lru_cache(maxsize=8)  # A fetched path is named after its contents, so it cannot go stale.
 def _open(source: FileSource, path: Path, folder: Path | None) -> Reader:
-    root, names = path.parent, [path.name]
-    if path.is_dir():
-        root, skip = path, len(str(path)) + 1
-        names = sorted(f"{where}/{name}"[skip:] for where, _, files in os.walk(path) for name in files)
-    pictures = [name for name in names if "/" in name and listing.is_image(name)]
+    reader = _reader(source, path, folder)
+    if source.first_label:
+        if not reader.numbered or reader.classes or reader.sets is not None or reader.labels.min(initial=1) < 1:
+            raise QuintainError("`first_label: 1` is for labels that are bare numbers, none of which is 0.")
+        reader.labels = reader.labels - 1
+    return reader
+
+
+def _reader(source: FileSource, path: Path, folder: Path | None) -> Reader:
+    root, names = (path, finding.names_under(path)) if path.is_dir() else (path.parent, [path.name])
     # Beside folders of images, any other file is a stray.
-    others = [] if len({name.partition("/")[0] for name in pictures}) > 1 else names
+    tops = {name.partition("/")[0] for name in names if "/" in name and listing.is_image(name)}
+    others = [] if len(tops) > 1 else names
 
     def having(suffix: str) -> list[Path]:
         found = [name for name in others if name.lower().endswith(suffix)]
         return [root / name for name in of_part(found, part_in, source.part)]
+
+    def open_table(table: Path, find: listing.Find) -> Reader:
+        return ListedReader(table, find, source.image, source.label, source.text, source.part)
 
     tables, archives = having(".parquet"), having(".npz")
     if archives and not tables:
@@ -69,5 +85,5 @@ def _open(source: FileSource, path: Path, folder: Path | None) -> Reader:
     if tables:
         return ParquetReader(tables, source.image, source.label, source.text)
     if path.is_file() and path.name.lower().endswith(listing.TABLES):
-        return ListedReader(path, folder, source.image, source.label, source.text)
-    return FolderReader(root, pictures, source.part)
+        return open_table(path, finding.for_table(path, folder))
+    return open_folder(root, names, source.part, open_table)

@@ -7,52 +7,60 @@ from pathlib import Path
 import numpy as np
 
 from quintain.core import listing
+from quintain.core.delimited import Row
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array
+from quintain.tasks.images.data.parts import PARTS, of_part
 from quintain.tasks.images.data.source import IMAGE_COLUMNS, LABEL_COLUMNS, TEXT_COLUMNS, EncodedReader, pick_column
 
 _NUMBER = re.compile(r"[+-]?\d{1,9}([.,]\d+)?([eE][+-]?\d{1,2})?")
 _PATH_HEADING = re.compile(r"(?i)path|file|image|img|photo|picture|name")
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null"}
 
-_Rows = list[tuple[int, list[str]]]
+_Rows = list[Row]
 
 
 class ListedReader(EncodedReader):
     def __init__(
-        self, table: Path, folder: Path | None, image: str | None, label: str | None, text: str | None = None
+        self, table: Path, find: listing.Find, image: str | None, label: str | None, text: str | None, part: str | None
     ) -> None:
-        self.table, self.folder = table, folder
-        header, body = _layout(table)
-        paths = [name for name, cell in zip(header, body[0][1], strict=False) if listing.is_image(cell)]
-        image = pick_column("image", image, header if image else paths, IMAGE_COLUMNS, table.name)
+        self.table = table
+        header, body = _layout(table, find)
+        paths = header if image else _paths(header, body, find)
+        image = paths[0] if len(paths) == 1 else pick_column("image", image, paths, IMAGE_COLUMNS, table.name)
+        if (place := _column_of_parts(header, body)) is not None and header[place] != label:
+            body = of_part(body, lambda row: PARTS[row[1][place].lower()], part)
+            header[place] = ""
         self.names = [cells[header.index(image)] for _, cells in body]
-        for (line, cells), name in zip(body, self.names, strict=True):
-            if not listing.is_image(name) or any(cells[len(header) :]):
+        found = [find(name) for name in self.names]
+        for (line, cells), name, path in zip(body, self.names, found, strict=True):
+            if not name or any(cells[len(header) :]):
                 raise QuintainError(f"Line {line} of {table.name} does not fit the columns {', '.join(header)}.")
+            if not path:
+                raise QuintainError(
+                    f"Line {line} of {table.name} names {name}, which is not there, or is there twice. "
+                    "Paths are relative to the table, or to `folder`."
+                )
+        self._paths = [str(path) for path in found]
 
         others = [name for name in header if name not in ("", image)]
         self._texts = None
         if text or any(name.casefold() in TEXT_COLUMNS for name in others[len(others) == 1 :]):
             text = pick_column("text", text, others, TEXT_COLUMNS, table.name)
             self._texts = np.array([cells[header.index(text)] for _, cells in body], object)
-        flags = [place for place, name in enumerate(header) if name in others and name != text]
+        flags = [at for at, name in enumerate(header) if name in others and name != text]
         usual = label or any(name.casefold() in LABEL_COLUMNS for name in others)
-        if not usual and len(flags) > 1 and all(_number(body[0][1][place]) in (0, 1) for place in flags):
+        if not usual and len(flags) > 1 and all(_number(body[0][1][at]) in (0, 1) for at in flags):
             self._read_flags(body, flags)
-            self.classes = tuple(header[place] for place in flags) if _PATH_HEADING.search(image) else None
+            self.classes = tuple(header[at] for at in flags) if _PATH_HEADING.search(image) else None
         else:
+            named = [name for name, cell in zip(header, body[0][1], strict=False) if cell and _number(cell) is None]
+            if not label and named == ["1", "2"]:  # No header: a path, a class's name, and numbers such as a box.
+                label = "2"
             label = pick_column("label", label, others, LABEL_COLUMNS, table.name)
             if header.count(label) > 1:
                 raise QuintainError(f"{table.name} has two columns called '{label}'. Rename one.")
             self._read_labels(body, header.index(label))
-
-        for (line, _), name in zip(body, self.names, strict=True):
-            if not self._path(name).is_file():
-                raise QuintainError(
-                    f"Line {line} of {table.name} names {name}, which is not there. "
-                    "Paths are relative to the table, or to `folder`."
-                )
 
     def _read_labels(self, body: _Rows, place: int) -> None:
         values = [cells[place] for _, cells in body]
@@ -85,22 +93,49 @@ class ListedReader(EncodedReader):
     def texts(self) -> Array:
         return super().texts() if self._texts is None else self._texts
 
-    def _path(self, name: str) -> Path:
-        inside = Path(listing.portable(name))
-        if self.folder and not inside.is_absolute() and ".." not in inside.parts:
-            return self.folder / inside
-        return self.table.parent / listing.shipped_name(name)
-
     def files(self, rows: Sequence[int]) -> Iterator[tuple[Path, str]]:
-        return ((self._path(self.names[row]), self.names[row]) for row in rows)
+        return ((Path(self._paths[row]), self.names[row]) for row in rows)
 
 
-def _layout(table: Path) -> tuple[list[str], _Rows]:
+def lists_images(table: Path, find: listing.Find) -> bool:
+    """Whether a file that lies among images labels them. Without a header, `1 a.png` may merely number them."""
+    try:
+        header, body = _layout(table, find)
+    except QuintainError:
+        return False
+    columns = slice(1 if header[0] == "1" else None)
+    return 2 * sum(any(map(find, cells[columns])) for _, cells in body) >= len(body)
+
+
+def _paths(header: list[str], body: _Rows, find: listing.Find) -> list[str]:
+    """The columns of file names. Labels can pass for numbered files, but name fewer of them than the ids do."""
+    if suffixed := [name for name, cell in zip(header, body[0][1], strict=False) if listing.is_image(cell)]:
+        return suffixed
+    counts = [len({find(cells[place]) for _, cells in body} - {None}) for place in range(len(header))]
+    best = [name for name, count in zip(header, counts, strict=True) if count == max(counts)]
+    return [name for name in best if name.casefold() not in LABEL_COLUMNS] or best
+
+
+def _column_of_parts(header: list[str], body: _Rows) -> int | None:
+    """The place of a column that says `train` or `test` in every row."""
+    for place in range(len(header)):
+        if all(cells[place].lower() in PARTS for _, cells in body):
+            return None if header[place].casefold() in LABEL_COLUMNS else place
+    return None
+
+
+def _layout(table: Path, find: listing.Find) -> tuple[list[str], _Rows]:
     """The columns' names, and the rows below them."""
-    rows = listing.read(table)
-    start = next((i for i, (_, cells) in enumerate(rows) if len(cells) > 1 and any(map(listing.is_image, cells))), None)
-    if start is None:
-        raise QuintainError(f"{table.name} has no row with both the name of an image file and a label.")
+    rows = listing.read(table, find)
+    wide = [(index, cells) for index, (_, cells) in enumerate(rows) if len(cells) > 1]
+    starts = (index for test in (listing.is_image, find) for index, cells in wide if any(map(test, cells)))
+    if (start := next(starts, None)) is None:
+        raise QuintainError(
+            f"{table.name} has no row with both the name of an image file and a label. "
+            "If it has names without a suffix, set `folder` to where the images are."
+        )
+    while start and _shape(rows[start - 1][1]) == _shape(rows[start][1]):
+        start -= 1  # A row whose image is missing is no header.
     first, above = rows[start][1], rows[start - 1][1] if start else []
     # Between spaces a title falls into cells too, but seldom into as many as a row has.
     spaced = all(_number(cell) in (0, 1) for cell in first[1:] if cell) and sum(map(bool, first)) > 2
@@ -108,6 +143,10 @@ def _layout(table: Path) -> tuple[list[str], _Rows]:
     header = above if named else [str(place + 1) if cell else "" for place, cell in enumerate(first)]
     body = [(line, cells + [""] * (len(header) - len(cells))) for line, cells in rows[start:] if cells != header]
     return header, body
+
+
+def _shape(cells: list[str]) -> list[str]:
+    return [re.sub(r"\d+", "0", cell) for cell in cells]
 
 
 def _number(cell: str) -> float | None:

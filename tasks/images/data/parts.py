@@ -16,8 +16,9 @@ PARTS = {
 
 
 def part_in(name: str) -> str | None:
-    """The part that a name such as `data/train-00001.parquet` or `x_test` speaks of."""
-    return next((PARTS[word] for word in reversed(re.findall("[a-z]+", name.lower())) if word in PARTS), None)
+    """The part that a name such as `data/train-00001.parquet` or `xTest` speaks of."""
+    words = map(str.lower, reversed(re.findall("[A-Z]?[a-z]+|[A-Z]+", name)))
+    return next((PARTS[word] for word in words if word in PARTS), None)
 
 
 def of_part(items: Sequence[T], part_of: Callable[[T], str | None], wanted: str | None) -> list[T]:

@@ -11,13 +11,13 @@ from pydantic import Discriminator, Field, Tag, ValidationInfo, field_validator
 
 from quintain.core import seeds
 from quintain.core.campaign import Part, Planner, share_of
-from quintain.core.errors import SettingError, blame
+from quintain.core.errors import QuintainError, SettingError, blame
 from quintain.core.files import Fetcher, Files
 from quintain.core.spec import Spec
-from quintain.tasks.images.data.classes import classes_to_learn, implied_classes, relabelling
+from quintain.tasks.images.data.classes import classes_to_learn, implied_classes, read_class_names, relabelling
 from quintain.tasks.images.data.decoding import is_grey, size_of
 from quintain.tasks.images.data.source import Reader, Source
-from quintain.tasks.images.data.split import Frame, Split
+from quintain.tasks.images.data.split import Frame, Preprocessing, Split
 
 _SURVEYED = 64
 _PHOTO_SIDE = 224
@@ -48,7 +48,7 @@ class ImageData(Spec):
     channels: Literal[1, 3] | None = None
     """By default the victim's own number, or else 1 if every image is grey."""
     classes: _Classes | None = None
-    """The victim's classes in the order of its outputs: a list, or a text file with one on each line."""
+    """The victim's classes in the order of its outputs: a list, a text file with one on each line, or JSON."""
 
     @field_validator("test", "train", "validation")
     @classmethod
@@ -92,7 +92,7 @@ class ImageData(Spec):
         """The shape that suits the data, for a victim that has none of its own."""
         reader = self.reader(planner, part)
         with blame(f"data.{part}"):
-            sizes, grey = _survey(reader)
+            sizes, grey = _survey(reader)[0], _is_grey(reader)
         (height, width), count = Counter(sizes).most_common(1)[0]
         if self.size:
             height = width = self.size
@@ -102,14 +102,26 @@ class ImageData(Spec):
             planner.note(f"The {part} images differ in size, and are brought to {width}×{height}. See `data.size`.")
         return Frame(channels=self.channels or (1 if grey else 3), height=height, width=width)
 
+    def frame_for(self, planner: Planner, shape: Sequence[int], preprocessing: Preprocessing) -> Frame:
+        """The frame of a model with its library's preprocessing, which data that has its size has had already."""
+        channels, height, width = shape
+        reader = self.reader(planner, "test")
+        with blame("data.test"):
+            sized = set(_survey(reader)[0]) == {(height, width)}
+        if sized:
+            planner.note(
+                f"The images are {width}×{height}, as the model takes them, so they are not resized or cropped."
+            )
+        return Frame(channels=channels, height=height, width=width, preprocessing=preprocessing, keeps_sized=sized)
+
     def listed_classes(self, fetcher: Fetcher) -> tuple[str, ...] | None:
         if not isinstance(self.classes, Files):
             return self.classes or None
-        try:
-            lines = fetcher.fetch(self.classes).read_text(encoding="utf-8-sig").splitlines()
-        except (OSError, UnicodeDecodeError) as error:
-            raise SettingError("data.classes", "should be a UTF-8 text file with one class on each line.") from error
-        return tuple(filter(None, map(str.strip, lines)))
+        with blame("data.classes"):
+            path = fetcher.fetch(self.classes)
+            if path.is_dir():
+                raise QuintainError("should be a list or a file, not a folder.")
+            return read_class_names(path)
 
     def classes_to_learn(self, planner: Planner) -> tuple[str, ...] | None:
         """The outputs of a victim that is trained on `train`."""
@@ -152,10 +164,15 @@ class ImageData(Spec):
 
 @functools.lru_cache(maxsize=4)
 def _survey(reader: Reader) -> tuple[list[tuple[int, int]], bool]:
-    """The sizes of images spread through the source, and whether every image in it is grey."""
+    """The sizes of images spread through the source, and whether those images are grey."""
     rows = np.unique(np.linspace(0, len(reader.labels) - 1, _SURVEYED).astype(int)).tolist()
     found = [(size_of(picture), is_grey(picture)) for picture in reader.images(rows)]
-    return [size for size, _ in found], all(grey for _, grey in found) and reader.all_grey()
+    return [size for size, _ in found], all(grey for _, grey in found)
+
+
+@functools.lru_cache(maxsize=4)
+def _is_grey(reader: Reader) -> bool:
+    return _survey(reader)[1] and reader.all_grey()
 
 
 @functools.lru_cache(maxsize=4)

@@ -16,7 +16,10 @@ from quintain.tasks.images.data.decoding import Picture, decode, is_grey, stored
 Part = Literal["train", "validation", "test"]
 
 IMAGE_COLUMNS = ("image", "img", "images", "path", "file", "filename", "x", "data")
-LABEL_COLUMNS = ("label", "labels", "y", "target", "targets", "class", "category", "fine_label")
+LABEL_COLUMNS = (
+    *("label", "labels", "y", "target", "targets", "class", "category", "fine_label"),
+    *("truelabel", "true_label", "class_id", "classid", "class_name"),
+)
 TEXT_COLUMNS = ("text", "caption", "sentence", "description")
 _IDENTIFIER = re.compile(r"(?i)(image|img|file|row|sample)?[ _]?(ids?|idx|index)|__index_level_0__")
 

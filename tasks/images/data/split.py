@@ -9,9 +9,9 @@ from PIL import Image
 from pydantic import BeforeValidator, Field
 
 from quintain.core.files import Fetcher
-from quintain.core.spec import Number, Spec
+from quintain.core.spec import Method, Number, Spec
 from quintain.core.steps import Array, Context
-from quintain.tasks.images.data.decoding import Picture
+from quintain.tasks.images.data.decoding import Picture, size_of, to_image
 from quintain.tasks.images.data.source import Source
 
 _PerChannel = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
@@ -21,40 +21,52 @@ Std = Annotated[tuple[Annotated[Number, Field(gt=0)], ...] | None, _PerChannel]
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
+class Preprocessing(Method):
+    """A library's own way of bringing a photograph to a model's size, without its normalisation."""
+
+    kind = "preprocessing"
+
+    def apply(self, image: Image.Image, fetcher: Fetcher) -> Picture:
+        raise NotImplementedError
+
+
 class Frame(Spec):
     """The shape of a victim's input, and how other images are brought to it."""
 
     channels: Literal[1, 3]
     height: int
     width: int
-    crop: float = 1.0
-    """The share of each side that is kept after resizing."""
-    stretch: bool = False
-    """Whether an image of other proportions is stretched to the frame's, instead of cropped."""
-    resample: int = int(Image.Resampling.BICUBIC)
+    preprocessing: Preprocessing | None = None
+    """The resizing of the model's own library. Otherwise an image is resized to cover the frame, and cropped."""
+    keeps_sized: bool = True
+    """Whether an image that has this size is taken to be preprocessed already."""
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.height, self.width
 
-    def fit(self, picture: Picture) -> Array:
+    def fit(self, picture: Picture, fetcher: Fetcher) -> Array:
         """The picture as (C, H, W), in bytes or floats as it came. Transparency is dropped, as torchvision does."""
+        if self.preprocessing and not (self.keeps_sized and size_of(picture) == (self.height, self.width)):
+            picture = self.preprocessing.apply(self._converted(picture), fetcher)
         if isinstance(picture, np.ndarray):
             planes = np.tensordot(_LUMA, picture, 1)[None] if len(picture) > self.channels else picture
             fitted = np.stack([self._resize(Image.fromarray(plane)) for plane in planes]).clip(0, 1)
             return np.broadcast_to(fitted, (self.channels, self.height, self.width))
-        picture = picture.convert("RGBA") if picture.mode == "P" else picture
-        return np.atleast_3d(self._resize(picture.convert("L" if self.channels == 1 else "RGB"))).transpose(2, 0, 1)
+        return np.atleast_3d(self._resize(self._converted(picture))).transpose(2, 0, 1)
+
+    def _converted(self, picture: Picture) -> Image.Image:
+        image = to_image(picture) if isinstance(picture, np.ndarray) else picture
+        return (image.convert("RGBA") if image.mode == "P" else image).convert("L" if self.channels == 1 else "RGB")
 
     def _resize(self, image: Image.Image) -> Array:
         """Resized to cover the frame, then cropped at the centre."""
         width, height = image.size
         if (width, height) != (self.width, self.height):
-            scales = [width / self.width, height / self.height]
-            across, down = scales if self.stretch else [min(scales)] * 2
-            left = max(0, (width - self.crop * across * self.width) / 2)
-            top = max(0, (height - self.crop * down * self.height) / 2)
-            image = image.resize((self.width, self.height), self.resample, (left, top, width - left, height - top))
+            scale = min(width / self.width, height / self.height)
+            left, top = max(0, (width - scale * self.width) / 2), max(0, (height - scale * self.height) / 2)
+            box = (left, top, width - left, height - top)
+            image = image.resize((self.width, self.height), Image.Resampling.BICUBIC, box)
         return np.asarray(image)
 
 
@@ -82,7 +94,7 @@ class Split(Spec):
         return int((present if self.relabel is None else np.asarray(self.relabel)[present]).max(initial=0)) + 1
 
     def _fitted(self, fetcher: Fetcher, rows: Sequence[int]) -> Iterator[Array]:
-        return map(self.frame.fit, self.source.open(fetcher).images(rows))
+        return (self.frame.fit(picture, fetcher) for picture in self.source.open(fetcher).images(rows))
 
     def pixels(self, fetcher: Fetcher, rows: Sequence[int]) -> Iterator[Array]:
         """(C, H, W) bytes for rows in ascending order."""

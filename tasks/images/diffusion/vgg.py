@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from quintain.core.errors import QuintainError, require
 from quintain.core.files import Fetcher, Files
-from quintain.tasks.images.victims.checkpoints import read_state
 from quintain.tasks.images.victims.layers import IMAGENET, Normalise
+from quintain.tasks.images.victims.saved_tensors import read_state
 
 VGG16 = "timm/vgg16.tv_in1k"
 _STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
@@ -21,6 +21,7 @@ class Vgg(nn.Module):
     def __init__(self, source: str | Files, fetcher: Fetcher) -> None:
         super().__init__()
         state = read_state(_download(source) if isinstance(source, str) else fetcher.fetch(source))
+        state = {name[name.find("features.") :]: weight for name, weight in reversed(state.items())}
         self.stages = nn.ModuleList()
         for places in _STAGES:
             stage = nn.Sequential(nn.MaxPool2d(2, ceil_mode=True) if self.stages else Normalise(*IMAGENET))

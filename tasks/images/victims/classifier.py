@@ -2,7 +2,6 @@
 
 import contextlib
 import zlib
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor, fx, nn
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array
 from quintain.tasks.images.victims.noise import row_noise
+from quintain.tasks.images.victims.outputs import scores_in
 from quintain.tasks.nn.accelerate.cuda_graphs import Graphed
 from quintain.tasks.nn.accelerate.fusion import Unfusable, Untraced, fuse
 from quintain.tasks.nn.accelerate.patching import LANES, Patcher
@@ -32,7 +32,9 @@ class Classifier:
 
     def __init__(self, module: nn.Module, device: str, optimize: Optimize) -> None:
         self.was_training = any(map(_in_training, module.modules()))
-        self.module = module.to(device).eval().requires_grad_(False)
+        self.module = module.to(device).eval()
+        for weight in module.parameters():  # TorchScript refuses the call on the whole module.
+            weight.requires_grad_(False)
         self.device = device
         self.notes: list[str] = []
         tensors = [*module.parameters(), *module.buffers()]
@@ -62,12 +64,7 @@ class Classifier:
 
     @staticmethod
     def _read(answer: Any, x: Tensor, output: str) -> Tensor:
-        if isinstance(answer, Mapping) and "logits" in answer:
-            answer = answer["logits"]
-        if not isinstance(answer, Tensor) or answer.shape[:1] != x.shape[:1] or answer.squeeze().ndim > 2:
-            got = f"shape {tuple(answer.shape)}" if isinstance(answer, Tensor) else type(answer).__name__
-            raise QuintainError(f"The model must return one row of scores per image, but returned {got}.")
-        scores = answer.reshape(len(x), -1).double()
+        scores = scores_in(answer, len(x)).to(x.device, torch.float64)
         return scores if output == "raw" else as_logits(scores, output, scores.shape[1])
 
     def differentiable(self, x: Tensor, output: str = "logits") -> Tensor:

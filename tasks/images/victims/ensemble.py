@@ -53,8 +53,7 @@ class _Member(nn.Module):
         self.module, self.form, self.columns = module, output, columns
 
     def forward(self, x: Tensor) -> Tensor:
-        answer = self.module(x.clone())  # A member may change its input in place.
-        scores = answer["logits"] if isinstance(answer, dict) else answer
+        scores = self.module(x.clone())  # A member may change its input in place.
         return as_logits(scores.reshape(-1, self.columns).double(), self.form, self.columns).log_softmax(1)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.split import Mean, Std
 from quintain.tasks.images.victims.layers import normalised
 from quintain.tasks.images.victims.pt2 import load_program
+from quintain.tasks.images.victims.selection import OutputKey, Selected, choose_output, outputs_of
 from quintain.tasks.images.victims.victim import Deployed, Network, Victim
 
 
@@ -27,35 +29,47 @@ class Exported(Victim, name="export"):
     """What it expects them to have been divided by after that."""
     output: Literal["auto", "logits", "probabilities"] = "auto"
     """What the model returns."""
+    output_key: OutputKey = None
+    """Where the scores are if it returns several tensors: a place in a tuple, or a key."""
 
     def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
         program = load_program(planner.fetch(self.path))
-        images, scores = _ends(program)
+        images = _input(program)
         frame = data.frame(planner, "test")
         sizes = zip(("channels", "height", "width"), images.shape[1:], strict=True)
         fixed = {key: size for key, size in sizes if isinstance(size, int)}
         if fixed.get("channels", 3) not in (1, 3):
             raise QuintainError(f"The exported model takes the shape {tuple(images.shape)}, which is not NCHW.")
+        frame, module = frame.replace(**fixed), _module(program, "cpu", self.mean, self.std)
+        try:
+            outputs = outputs_of(module, np.full((2, *frame.shape), 0.5, np.float32))
+        except (RuntimeError, AssertionError) as error:
+            raise QuintainError(f"On images of shape {frame.shape} it raised {error!r}. See `data.size`.") from error
+        path = choose_output(module, outputs, self.output_key, planner, data, frame)
+        network = ExportedNetwork(path=self.path, mean=self.mean, std=self.std, optimize=False)
         return Deployed(
-            network=ExportedNetwork(path=self.path, mean=self.mean, std=self.std, optimize=False),
-            frame=frame.replace(**fixed),
-            classes=data.classes_of(planner, None, lambda: max(2, int(scores.shape[1:].numel()))),
+            network=Selected(network=network, path=path, optimize=False) if path else network,
+            frame=frame,
+            classes=data.classes_of(planner, None, lambda: max(2, int(outputs[path].shape[1]))),
             weights=sum(tensor.numel() for tensor in program.state_dict.values()),
             output=self.output,
             own_scaling=True,
         )
 
 
-def _ends(program: Any) -> tuple[Any, Any]:
-    """Stand-ins, with shapes, for the program's one input and one output."""
+def _input(program: Any) -> Any:
+    """A stand-in, with its shape, for the program's one input."""
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
-    signature = program.graph_signature
-    inputs, outputs = (
-        [values.get(name) for name in names] for names in (signature.user_inputs, signature.user_outputs)
-    )
-    if len(inputs) != 1 or len(outputs) != 1 or getattr(inputs[0], "ndim", 0) != 4:
-        raise QuintainError("The exported model must take one batch of images and return one tensor of scores.")
-    return inputs[0], outputs[0]
+    inputs = [values.get(name) for name in program.graph_signature.user_inputs]
+    if len(inputs) != 1 or getattr(inputs[0], "ndim", 0) != 4:
+        raise QuintainError("The exported model must take one batch of images.")
+    return inputs[0]
+
+
+def _module(program: Any, device: str, mean: Mean, std: Std) -> nn.Module:
+    from torch.export.passes import move_to_device_pass
+
+    return normalised(_Program(move_to_device_pass(program, device)), mean, std)
 
 
 class ExportedNetwork(Network, name="export"):
@@ -64,10 +78,7 @@ class ExportedNetwork(Network, name="export"):
     std: tuple[float, ...] | None
 
     def build(self, context: Context) -> nn.Module:
-        from torch.export.passes import move_to_device_pass
-
-        program = move_to_device_pass(load_program(context.fetch(self.path)), context.device)
-        return normalised(_Program(program), self.mean, self.std)
+        return _module(load_program(context.fetch(self.path)), context.device, self.mean, self.std)
 
 
 class _Program(nn.Module):
@@ -75,7 +86,7 @@ class _Program(nn.Module):
 
     def __init__(self, program: Any) -> None:
         super().__init__()
-        images = _ends(program)[0]
+        images = _input(program)
         batch, self.dtype = images.shape[0], images.dtype
         self.fewest = self.most = batch
         if not isinstance(batch, int):
@@ -88,13 +99,18 @@ class _Program(nn.Module):
     def train(self, mode: bool = True) -> Self:
         return self  # An exported module refuses the call.
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         answers = []
         for part in x.to(self.dtype).split(self.most):
             padded = torch.cat([part, part[-1:].expand(max(0, self.fewest - len(part)), -1, -1, -1)])
             answer = self.graph(**{self.keyword: padded}) if self.keyword else self.graph(padded)
-            answers.append(torch.utils._pytree.tree_leaves(answer)[0][: len(part)])
-        return torch.cat(answers)
+            answers.append(answer)
+        return torch.utils._pytree.tree_map(lambda *parts: _joined(parts, len(x)), *answers)
+
+
+def _joined(parts: tuple[Any, ...], rows: int) -> Tensor | None:
+    """One output for all the batches. Only the last is padded."""
+    return torch.cat(parts)[:rows] if getattr(parts[0], "ndim", 0) else None
 
 
 def _leave_training(module: Any) -> bool:

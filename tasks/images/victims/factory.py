@@ -1,6 +1,7 @@
 """A user's own model, built by a function in their own file."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -12,12 +13,14 @@ from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.files import Code, Fetcher, Files, import_code
 from quintain.core.spec import Spec
-from quintain.core.steps import Context
+from quintain.core.steps import Array, Context
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.split import Frame
-from quintain.tasks.images.victims.checkpoints import load_state, read_state
-from quintain.tasks.images.victims.classifier import Classifier
+from quintain.tasks.images.victims.checkpoints import load_state
 from quintain.tasks.images.victims.layers import normalised
+from quintain.tasks.images.victims.outputs import Path
+from quintain.tasks.images.victims.saved_tensors import read_state
+from quintain.tasks.images.victims.selection import OutputKey, Selected, choose_output, outputs_of
 from quintain.tasks.images.victims.victim import Deployed, Loadable, Network, count_weights
 from quintain.tasks.nn.seeding import seeded
 
@@ -50,8 +53,10 @@ class Factory(Loadable, name="factory"):
     """Keyword arguments that are paths. The files travel to the workers, and the function gets a `Path`."""
     output: Literal["auto", "logits", "probabilities"] = "auto"
     """What the model returns."""
+    output_key: OutputKey = None
+    """Where the scores are if it returns several tensors: a place in a tuple, a key or an attribute."""
 
-    def make(self, fetcher: Fetcher) -> nn.Module:
+    def make(self, fetcher: Fetcher, note: Callable[[str], None] | None = None) -> nn.Module:
         try:
             with seeded(0):
                 code = import_code(self.call.file, fetcher)
@@ -67,7 +72,7 @@ class Factory(Loadable, name="factory"):
         if not isinstance(module, nn.Module):
             raise QuintainError(f"{self.call.function}() returned {type(module).__name__}, not an nn.Module.")
         if self.checkpoint:
-            load_state(module, read_state(fetcher.fetch(self.checkpoint)))
+            load_state(module, read_state(fetcher.fetch(self.checkpoint), self.checkpoint_key), note)
         return normalised(module, self.mean, self.std)
 
     def network(self, module: nn.Module) -> Network:
@@ -75,38 +80,44 @@ class Factory(Loadable, name="factory"):
         return Built(factory=self, fingerprint=_fingerprint(module), optimize=self.optimize)
 
     def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
-        module = self.make(planner)
+        module = self.make(planner, planner.note)
         network = self.network(module)
-        frame = data.frame(planner, "test")
-        # The model is run at planning only where nothing else can tell, since it may be slow or need a GPU.
-        first = next((part.in_channels for part in module.modules() if isinstance(part, nn.Conv2d)), None)
-        if data.channels is None and first == 4 - frame.channels:
-            try:
-                _count_outputs(module, frame)
-            except QuintainError:
-                frame = frame.replace(channels=first)
-                planner.note(
-                    f"{self.title} takes {'grey' if first == 1 else 'colour'} images, so the data is converted."
-                )
+        frame, outputs, failure = self._try(module, planner, data)
+        path = choose_output(module, outputs, self.output_key, planner, data, frame) if outputs else ()
+
+        def count_outputs() -> int:
+            if not outputs:
+                raise QuintainError(failure)
+            return max(2, int(outputs[path].shape[1]))
+
+        if self.output_key:
+            count_outputs()
         return Deployed(
-            network=network,
+            network=Selected(network=network, path=path, optimize=self.optimize) if path else network,
             frame=frame,
-            classes=data.classes_of(planner, None, lambda: _count_outputs(module, frame)),
+            classes=data.classes_of(planner, None, count_outputs),
             weights=count_weights(module),
             output=self.output,
             own_scaling=True,
         )
 
-
-def _count_outputs(module: nn.Module, frame: Frame) -> int:
-    shape = (frame.channels, frame.height, frame.width)
-    try:
-        with seeded(0):
-            return int(Classifier(module, "cpu", optimize=False)(np.full((2, *shape), 0.5, np.float32)).shape[1])
-    except (QuintainError, MemoryError):
-        raise
-    except Exception as error:
-        raise QuintainError(f"On images of shape {shape} the model raised {error!r}. See `data.size`.") from error
+    def _try(self, module: nn.Module, planner: Planner, data: ImageData) -> tuple[Frame, dict[Path, Array], str]:
+        """The shape that the model takes, and its outputs. If it fails, why: it may need a GPU, which a host has."""
+        own = data.frame(planner, "test")
+        failures = []
+        for frame in (own, own.replace(channels=data.channels or 4 - own.channels)):
+            try:
+                outputs = outputs_of(module, np.full((2, *frame.shape), 0.5, np.float32))
+            except (QuintainError, MemoryError):
+                raise
+            except Exception as error:
+                failures.append(f"On images of shape {frame.shape} the model raised {error!r}. See `data.size`.")
+                continue
+            if frame != own:
+                kind = "grey" if frame.channels == 1 else "colour"
+                planner.note(f"{self.title} takes {kind} images, so the data is converted.")
+            return frame, outputs, ""
+        return own, {}, failures[0]
 
 
 class Built(Network, name="factory"):

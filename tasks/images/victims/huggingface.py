@@ -1,6 +1,7 @@
 """Classifiers from Hugging Face's transformers."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -15,8 +16,9 @@ from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError, require
 from quintain.core.files import Fetcher, Files
 from quintain.core.steps import Context
+from quintain.tasks.images.data.decoding import Picture, to_image
 from quintain.tasks.images.data.section import ImageData
-from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.data.split import Preprocessing
 from quintain.tasks.images.victims.imagenet import imagenet_classes
 from quintain.tasks.images.victims.layers import Normalise
 from quintain.tasks.images.victims.victim import Deployed, Network, Victim, count_weights
@@ -47,11 +49,13 @@ class HuggingFace(Victim, name="huggingface"):
     def title(self) -> str:
         return self.label or "/".join(filter(None, ("huggingface", self.model)))
 
-    def read(self, loader: str, fetcher: Fetcher, **options: Any) -> Any:
-        where = str(fetcher.fetch(self.path)) if self.path else self.model
+    def location(self, fetcher: Fetcher) -> str:
+        return str(fetcher.fetch(self.path) if self.path else self.model)
+
+    def read(self, loader: str, location: str, **options: Any) -> Any:
         with self._explained():
             load = getattr(require("transformers", "huggingface"), loader).from_pretrained
-            return load(where, revision=self.revision, trust_remote_code=False, **options)
+            return load(location, revision=self.revision, trust_remote_code=False, **options)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -71,7 +75,9 @@ class HuggingFace(Victim, name="huggingface"):
         return snapshot.name
 
     def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
-        config, processor = self.read("AutoConfig", planner), self.read("AutoImageProcessor", planner)
+        config, processor = (
+            self.read(loader, self.location(planner)) for loader in ("AutoConfig", "AutoImageProcessor")
+        )
         with self._explained(), torch.device("meta"):
             auto = require("transformers", "huggingface").AutoModelForImageClassification
             weights = count_weights(auto.from_config(config, trust_remote_code=False))
@@ -81,12 +87,6 @@ class HuggingFace(Victim, name="huggingface"):
         plain = [Image.new("RGB" if len(colours) == 3 else "L", (64, 64), colour) for colour in colours]
         made = np.asarray(processor(plain, return_tensors="pt")["pixel_values"], np.float64)
         black, white, *red = made[:, :, made.shape[2] // 2, made.shape[3] // 2]
-        frame = Frame(
-            channels=made.shape[1],
-            height=data.size or made.shape[2],
-            width=data.size or made.shape[3],
-            **_resizing(processor.to_dict(), made.shape[2]),
-        )
         network = HuggingFaceNetwork(
             victim=self if self.path else self.replace(revision=self._commit()),
             mean=(-black / (white - black)).round(6).tolist(),
@@ -94,18 +94,37 @@ class HuggingFace(Victim, name="huggingface"):
             bgr=bool(red and (red[0] - black).argmax() == 2),
             optimize=self.optimize,
         )
+        preprocessing = HuggingFacePreprocessing(
+            victim=network.victim.replace(label=None, optimize=True),
+            mean=network.mean,
+            std=network.std,
+            bgr=network.bgr,
+        )
+        shape = (made.shape[1], data.size or made.shape[2], data.size or made.shape[3])
+        frame = data.frame_for(planner, shape, preprocessing)
         names = _classes([config.id2label[index] for index in range(config.num_labels)])
         classes = data.classes_of(planner, names, lambda: max(2, config.num_labels))
         return Deployed(network=network, frame=frame, classes=classes, weights=weights)
 
 
-def _resizing(settings: dict[str, Any], height: int) -> dict[str, Any]:
-    size = dict(settings.get("size") or {})
-    side = size.get("shortest_edge") or size.get("height") or height
-    found = {"resample": int(settings.get("resample") or Image.Resampling.BILINEAR)}
-    if settings.get("crop_pct"):  # ConvNeXT's rule, which ResNets share: large images are stretched instead.
-        return {**found, "crop": settings["crop_pct"]} if side < 384 else {**found, "stretch": True}
-    return {**found, "crop": min(1, height / side), "stretch": not size.get("shortest_edge")}
+class HuggingFacePreprocessing(Preprocessing, name="huggingface"):
+    """The model's image processor, with its scaling undone."""
+
+    victim: HuggingFace
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    bgr: bool
+
+    def apply(self, image: Image.Image, fetcher: Fetcher) -> Picture:
+        processor = _processor(self.victim, self.victim.location(fetcher))
+        made = processor(image, return_tensors="pt")["pixel_values"][0].numpy()
+        pixels = made * np.reshape(self.std, (-1, 1, 1)) + np.reshape(self.mean, (-1, 1, 1))
+        return to_image(pixels[::-1] if self.bgr else pixels)
+
+
+@functools.lru_cache(maxsize=4)  # A commit, or a folder that is named after its contents, cannot go stale.
+def _processor(victim: HuggingFace, location: str) -> Any:
+    return victim.read("AutoImageProcessor", location)
 
 
 def _classes(names: list[str]) -> tuple[str, ...] | None:
@@ -127,7 +146,7 @@ class HuggingFaceNetwork(Network, name="huggingface"):
     def build(self, context: Context) -> nn.Module:
         # On a GPU, `use_kernels` would fetch compiled layers from the Hub and run them.
         options = {"output_loading_info": True, "weights_only": True, "use_kernels": False}
-        model, report = self.victim.read("AutoModelForImageClassification", context, **options)
+        model, report = self.victim.read("AutoModelForImageClassification", self.victim.location(context), **options)
         if missing := sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")):
             raise QuintainError(f"{self.victim.title} has no weights for {missing[0]}, so it is no trained classifier.")
         return _Logits(Normalise(self.mean, self.std), model.float(), self.bgr).eval()

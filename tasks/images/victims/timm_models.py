@@ -1,5 +1,6 @@
 """Classifiers from timm."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,13 +9,15 @@ from torch import nn
 
 from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError, suggest
-from quintain.core.files import Files
+from quintain.core.files import Fetcher, Files
 from quintain.core.steps import Context
+from quintain.tasks.images.data.decoding import Picture, to_image
 from quintain.tasks.images.data.section import ImageData
-from quintain.tasks.images.data.split import Frame
-from quintain.tasks.images.victims.checkpoints import fitted, load_state, read_state
+from quintain.tasks.images.data.split import Preprocessing
+from quintain.tasks.images.victims.checkpoints import fitted, load_state
 from quintain.tasks.images.victims.imagenet import imagenet_classes
 from quintain.tasks.images.victims.layers import normalised
+from quintain.tasks.images.victims.saved_tensors import read_state
 from quintain.tasks.images.victims.victim import Deployed, Loadable, Network, count_weights
 
 
@@ -45,8 +48,9 @@ class Timm(Loadable, name="timm"):
         arguments = {"img_size": data.size} if data.size and config.get("fixed_input_size") else {}
         if self.checkpoint:
             arguments["in_chans"] = channels = data.channels or channels
-            state = read_state(planner.fetch(self.checkpoint))
-            module, outputs = fitted(lambda n: timm.create_model(self.model, num_classes=n, **arguments), state)
+            state = read_state(planner.fetch(self.checkpoint), self.checkpoint_key)
+            build = functools.partial(timm.create_model, self.model, **arguments)
+            module, outputs = fitted(lambda classes: build(num_classes=classes), state, planner.note)
             arguments["num_classes"] = outputs
         if not outputs and not data.multi_label:  # Retrieval takes a backbone without its head.
             raise QuintainError(f"{self.model} has no classification head. Choose a fine-tuned model.")
@@ -55,18 +59,14 @@ class Timm(Loadable, name="timm"):
             model=".".join(filter(None, (config["architecture"], config.get("tag")))),
             arguments=arguments,
             checkpoint=self.checkpoint,
+            checkpoint_key=self.checkpoint_key,
             mean=(self.mean or config["mean"])[:channels],
             std=(self.std or config["std"])[:channels],
             optimize=self.optimize,
         )
-        frame = Frame(
-            channels=channels,
-            height=data.size or height,
-            width=data.size or width,
-            crop=min(1, config["crop_pct"]),
-            stretch=config.get("crop_mode") == "squash",
-            resample=Image.Resampling[config["interpolation"].upper()],
-        )
+        shape = (channels, data.size or height, data.size or width)
+        settings = timm.data.resolve_data_config({"input_size": shape}, config)
+        frame = data.frame_for(planner, shape, TimmPreprocessing(**settings))
         return Deployed(
             network=network,
             frame=frame,
@@ -76,10 +76,28 @@ class Timm(Loadable, name="timm"):
         )
 
 
+class TimmPreprocessing(Preprocessing, name="timm"):
+    """The arguments of timm's `create_transform`."""
+
+    input_size: tuple[int, int, int]
+    interpolation: str
+    crop_pct: float
+    crop_mode: str
+    mean: tuple[float, ...]
+    """The colour of any border."""
+    std: tuple[float, ...]
+
+    def apply(self, image: Image.Image, fetcher: Fetcher) -> Picture:
+        from timm.data import create_transform
+
+        return to_image(create_transform(**vars(self), normalize=False)(image).numpy() / 255)
+
+
 class TimmNetwork(Network, name="timm"):
     model: str
     arguments: dict[str, int]
     checkpoint: Files | None
+    checkpoint_key: str | None
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
@@ -91,5 +109,5 @@ class TimmNetwork(Network, name="timm"):
         except OSError as error:
             raise QuintainError(f"Cannot download the weights of {self.model}. Give them as `checkpoint`.") from error
         if self.checkpoint:
-            load_state(module, read_state(context.fetch(self.checkpoint)))
+            load_state(module, read_state(context.fetch(self.checkpoint), self.checkpoint_key))
         return normalised(module, self.mean, self.std).eval()

@@ -8,13 +8,15 @@ from torch import nn
 
 from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError, suggest
-from quintain.core.files import Files
+from quintain.core.files import Fetcher, Files
 from quintain.core.steps import Context
+from quintain.tasks.images.data.decoding import Picture, to_image
 from quintain.tasks.images.data.section import ImageData
-from quintain.tasks.images.data.split import Frame
-from quintain.tasks.images.victims.checkpoints import fitted, load_state, read_state
+from quintain.tasks.images.data.split import Preprocessing
+from quintain.tasks.images.victims.checkpoints import fitted, load_state
 from quintain.tasks.images.victims.imagenet import imagenet_classes
 from quintain.tasks.images.victims.layers import normalised
+from quintain.tasks.images.victims.saved_tensors import read_state
 from quintain.tasks.images.victims.victim import Deployed, Loadable, Network
 
 
@@ -43,7 +45,7 @@ class Torchvision(Loadable, name="torchvision"):
         steps, outputs = weights.transforms(), len(weights.meta["categories"])
         arguments: dict[str, Any] = {}
         if self.checkpoint:
-            state = read_state(planner.fetch(self.checkpoint))
+            state = read_state(planner.fetch(self.checkpoint), self.checkpoint_key)
             if name in ("googlenet", "inception_v3"):  # What their builders set when they load published weights.
                 auxiliary = any("aux" in key.lower() for key in state)
                 arguments = {"transform_input": True, "init_weights": False, "aux_logits": auxiliary}
@@ -54,23 +56,20 @@ class Torchvision(Loadable, name="torchvision"):
                 with torch.device("cpu" if name.startswith("regnet") else "meta"):  # RegNet computes its widths.
                     return models.get_model(name, num_classes=classes, **arguments)  # type: ignore[no-any-return]
 
-            outputs = arguments["num_classes"] = fitted(build, state)[1]
+            outputs = arguments["num_classes"] = fitted(build, state, planner.note)[1]
         network = TorchvisionNetwork(
             model=name,
             weights=weights.name,
             arguments=arguments,
             checkpoint=self.checkpoint,
+            checkpoint_key=self.checkpoint_key,
             mean=self.mean or steps.mean,
             std=self.std or steps.std,
             optimize=self.optimize,
         )
-        frame = Frame(
-            channels=3,
-            height=data.size or steps.crop_size[0],
-            width=data.size or steps.crop_size[0],
-            crop=min(1, steps.crop_size[0] / steps.resize_size[0]),
-            resample=Image.Resampling[steps.interpolation.name],
-        )
+        side = data.size or steps.crop_size[0]
+        preprocessing = TorchvisionPreprocessing(model=name, weights=weights.name, side=side)
+        frame = data.frame_for(planner, (3, side, side), preprocessing)
         return Deployed(
             network=network,
             frame=frame,
@@ -80,11 +79,28 @@ class Torchvision(Loadable, name="torchvision"):
         )
 
 
+class TorchvisionPreprocessing(Preprocessing, name="torchvision"):
+    """The transforms of some published weights, scaled to give `side` pixels."""
+
+    model: str
+    weights: str
+    side: int
+
+    def apply(self, image: Image.Image, fetcher: Fetcher) -> Picture:
+        from torchvision import models
+
+        transforms = models.get_model_weights(self.model)[self.weights].transforms
+        own = transforms()
+        resized = round(own.resize_size[0] * self.side / own.crop_size[0])
+        return to_image(transforms(crop_size=self.side, resize_size=resized, mean=[0], std=[1])(image).numpy())
+
+
 class TorchvisionNetwork(Network, name="torchvision"):
     model: str
     weights: str
     arguments: dict[str, bool | int]
     checkpoint: Files | None
+    checkpoint_key: str | None
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
@@ -96,5 +112,5 @@ class TorchvisionNetwork(Network, name="torchvision"):
         except OSError as error:
             raise QuintainError(f"Cannot download the weights of {self.model}. Give them as `checkpoint`.") from error
         if self.checkpoint:
-            load_state(module, read_state(context.fetch(self.checkpoint)))
+            load_state(module, read_state(context.fetch(self.checkpoint), self.checkpoint_key))
         return normalised(module, self.mean, self.std).eval()

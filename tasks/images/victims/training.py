@@ -14,9 +14,10 @@ from quintain.core.spec import Number
 from quintain.core.steps import Context, Needs, Output, Ref, Step
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.split import Frame, Split
-from quintain.tasks.images.victims.checkpoints import fitted, load_state, read_state
+from quintain.tasks.images.victims.checkpoints import fitted, load_state
 from quintain.tasks.images.victims.hardening import Hardening
 from quintain.tasks.images.victims.layers import normalised
+from quintain.tasks.images.victims.saved_tensors import read_state
 from quintain.tasks.images.victims.victim import Deployed, Loadable, Network, count_weights, row_seconds
 from quintain.tasks.nn.devices import sized_by, to_device
 from quintain.tasks.nn.fitting import (
@@ -86,7 +87,8 @@ class Trainable(Loadable):
 
     def _restore(self, planner: Planner, data: ImageData, checkpoint: Files) -> Deployed:
         frame = data.frame(planner, "train" if data.train else "test")
-        module, classes = fitted(lambda n: self.architecture(frame, n), read_state(planner.fetch(checkpoint)))
+        state = read_state(planner.fetch(checkpoint), self.checkpoint_key)
+        module, classes = fitted(lambda n: self.architecture(frame, n), state, planner.note)
         return Deployed(
             network=Restored(victim=self, frame=frame, classes=classes, optimize=self.optimize),
             frame=frame,
@@ -104,7 +106,7 @@ class Restored(Network, name="restored"):
     def build(self, context: Context) -> nn.Module:
         assert self.victim.checkpoint
         module = self.victim.architecture(self.frame, self.classes)
-        load_state(module, read_state(context.fetch(self.victim.checkpoint)))
+        load_state(module, read_state(context.fetch(self.victim.checkpoint), self.victim.checkpoint_key))
         return normalised(module, self.victim.mean, self.victim.std).eval()
 
 

@@ -66,7 +66,9 @@ class Loadable(Victim):
     """A victim whose weights may come from a file."""
 
     checkpoint: Files | None = None
-    """Your weights for it: safetensors, or a state dict from `torch.save`."""
+    """Your weights for it: safetensors, or a file from `torch.save`."""
+    checkpoint_key: str | None = None
+    """Which weights to take where the checkpoint holds several sets, such as `state_dict_ema`."""
     mean: Mean = None
     """What the model expects to have been subtracted from pixels in [0, 1], if not what its source says."""
     std: Std = None

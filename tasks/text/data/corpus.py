@@ -120,7 +120,12 @@ class TextData(Source):
         rows = list(contents.parts[part])
         rows = rows if contents.parts["validation"] else list(share_of(rows, self.part))
         if not rows:
-            raise QuintainError("has no texts to attack. Give the test part a larger share in `split`.")
+            causes = [f"In {count:,} records {reason}." for reason, count in contents.skipped.items()]
+            if "the text is empty" in contents.skipped:
+                causes.append(f"Is '{self.text}' the right column?")
+            if self.path and any(contents.parts.values()):
+                causes.append("Give the test part a larger share in `split`.")
+            raise QuintainError(f"has no texts to attack. {' '.join(causes) or 'The file has no records.'}")
         return part, rows[: self.limit]
 
 
@@ -181,22 +186,22 @@ def _annotated(corpus: Corpus, file: Path) -> Iterator[tuple[str, str, Any]]:
     if corpus.task == "emotion-cause" and file.suffix.lower() not in tables.SUFFIXES:
         yield from ecpe_documents(file.name, tables.read_text(file, source.encoding))
         return
-    for place, record in tables.records(file, source.encoding, source.text):
+    for place, record in tables.records(file, source.encoding, source.text, source.label):
         value = _cell(place, record, source.text)
         if corpus.task == "emotion-cause":
             yield place, *clause_pairs(place, value, _cell(place, record, "pairs"))
             continue
         if isinstance(value, list | dict | bytes):
             raise QuintainError(f"{place}: '{source.text}' should be text, not {type(value).__name__}.")
-        text = "" if value is None else str(value).strip()
+        text = "" if value is None else str(value)
         if corpus.task == "sentiment":
             label = _label(_cell(place, record, source.label))
-            if text and not label:
+            if text.strip() and not label:
                 raise QuintainError(f"{place} has no label.")
             yield place, text, label
             continue
         try:
-            yield place, text, causal_spans(text, record) if text else None
+            yield place, text, causal_spans(text, record) if text.strip() else None
         except QuintainError as error:
             raise QuintainError(f"{place}: {error}.") from error
 

@@ -1,4 +1,5 @@
 import pytest
+from pydantic import TypeAdapter
 
 from quintain.core.files import Shipment
 from quintain.db.artifacts import Artifacts
@@ -15,11 +16,15 @@ class Desk:
         self.fetch = InputCache(self.artifacts, store / "inputs").fetch
         self.note = self.notes.append
 
-    def data(self, test, **keys):
-        shipment = Shipment({})
-        ImageData.model_validate({"test": test, **keys}, context=shipment)
+    def parse(self, kind, value):
+        """A spec whose files are shipped."""
+        validate, shipment = TypeAdapter(kind).validate_python, Shipment({})
+        validate(value, context=shipment)
         stored = {request: ship(request, self.folder, self.artifacts) for request in shipment.wanted}
-        return ImageData.model_validate({"test": test, **keys}, context=Shipment(stored))
+        return validate(value, context=Shipment(stored))
+
+    def data(self, test, **keys):
+        return self.parse(ImageData, {"test": test, **keys})
 
     def load(self, test, victim=None, outputs=None, **keys):
         """The test images and labels, as a victim with these class names or this many outputs would get them."""

@@ -189,7 +189,7 @@ def test_a_csv_travels_with_the_images_that_it_names(desk, tmp_path, head, line)
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [("b.png,1", "Line 3 of a.csv names b.png"), ("a.png,", "Line 3 .* label"), ("a,1", "Line 3 .* does not fit")],
+    [("b.png,1", "Line 3 of a.csv names b.png"), ("a.png,", "Line 3 .* label"), (",1", "Line 3 .* does not fit")],
 )
 def test_a_bad_line_of_a_csv_is_named(desk, tmp_path, line, message):
     save(tmp_path / "pictures/a.png")

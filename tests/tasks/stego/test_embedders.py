@@ -1,3 +1,5 @@
+import io
+
 import conseal
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from scipy import special
 from quintain.core import registry
 from quintain.core.errors import QuintainError
 from quintain.tasks.stego.embedder import Embedder, nonzero_ac, probabilities
-from quintain.tasks.stego.planes import Plane, compress
+from quintain.tasks.stego.planes import Plane, compress, read_plane
 
 NAMES = [each.registered for each in registry.everything("embedder")]
 
@@ -91,3 +93,10 @@ def test_saturated_and_flat_regions_neither_wrap_nor_lose_payload(photo, name):
 def test_an_impossible_payload_is_refused(planes):
     with pytest.raises(QuintainError, match="cannot carry"):
         Embedder.parse("hill").prepare(planes["spatial"])(1.7, np.random.default_rng(0))
+
+
+def test_a_cmyk_cover_is_read_by_its_brightness():
+    black = np.random.default_rng(0).integers(256, size=(48, 48), dtype=np.uint8)
+    Image.fromarray(np.dstack([0 * black] * 3 + [black]), "CMYK").save(file := io.BytesIO(), "JPEG", quality=100)
+    plane = read_plane(file.getvalue(), "a.jpg", "jpeg")
+    assert plane.usable() and np.corrcoef(plane.pixels().ravel(), black.ravel())[0, 1] < -0.95

@@ -53,6 +53,34 @@ def test_a_tsv_may_hold_bare_quotes(read):
     assert read('text\tlabel\n"好"极了\t1\n差\t0\n', "data.tsv")[0] == [('"好"极了', (1,)), ("差", (0,))]
 
 
+def test_stray_quotes_join_no_rows(read):
+    texts = ['"好极了', "一般", '屏幕13"', "差"]
+    rows = [(text, (row % 2,)) for row, text in enumerate(texts)]
+    assert read("text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, (label,) in rows), "data.tsv")[0] == rows
+    with pytest.raises(QuintainError, match=r"line 2: a quote opens here .* line 4"):
+        read("text,label\n" + "".join(f"{text},{label}\n" for text, (label,) in rows))
+    assert read('text,label\n"好,安静\n再来",1\n差,0\n')[0] == [("好,安静\n再来", (1,)), ("差", (0,))]
+
+
+@pytest.mark.parametrize(
+    "content", ["很好\t1\n差, 吵\t0\n", '1,很好\n0,"差, 吵"\n', "好\t很好\n不\t差, 吵\n好\t很好\n"]
+)
+def test_two_columns_need_no_header(read, content):
+    assert read(content, "data.txt")[0][:2] == [("很好", (1,)), ("差, 吵", (0,))]
+
+
+def test_a_text_keeps_its_edges(read):
+    rows = [("\u3000\u3000好", (1,)), ("  差 ", (0,))]
+    assert read("text,label\n" + "".join(f"{text},{label}\n" for text, (label,) in rows))[0] == rows
+    assert read(json.dumps([{"text": text, "label": label} for text, (label,) in rows]), "data.json")[0] == rows
+
+
+def test_a_column_of_empty_texts_is_named(read):
+    _, contents = read("text,label\n,1\n ,0\n")
+    with pytest.raises(QuintainError, match=r"In 2 records the text is empty\. Is 'text' the right column"):
+        TextData(test={"manifest": ""}).attacked(contents)
+
+
 def test_an_empty_review_is_counted_and_skipped(read):
     found, contents = read("text,label\n好,Good\n ,bad\n差,BAD\n")
     assert found == [("好", (1,)), ("差", (0,))] and contents.skipped == {"the text is empty": 1}

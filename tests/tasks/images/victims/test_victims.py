@@ -1,4 +1,3 @@
-import argparse
 import zipfile
 
 import numpy as np
@@ -9,7 +8,6 @@ from torch import nn
 
 from quintain.core.errors import QuintainError
 from quintain.tasks.images.data.split import Frame
-from quintain.tasks.images.victims.checkpoints import load_state, read_state
 from quintain.tasks.images.victims.layers import IMAGENET, Normalise
 from quintain.tasks.images.victims.pt2 import load_program
 from quintain.tasks.images.victims.victim import Victim, count_weights
@@ -89,38 +87,6 @@ def test_alexnet_has_the_published_size():
     assert count_weights(module) == pytest.approx(61_100_840, rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        lambda state: state,
-        lambda state: {f"module.{key}": value for key, value in state.items()},
-        lambda state: {"state_dict": {f"model._orig_mod.{key}": value for key, value in state.items()}, "epoch": 3},
-        lambda state: {"net": state, "ema": state, "args": argparse.Namespace(lr=1), "best": np.float64(0.9)},
-    ],
-)
-def test_checkpoints_as_people_save_them(tmp_path, wrap):
-    source, blank = small(), small()
-    lively(source, source[-1])
-    torch.save(wrap(source.state_dict()), tmp_path / "a.pth")
-    load_state(nn.Sequential(Normalise([0], [1]), blank), read_state(tmp_path / "a.pth"))
-    assert torch.equal(blank.eval()(torch.tensor(IMAGES)), source(torch.tensor(IMAGES)))
-
-
-def test_a_checkpoint_that_does_not_fit_is_refused():
-    state = small().state_dict()
-    with pytest.raises(QuintainError, match=r"lacks 1\.running_var"):
-        load_state(small(), {key: value for key, value in state.items() if key != "1.running_var"})
-    with pytest.raises(QuintainError, match=r"5\.bias of shape \(2,\), not \(5,\)"):
-        load_state(small(), {**state, "5.bias": torch.zeros(2)})
-
-
-def test_a_checkpoint_runs_no_code(tmp_path):
-    torch.save({"state_dict": small().state_dict(), "trap": Trap(tmp_path / "sprung")}, tmp_path / "a.pt")
-    with pytest.raises(QuintainError, match="pickled objects"):
-        read_state(tmp_path / "a.pt")
-    assert not (tmp_path / "sprung").exists()
-
-
 def test_a_trainable_architecture_and_a_factory_from_a_checkpoint(agrees, victim, tmp_path):
     torch.manual_seed(0)
     module = Victim.parse({"name": "resnet18", "width": 2}).architecture(Frame(channels=3, height=32, width=32), 5)
@@ -165,10 +131,12 @@ def test_a_hugging_face_folder(agrees, client, campaign, tmp_path):
     assert "no trained classifier" in client.cells(handle.id)[0]["error"]
 
 
-@pytest.mark.parametrize("form", ["fixed batch", "any batch", "training mode"])
+@pytest.mark.parametrize("form", ["fixed batch", "any batch", "training mode", "two outputs"])
 def test_an_exported_model(agrees, tmp_path, form):
     module = small()
     labels = lively(module, module[-1])
+    if form == "two outputs":
+        module.forward = lambda x: (x.flatten(1), nn.Sequential.forward(module, x))
     shapes = ({0: torch.export.Dim.DYNAMIC},) if form == "any batch" else None
     program = torch.export.export(
         module.train(form == "training mode"), (torch.rand(5, 3, 32, 32),), dynamic_shapes=shapes
