@@ -9,6 +9,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor
+from torch._utils import _rebuild_tensor_v2
 
 from quintain.core.errors import QuintainError, suggest
 
@@ -77,7 +78,7 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda *parts: torch._utils._rebuild_tensor_v2(*parts[:4], False, {})
+            return lambda data, offset, size, stride, *_: _rebuild_tensor_v2(data, offset, size, stride, False, {})
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):
             return lambda tensor, *_: tensor
         if module in ("builtins", "__builtin__") and name == "set":
