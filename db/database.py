@@ -2,18 +2,24 @@
 
 import contextlib
 import datetime
+import functools
 import sqlite3
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 import sqlalchemy as sa
 
 from quintain.core.errors import QuintainError, redact, require
 from quintain.db.schema import REVISION
 
 _MIGRATION_LOCK = 0x5155494E
+_NETWORK_FILE_SYSTEMS = (
+    *("nfs", "cifs", "smb", "afs", "afp", "9p", "virtiofs"),
+    *("lustre", "gpfs", "beegfs", "panfs", "wekafs", "ceph", "glusterfs", "gfs2", "ocfs2", "fuse."),
+)
 
 
 class Database:
@@ -24,12 +30,15 @@ class Database:
             raise QuintainError("QUINTAIN_DB_URL is not a URL such as postgresql://user:password@host/name.") from None
         self.sqlite = self.url.get_backend_name() == "sqlite"
         if self.sqlite:
-            Path(self.url.database or "").parent.mkdir(parents=True, exist_ok=True)
+            folder = Path(self.url.database or "").resolve().parent
+            folder.mkdir(parents=True, exist_ok=True)
             self.engine = sa.create_engine(self.url, connect_args={"timeout": 30, "isolation_level": None})
-            sa.event.listen(self.engine, "connect", _set_pragmas)
+            sa.event.listen(self.engine, "connect", functools.partial(_set_pragmas, _on_network(folder)))
         elif self.url.get_backend_name() == "postgresql":
             require("psycopg", "postgres")
-            self.engine = sa.create_engine(self.url, connect_args={"connect_timeout": 5}, pool_pre_ping=True)
+            # Behind PgBouncer, the next transaction may get a connection that lacks this one's prepared statements.
+            options = {"connect_timeout": 5, "prepare_threshold": None}
+            self.engine = sa.create_engine(self.url, connect_args=options, pool_pre_ping=True)
         else:
             raise QuintainError("QUINTAIN_DB_URL must name a sqlite or postgresql database.")
 
@@ -124,14 +133,21 @@ def _revision(connection: sa.Connection) -> str | None:
     return connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
 
 
-def _set_pragmas(connection: sqlite3.Connection, _: Any) -> None:
+def _on_network(folder: Path) -> bool:
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)  # The later hides the other.
+    return bool(nearest and nearest.fstype.startswith(_NETWORK_FILE_SYSTEMS))
+
+
+def _set_pragmas(on_network: bool, connection: sqlite3.Connection, _: Any) -> None:
+    """A write-ahead log is coordinated through shared memory, which two machines that mount one file do not have."""
     connection.execute("PRAGMA foreign_keys=ON")
     for left in reversed(range(600)):
         try:
-            connection.execute("PRAGMA journal_mode=WAL")
+            connection.execute(f"PRAGMA journal_mode={'DELETE' if on_network else 'WAL'}")
             break
-        except sqlite3.OperationalError as error:  # Entering WAL mode does not wait for other connections.
+        except sqlite3.OperationalError as error:  # Changing the mode does not wait for other connections.
             if not left or error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
                 raise
             time.sleep(0.05)
-    connection.execute("PRAGMA synchronous=NORMAL")
+    connection.execute(f"PRAGMA synchronous={'FULL' if on_network else 'NORMAL'}")

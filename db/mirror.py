@@ -14,6 +14,8 @@ import os
 import re
 import socket
 import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +36,8 @@ QUIET = {
 """The environment in which MLflow contacts nothing but its store."""
 
 _POLL_SECONDS = 0.2
+_BATCH = 8
+"""Cells that are sent between two writes to the outbox, and to a server all at once."""
 _STATUS = {"done": "FINISHED", "failed": "FAILED", "cancelled": "KILLED"}
 
 
@@ -51,16 +55,17 @@ def import_mlflow() -> Any:
 
 def backlog(database: Database, campaign: str | None = None) -> tuple[int, str | None]:
     """How many entries MLflow has yet to receive, and why the last try failed, if it did."""
-    count = sa.select(sa.func.count()).select_from(outbox)
+    query = sa.select(sa.func.count(), sa.func.max(outbox.c.error))
     with database.read() as connection:
-        waiting = connection.scalar(count.where(outbox.c.campaign_id == campaign) if campaign else count)
-        return waiting or 0, connection.scalar(sa.select(sa.func.max(outbox.c.error)))
+        waiting, error = connection.execute(query.where(outbox.c.campaign_id == campaign) if campaign else query).one()
+    return waiting, error or None
 
 
 class Mirror:
     def __init__(self, database: Database, uri: str, home: Path) -> None:
         self.database, self.uri = database, uri
         self.files = home / "mlflow-files"  # Left alone, a store in a database would use the working directory.
+        self.served = uri.startswith(("http", "databricks"))
         self.due = threading.Event()
         """Set it to have `follow` look at once, unless it is backing off."""
 
@@ -85,19 +90,19 @@ class Mirror:
         lease = Lease.take(self.database, "mirror", f"{socket.gethostname()}:{os.getpid()}:{id(self)}")
         if lease is None:
             return None
-        failed: set[str] = set()
         error = None
         try:
+            waiting = defaultdict(list)
             for entry in rows(self.database, entries):
-                if entry["campaign_id"] not in failed:
-                    try:
-                        self._send(lease, entry)
-                    except (Unavailable, LeaseLost):
-                        raise
-                    except Exception as cause:  # MLflow's stores raise their drivers' own errors.
-                        error = storable(f"{type(cause).__name__}: {cause}")[:500]
-                        failed.add(entry["campaign_id"])
-                        self._note(lease, entry, error)
+                waiting[entry["campaign_id"]].append(entry)
+            for campaign, own in waiting.items():
+                try:
+                    self._send(lease, campaign, own)
+                except (Unavailable, LeaseLost):
+                    raise
+                except Exception as cause:  # MLflow's stores raise their drivers' own errors.
+                    error = storable(f"{type(cause).__name__}: {cause}")[:500]
+                    self._note(lease, campaign, own, error)
         finally:
             lease.release()
         return error
@@ -113,65 +118,101 @@ class Mirror:
             client.get_experiment_by_name("quintain")
             return client
 
-    def _note(self, lease: Lease, entry: Json, error: str) -> None:
+    def _note(self, lease: Lease, campaign: str, entries: list[Json], error: str) -> None:
+        first = sa.select(sa.func.min(outbox.c.id)).filter_by(campaign_id=campaign).scalar_subquery()
         with lease.write() as connection:
-            connection.execute(outbox.update().where(outbox.c.id == entry["id"]).values(error=error))
-            if entry["error"] is None:
-                log(
-                    connection,
-                    entry["campaign_id"],
-                    f"MLflow is behind and will be caught up later. {error}",
-                    "warning",
-                )
+            connection.execute(outbox.update().where(outbox.c.id == first).values(error=error))
+            if not any(entry["error"] for entry in entries):
+                log(connection, campaign, f"MLflow is behind and will be caught up later. {error}", "warning")
 
-    def _send(self, lease: Lease, entry: Json) -> None:
-        campaign, experiment, started = self._open(lease, entry["campaign_id"])
-        parent, mark = campaign["mlflow_run"], None
-        if entry["cell"] is None:
-            if campaign["family"] == SEARCH and campaign["state"] in _STATUS:
-                self._send_trials(lease, campaign, started)
-            self._set_status(parent, campaign["state"])
-        else:
-            place = {"campaign_id": campaign["id"], "cell": entry["cell"]}
-            [cell] = rows(self.database, sa.select(cells).filter_by(**place))
-            name = " / ".join(str(value) for value in cell["coordinates"].values())
-            tags = {"mlflow.parentRunId": parent, "quintain.knowledge": cell["knowledge"]}
-            run = cell["mlflow_run"] or self._run(experiment, f"{campaign['id']}-{cell['cell']}", name, started, tags)
-            points = _points(rows(self.database, sa.select(metrics).filter_by(**place)), cell["curves"] or [])
-            params = {**cell["coordinates"], "settings": cell["params"]}
-            self._log(run, params, [(key, value, started, step) for key, value, step in points])
-            if note := cell["error"] or "\n".join(cell["warnings"] or []):
-                self.client.set_tag(run, "mlflow.note.content", note[-5000:])
-            self._set_status(run, cell["state"])
-            mark = cells.update().filter_by(**place).values(mlflow_run=run)
+    def _send(self, lease: Lease, identity: str, entries: list[Json]) -> None:
+        """One campaign's cells, and then its state. What a user has deleted in MLflow is left deleted."""
+        campaign, experiment, started = self._open(lease, identity)
+        if campaign["mlflow_run"]:
+            of_cells = [entry for entry in entries if entry["cell"] is not None]
+            entries = [entry for entry in entries if entry["cell"] is None]
+            for start in range(0, len(of_cells), _BATCH):
+                self._send_cells(lease, campaign, experiment, started, of_cells[start : start + _BATCH])
+            if entries:
+                if campaign["family"] == SEARCH and campaign["state"] in _STATUS:
+                    self._send_trials(lease, campaign, started)
+                self._set_status(campaign["mlflow_run"], campaign["state"])
         with lease.write() as connection:
-            if mark is not None:
-                connection.execute(mark)
-            connection.execute(outbox.delete().where(outbox.c.id == entry["id"]))
+            connection.execute(outbox.delete().where(outbox.c.id.in_([entry["id"] for entry in entries])))
+
+    def _send_cells(self, lease: Lease, campaign: Json, experiment: str, started: int, entries: list[Json]) -> None:
+        numbers, own = [entry["cell"] for entry in entries], {"campaign_id": campaign["id"]}
+        found = rows(self.database, sa.select(cells).filter_by(**own).where(cells.c.cell.in_(numbers)))
+        measured = rows(self.database, sa.select(metrics).filter_by(**own).where(metrics.c.cell.in_(numbers)))
+        # Looking for a run is slow, so it is done only for an entry that an earlier try has marked.
+        tried = {entry["cell"] for entry in entries if entry["error"] is not None}
+        batch = outbox.c.id.in_([entry["id"] for entry in entries])
+        with lease.write() as connection:
+            connection.execute(outbox.update().where(batch, outbox.c.error.is_(None)).values(error=""))
+        sent: dict[int, str] = {}
+
+        def send(cell: Json) -> None:
+            run, stage = cell["mlflow_run"], self._stage(cell["mlflow_run"])
+            if not stage:
+                name = " / ".join(str(value) for value in cell["coordinates"].values())
+                tags = {"mlflow.parentRunId": campaign["mlflow_run"], "quintain.knowledge": cell["knowledge"]}
+                identity = f"{campaign['id']}-{cell['cell']}"
+                run = self._run(experiment, identity, name, started, tags, look=cell["cell"] in tried)
+            if stage != "deleted":
+                points = _points([row for row in measured if row["cell"] == cell["cell"]], cell["curves"] or [])
+                params = {**cell["coordinates"], "settings": cell["params"]}
+                self._log(run, params, [(key, value, started, step) for key, value, step in points])
+                if note := cell["error"] or "\n".join(cell["warnings"] or []):
+                    self.client.set_tag(run, "mlflow.note.content", note[-5000:])
+                self._set_status(run, cell["state"])
+            sent[cell["cell"]] = run
+
+        try:
+            with ThreadPoolExecutor(_BATCH) as threads:
+                list((threads.map if self.served else map)(send, found))
+        finally:
+            with lease.write() as connection:
+                for number, run in sent.items():
+                    connection.execute(cells.update().filter_by(**own, cell=number).values(mlflow_run=run))
+                connection.execute(outbox.delete().where(batch, outbox.c.cell.in_(sent)))
 
     def _open(self, lease: Lease, identity: str) -> tuple[Json, str, int]:
-        """A campaign's row with its run, its experiment and its start. A trial's run nests under its search's."""
+        """A campaign's row with its run, its experiment and its start. A trial's run nests under its search's.
+
+        The run is None if a user has deleted it.
+        """
         this = campaigns.c.id == identity
         [campaign] = rows(self.database, sa.select(campaigns).where(this))
-        experiment = self._experiment(f"quintain/{SEARCH if campaign['search_id'] else campaign['family']}")
+        experiment = self._experiment(SEARCH if campaign["search_id"] else campaign["family"])
         started = int(campaign["submitted_at"].replace(tzinfo=datetime.UTC).timestamp() * 1000)
-        if campaign["mlflow_run"] is None:
-            search = campaign["search_id"] and self._open(lease, campaign["search_id"])[0]
-            tags = {"mlflow.parentRunId": search["mlflow_run"]} if search else {}
-            run = campaign["mlflow_run"] = self._run(experiment, identity, campaign["name"], started, tags)
+        if (stage := self._stage(campaign["mlflow_run"])) == "deleted":
+            campaign["mlflow_run"] = None
+        elif not stage:
+            parent = campaign["search_id"] and self._open(lease, campaign["search_id"])[0]["mlflow_run"]
+            tags = {"mlflow.parentRunId": parent} if parent else {}
+            run = campaign["mlflow_run"] = self._run(experiment, identity, campaign["name"], started, tags, look=True)
             self._log(run, {**campaign["document"], "provenance": campaign["provenance"]}, [])
             with lease.write() as connection:
                 connection.execute(campaigns.update().where(this).values(mlflow_run=run))
         return campaign, experiment, started
+
+    def _stage(self, run: str | None) -> str | None:
+        """`active`, `deleted`, or None for a run that this store does not have."""
+        try:
+            return run and str(self.client.get_run(run).info.lifecycle_stage)
+        except import_mlflow().MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
 
     def _send_trials(self, lease: Lease, search: Json, started: int) -> None:
         """Each stage's settings and objectives on its own run, and the findings on the search's."""
         own = {row["id"] for row in rows(self.database, sa.select(campaigns.c.id).filter_by(search_id=search["id"]))}
         for trial in rows(self.database, sa.select(trials).filter_by(campaign_id=search["id"])):
             for stage in (stage for stage in trial["stages"] if stage["campaign"] in own):
-                run = self._open(lease, stage["campaign"])[0]["mlflow_run"]
-                points = [(_key(name), value, started, 0) for name, value in stage["values"].items()]
-                self._log(run, {"trial": trial["params"]}, points)
+                if run := self._open(lease, stage["campaign"])[0]["mlflow_run"]:
+                    points = [(_key(name), value, started, 0) for name, value in stage["values"].items()]
+                    self._log(run, {"trial": trial["params"]}, points)
         if findings := search["findings"]:
             differences = findings["test"]["differences"] if findings["test"] else []
             changes = _points([{**row, "metric": f"{row['metric']}.difference"} for row in differences], [])
@@ -179,24 +220,21 @@ class Mirror:
             self._log(search["mlflow_run"], best, [(key, value, started, 0) for key, value, _ in changes])
             self.client.set_tag(search["mlflow_run"], "mlflow.note.content", findings["verdict"][:5000])
 
-    def _experiment(self, name: str) -> str:
+    def _experiment(self, family: str) -> str:
+        # On Databricks an experiment is a file of the workspace, in a folder that exists.
+        name = f"/Shared/quintain-{family}" if self.uri.startswith("databricks") else f"quintain/{family}"
         found = self.client.get_experiment_by_name(name)
         if found is None:
-            served = self.uri.startswith(("http", "databricks"))
-            return str(self.client.create_experiment(name, None if served else self.files.as_uri()))
+            return str(self.client.create_experiment(name, None if self.served else self.files.as_uri()))
         if found.lifecycle_stage == "deleted":
             self.client.restore_experiment(found.experiment_id)
         return str(found.experiment_id)
 
-    def _run(self, experiment: str, identity: str, name: str, started: int, tags: dict[str, str]) -> str:
+    def _run(self, experiment: str, identity: str, name: str, started: int, tags: dict[str, str], look: bool) -> str:
         """The run with this identity. A crash may have come between creating it and recording its id."""
-        found = self.client.search_runs([experiment], f"tags.`quintain.id` = '{identity}'", max_results=1)
-        run = (
-            found[0]
-            if found
-            else self.client.create_run(experiment, started, {**tags, "quintain.id": identity}, name[:250])
-        )
-        return str(run.info.run_id)
+        found = look and self.client.search_runs([experiment], f"tags.`quintain.id` = '{identity}'", max_results=1)
+        tags = {**tags, "quintain.id": identity}
+        return str((found[0] if found else self.client.create_run(experiment, started, tags, name[:250])).info.run_id)
 
     def _log(self, run: str, params: Json, points: list[tuple[str, float, int, int]]) -> None:
         from mlflow.entities import Metric, Param

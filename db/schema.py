@@ -145,7 +145,7 @@ outbox = sa.Table(
     sa.Column("id", _Serial, primary_key=True),
     _campaign_id(),
     sa.Column("cell", sa.Integer),
-    sa.Column("error", sa.Text),
+    sa.Column("error", sa.Text),  # of the last try; empty once one has begun
 )
 
 leases = sa.Table(

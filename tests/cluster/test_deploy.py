@@ -20,6 +20,22 @@ def test_the_launcher_file_meets_rays_schema_and_turns_authentication_on():
         assert "RAY_AUTH_MODE=token" in launcher[f"{role}_start_ray_commands"][-1]
 
 
+@pytest.mark.parametrize("role", ["head", "worker"])
+def test_the_launcher_takes_each_variable_as_it_is_written(tmp_path, role):
+    url = "s3://bucket/quintain?endpoint_override=host:9000&region=$east 1"
+    (tmp_path / ".quintain.env").write_text(f"# stores\n\nQUINTAIN_ARTIFACTS={url}")
+    setting_up = load("ray-launcher.yaml")[f"{role}_start_ray_commands"][-1].partition("~/quintain-venv")[0]
+    command = ["/bin/bash", "-c", f"{setting_up} /usr/bin/printenv QUINTAIN_ARTIFACTS"]
+    assert subprocess.run(command, env={"HOME": str(tmp_path)}, capture_output=True, text=True).stdout == f"{url}\n"
+
+
+def test_the_launcher_puts_ray_on_the_path_once(tmp_path):
+    [command] = [each for each in load("ray-launcher.yaml")["setup_commands"] if "PATH" in each]
+    twice = ["/bin/bash", "-c", f"{command}; {command}; . ~/.bashrc; echo $PATH"]
+    done = subprocess.run(twice, env={"HOME": str(tmp_path), "PATH": "/bin"}, capture_output=True, text=True)
+    assert done.stdout == f"{tmp_path}/quintain-venv/bin:/bin\n"
+
+
 def test_the_kuberay_manifest_turns_authentication_on_for_the_pinned_ray():
     import ray
 

@@ -2,16 +2,21 @@ import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import sqlalchemy as sa
+from alembic import command, config
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from engine_kit import plan
 
 from quintain.core.errors import QuintainError
 from quintain.db import campaigns, leases, schema
-from quintain.db.database import Database, Unavailable
+from quintain.db.database import Database, Unavailable, now
+from quintain.db.history.records import records
 from quintain.db.leases import Lease, LeaseLost
 
 
@@ -25,8 +30,8 @@ def test_migrations_build_the_declared_schema(database):
 def test_first_migration_by_many_at_once(db_url):
     # Each process is ready before any starts.
     code = "import sys, alembic.command; from quintain.db.database import Database; print(flush=True); input()"
-    command = [sys.executable, "-c", code + "; Database.open(sys.argv[1])", db_url]
-    processes = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(5)]
+    words = [sys.executable, "-c", code + "; Database.open(sys.argv[1])", db_url]
+    processes = [subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(5)]
     for process in processes:
         process.stdout.readline()
     for process in processes:
@@ -90,6 +95,56 @@ def test_a_full_database_says_so_and_keeps_nothing_of_the_write(tmp_path):
     with pytest.raises(Unavailable, match="disk is full"):
         campaigns.enqueue(database, "c1", plan({f"step{i}": [] for i in range(2000)}), "cluster")
     assert campaigns.statuses(database) == []
+
+
+def test_sqlite_on_a_network_mount_keeps_no_write_ahead_log(tmp_path, monkeypatch):
+    def mode(name):
+        with (database := Database.open(f"sqlite:///{tmp_path}/{name}/a.db")).read() as connection:
+            found = connection.exec_driver_sql("PRAGMA journal_mode").scalar()
+        database.engine.dispose()
+        return found
+
+    assert mode("home") == "wal"
+    mounts = {"/": "ext4", f"{tmp_path}/home": "nfs4", f"{tmp_path}/home/scratch": "xfs"}
+    table = [SimpleNamespace(mountpoint=path, fstype=kind) for path, kind in mounts.items()]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: table)
+    (tmp_path / "link").symlink_to("home")
+    assert list(map(mode, ("home", "link", "home/scratch", "home2"))) == ["delete", "delete", "wal", "wal"]
+
+
+@pytest.mark.parametrize("db_url", ["postgresql"], indirect=True)
+def test_no_statement_is_prepared_since_a_pooler_would_lose_it(database):
+    with database.read() as connection:
+        for number in range(20):
+            connection.execute(sa.select(schema.leases).filter_by(epoch=number))
+        assert connection.exec_driver_sql("SELECT count(*) FROM pg_prepared_statements").scalar() == 0
+
+
+def test_the_first_schema_is_upgraded_and_a_nul_in_a_tag_no_longer_breaks_the_history(db_url):
+    database = Database(db_url)
+    first = sa.MetaData()
+    with database.write() as connection:
+        settings = config.Config(attributes={"connection": connection})
+        settings.set_main_option("script_location", str(Path(schema.__file__).with_name("migrations")))
+        command.upgrade(settings, "0001")
+        first.reflect(connection)
+        row = dict.fromkeys(("id", "name", "family", "state", "queue", "headline"), "misses")
+        row |= dict.fromkeys(("priority", "steps", "steps_done", "progress"), 0) | {"document": {}, "provenance": {}}
+        tags = ["a\0b", "\\u0000"]
+        connection.execute(
+            first.tables["campaigns"].insert(), {**row, "submitted_at": now(), "resolved": [{"tags": tags}]}
+        )
+        place = {"campaign_id": "misses", "cell": 0}
+        cell = {"coordinates": {"detector": "a", "attack": "b"}, "params": {}, "sample_keys": [], "state": "done"}
+        connection.execute(first.tables["cells"].insert(), {**place, **cell, "knowledge": "", "summary_key": ""})
+        connection.execute(
+            first.tables["metrics"].insert(), {**place, "metric": "misses", "position": 0, "value": 2, "n": 1}
+        )
+    assert database.upgrade() == "0001"
+    [record] = records(database)
+    assert record.head["tags"] == (tags if database.sqlite else ["a\ufffdb", "\\u0000"])
+    assert (record.attacker, record.merit, record.score["unit"]) == ("b", 2, "number")
+    database.engine.dispose()
 
 
 def test_a_password_stays_out_of_connection_errors(tmp_path):

@@ -3,7 +3,7 @@ import socket
 import pytest
 from engine_kit import HandPool, plan
 
-from quintain.db import campaigns, mirror
+from quintain.db import campaigns, mirror, schema
 from quintain.db.leases import Lease
 from quintain.jobs.runtime.supervisor import Supervisor
 
@@ -67,3 +67,58 @@ def test_an_outage_and_a_crash_midway_are_caught_up_without_duplicates(database,
     assert mirror.backlog(database) == (0, None)
     _, first, _ = runs(flaky, finished)
     assert len(flaky.client.get_metric_history(first.info.run_id, "success_by_queries")) == 2
+
+
+def again(database, campaign, cell=None):
+    with database.write() as connection:
+        connection.execute(schema.outbox.insert().values(campaign_id=campaign, cell=cell))
+
+
+def test_a_deleted_run_stays_deleted_and_jams_nothing(database, finished, store, tmp_path):
+    sender = mirror.Mirror(database, store, tmp_path)
+    sender.drain()
+    parent, first, second = (run.info.run_id for run in runs(sender, finished))
+    for deleted, left in ((first, [parent, second]), (parent, [second])):
+        sender.client.delete_run(deleted)
+        again(database, finished, 0)
+        again(database, finished)
+        assert (sender.drain(), mirror.backlog(database)) == (None, (0, None))
+        assert [run.info.run_id for run in runs(sender, finished)] == left
+
+
+def test_a_run_that_the_store_has_lost_is_made_again(database, finished, store, tmp_path):
+    with database.write() as connection:
+        for table in (schema.campaigns, schema.cells):
+            connection.execute(table.update().values(mlflow_run="0" * 32))
+    sender = mirror.Mirror(database, store, tmp_path)
+    assert sender.drain() is None
+    assert len(runs(sender, finished)) == 3
+
+
+def test_a_run_whose_creation_was_never_confirmed_is_found_again(database, finished, store, tmp_path):
+    flaky = mirror.Mirror(database, store, tmp_path)
+    create_run = flaky.client.create_run
+
+    def answer_is_lost(*arguments):
+        create_run(*arguments)
+        raise ConnectionError
+
+    flaky.client.create_run = answer_is_lost
+    assert [bool(flaky.drain()) for _ in range(4)] == [True, True, True, False]
+    assert len(runs(flaky, finished)) == 3
+
+
+def test_an_error_is_shown_on_its_own_campaign_alone(database, finished):
+    campaigns.enqueue(database, "other", plan({"a": []}), "cluster")
+    again(database, "other")
+    with database.write() as connection:
+        connection.execute(schema.outbox.update().filter_by(campaign_id=finished).values(error="refused"))
+    assert (mirror.backlog(database, finished), mirror.backlog(database, "other")) == ((4, "refused"), (1, None))
+
+
+def test_on_databricks_an_experiment_has_an_absolute_path(database, finished, store, tmp_path):
+    sender = mirror.Mirror(database, store, tmp_path)
+    assert sender.client
+    sender.uri = "databricks"
+    assert sender.drain() is None
+    assert sender.client.get_experiment_by_name("/Shared/quintain-probe")

@@ -3,6 +3,7 @@
 Schema 0001 left these to be read from names. Rows that were stored under it get here what their names meant.
 """
 
+import re
 from typing import Any
 
 import sqlalchemy as sa
@@ -39,6 +40,7 @@ def upgrade() -> None:
     ):
         chosen = [name for name in names if not words.isdisjoint(name.partition(" ")[0].split("_"))]
         op.execute(metrics.update().where(metrics.c.metric.in_(chosen)).values({column: value}))
+    _mend_text()
     # Every headline was higher where it was better, whatever its name.
     op.execute(
         "UPDATE metrics SET better = 'higher' WHERE metric = (SELECT headline FROM campaigns WHERE id = campaign_id)"
@@ -68,3 +70,14 @@ def _own_threat(family: str, settings: dict[str, Any], cell: sa.Row[Any]) -> dic
     threat, campaign = cell.params["threat"], settings["threat"][0] | cell.coordinates
     keys = ("norm", "eps", "target")
     return {key: threat[key] for key in keys if str(threat[key]).lower() != str(campaign[key]).lower()}
+
+
+def _mend_text() -> None:
+    """PostgreSQL stores JSON that holds a NUL, and then fails every query that looks inside it."""
+    connection = op.get_bind()
+    if connection.dialect.name == "postgresql":
+        query = sa.text(r"SELECT id, CAST(resolved AS text) FROM campaigns WHERE strpos(resolved::text, '\u0000') > 0")
+        for campaign, text in connection.execute(query).all():
+            mended = re.sub(r"\\(u0000|.)", lambda escape: r"\ufffd" if escape[1] == "u0000" else escape[0], text)
+            update = sa.text("UPDATE campaigns SET resolved = CAST(:mended AS json) WHERE id = :campaign")
+            connection.execute(update, {"mended": mended, "campaign": campaign})
