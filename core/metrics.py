@@ -38,14 +38,14 @@ def median(name: str, values: Sequence[float], bounds: tuple[float, float], bett
     return Metric(metric=name, value=float(np.median(ordered)), low=float(low), high=float(high), n=n, better=better)
 
 
-def mean(name: str, values: Sequence[float], better: Direction = None) -> Metric:
-    """A mean, with Student's interval."""
+def mean(name: str, values: Sequence[float], better: Direction = None, least: float = -np.inf) -> Metric:
+    """A mean, with Student's interval, which is cut off at the `least` that a value can be."""
     n = len(values)
     if n < 2:
         return Metric(metric=name, value=float(values[0]) if n else None, low=None, high=None, n=n, better=better)
     centre = float(np.mean(values))
     half = float(special.stdtrit(n - 1, 0.975) * np.std(values, ddof=1) / n**0.5)
-    return Metric(metric=name, value=centre, low=centre - half, high=centre + half, n=n, better=better)
+    return Metric(metric=name, value=centre, low=max(least, centre - half), high=centre + half, n=n, better=better)
 
 
 def difference(name: str, first: Sequence[float], second: Sequence[float], widening: float = 1) -> Metric:
