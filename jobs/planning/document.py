@@ -1,25 +1,25 @@
 """Reading a campaign file, and overriding its keys."""
 
-import itertools
 import math
 import os
 import re
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
 from ruamel.yaml import YAML
-from ruamel.yaml.composer import Composer
+from ruamel.yaml.composer import Composer, ComposerError
 from ruamel.yaml.error import YAMLError
-from ruamel.yaml.nodes import MappingNode
+from ruamel.yaml.nodes import MappingNode, ScalarNode
 
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.work import Json
 
 MAX_BYTES = 2**20
 MAX_VALUES = 100_000
+MAX_CHARACTERS = 4 * MAX_BYTES
 MAX_DEPTH = 32
 _ODD_SPACE = "\u00a0|\u2002|\u2003|\u2007|\u2009|\u202f|\u3000".encode()
 
@@ -64,9 +64,9 @@ class JobFile:
 
 def overridden(content: Mapping[str, Any], overrides: Mapping[str, Any], origin: str = "campaign") -> Json:
     """A copy in plain JSON, with dotted keys set."""
-    plain: Json = _plain(content, origin, [MAX_VALUES])
+    plain: Json = _plain(content, origin, _Room())
     for key, value in overrides.items():
-        _override(plain, key.split("."), _plain(value, key, [MAX_VALUES]), key)
+        _override(plain, key.split("."), _plain(value, key, _Room()), key)
     return plain
 
 
@@ -77,16 +77,22 @@ def write_yaml(content: Json, path: Path | TextIO) -> None:
 
 
 def read_yaml(text: bytes | str, origin: str) -> Any:
-    nodes = itertools.count()
+    values, sizes = 0, {}
 
     class Counting(Composer):
-        """Reading the whole of a file that is nothing but short values would take many seconds."""
+        """Counts values as they are read, and an alias as all that it stands for, before anything is expanded."""
 
         def compose_node(self, parent: Any, index: Any) -> Any:
-            is_key = index is None and isinstance(parent, MappingNode)
-            if not is_key and next(nodes) >= MAX_VALUES:
+            nonlocal values
+            is_key, before = index is None and isinstance(parent, MappingNode), values
+            values += not is_key
+            node = super().compose_node(parent, index)
+            if is_key and not isinstance(node, ScalarNode):
+                raise ComposerError(problem="a key is a list or a mapping", problem_mark=node.start_mark)
+            values = before + sizes.setdefault(id(node), values - before)
+            if values > MAX_VALUES:
                 raise _too_much(origin)
-            return super().compose_node(parent, index)
+            return node
 
     yaml = YAML(typ="safe", pure=True)
     yaml.Composer = Counting
@@ -126,18 +132,33 @@ def _too_much(origin: str) -> QuintainError:
     return QuintainError(f"{origin} has more than {MAX_VALUES:,} values, or more than {MAX_DEPTH} levels.")
 
 
-def _plain(value: Any, origin: str, room: list[int], depth: int = 0) -> Any:
+@dataclass
+class _Room:
+    values: int = field(default_factory=lambda: MAX_VALUES)
+    characters: int = MAX_CHARACTERS
+
+
+def _text(text: str, origin: str, room: _Room) -> str:
+    room.characters -= len(text)
+    if room.characters < 0:
+        raise QuintainError(f"{origin} has more than {MAX_CHARACTERS:,} characters once its aliases are written out.")
+    if found := re.search("[\0\ud800-\udfff]", text):  # No path can hold a NUL, and PostgreSQL can read neither.
+        raise QuintainError(f"{origin} has the character {found[0]!a} in {text[:80]!a}, which cannot be stored.")
+    return text
+
+
+def _plain(value: Any, origin: str, room: _Room, depth: int = 0) -> Any:
     """A copy made of JSON's types. YAML's aliases can make a small file vast, so the values are counted."""
-    room[0] -= 1
-    if room[0] < 0 or depth > MAX_DEPTH:
+    room.values -= 1
+    if room.values < 0 or depth > MAX_DEPTH:
         raise _too_much(origin)
     if isinstance(value, Mapping):
-        return {str(key): _plain(item, origin, room, depth + 1) for key, item in value.items()}
+        return {_text(str(key), origin, room): _plain(item, origin, room, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, origin, room, depth + 1) for item in value]
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    return str(value)
+    return _text(str(value), origin, room)
 
 
 def _override(node: Any, path: list[str], value: Any, key: str) -> Any:

@@ -14,6 +14,8 @@ from quintain.core.steps import Array
 Picture = Image.Image | Array
 """An 8-bit image or, where 8 bits would lose something, (C, H, W) float32 in [0, 1] with 1 or 3 channels."""
 
+MAX_PIXELS = 2**27
+
 # Pillow goes by a file's contents, and would hand a PostScript file with an image's name to Ghostscript.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "AVIF")
 
@@ -22,8 +24,12 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000", "AVI
 def _opened(file: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
     try:
         with Image.open(file, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
             yield image
-    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise QuintainError(f"The image {name} has more than {MAX_PIXELS:,} pixels. Shrink or remove it.") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise QuintainError(f"Cannot read the image {name} ({type(error).__name__}). Mend or remove it.") from error
 
 

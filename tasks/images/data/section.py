@@ -20,7 +20,7 @@ from quintain.tasks.images.data.source import Reader, Source
 from quintain.tasks.images.data.split import Frame, Preprocessing, Split
 
 _SURVEYED = 64
-_PHOTO_SIDE = 224
+_PHOTO_SIDE, _LONGEST_SIDE = 224, 4096
 _TRIED_ROWS, _TRIED_PIXELS = 1000, 2**24
 
 _Classes = Annotated[
@@ -43,7 +43,7 @@ class ImageData(Spec):
     """`validation` and `test` choose the images that a search tunes and reports on. It sets this itself."""
     limit: int | None = Field(None, ge=1)
     """How many test images to use: the first, or a seeded draw if the source is sorted by class."""
-    size: int | None = Field(None, ge=1, le=4096)
+    size: int | None = Field(None, ge=1, le=_LONGEST_SIDE)
     """Resize and crop to this square. By default the victim's own size, or else that of most images."""
     channels: Literal[1, 3] | None = None
     """By default the victim's own number, or else 1 if every image is grey."""
@@ -100,6 +100,8 @@ class ImageData(Spec):
             if 2 * count <= len(sizes):
                 height = width = min(_PHOTO_SIDE, statistics.median_low(map(min, sizes)))
             planner.note(f"The {part} images differ in size, and are brought to {width}×{height}. See `data.size`.")
+        if height * width > _LONGEST_SIDE**2:
+            raise SettingError(f"data.{part}", f"has images of {width}×{height}, too large to attack. Set `data.size`.")
         return Frame(channels=self.channels or (1 if grey else 3), height=height, width=width)
 
     def frame_for(self, planner: Planner, shape: Sequence[int], preprocessing: Preprocessing) -> Frame:
