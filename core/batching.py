@@ -21,7 +21,12 @@ class Batcher:
         return self.loaded.notes + halved
 
     def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
-        answers: list[Array] = []
+        answers = self.parts(inputs, seeds, **arguments)
+        return answers[0] if len(answers) == 1 else np.concatenate(answers)
+
+    def parts(self, inputs: Any, seeds: Array | None = None, **arguments: Any) -> list[Any]:
+        """The answer to each batch."""
+        answers = []
         start = 0
         while start < len(inputs):
             left = len(inputs) - start
@@ -36,4 +41,4 @@ class Batcher:
                 self.ceiling = size // 2
             else:
                 start += size
-        return answers[0] if len(answers) == 1 else np.concatenate(answers)
+        return answers

@@ -97,6 +97,8 @@ class Needs(Spec):
     """It must run on a host's device, as training and gradient attacks must."""
     large: bool = False
     """Its models are slow enough that a round trip to a host costs little."""
+    batched: bool = False
+    """Its own work is done on its models' device, so a task would take none of it off the host."""
     threads: int = 1
     """CPU threads. They come from the plan, not the machine, because they can change a result's last bits."""
 

@@ -1,15 +1,18 @@
-"""The contracts of an attack: batched, one sample at a time, and one sample at a time on a loss."""
+"""The contracts of an attack: free to use the meter, a search on labels, and a search on a loss."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, ValidationError
+from torch import Tensor
 
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Entry
 from quintain.core.steps import Array, Context, Ref
+from quintain.tasks.blackbox.harness.batch import Batch, BatchSearch
+from quintain.tasks.blackbox.harness.batch_driver import drive_batch
 from quintain.tasks.blackbox.harness.driver import Search as Search
 from quintain.tasks.blackbox.harness.driver import drive
-from quintain.tasks.blackbox.harness.losses import Loss, loss_of
+from quintain.tasks.blackbox.harness.losses import Loss, loss_of, partial_loss
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.setting import Setting
@@ -38,6 +41,11 @@ class Attack(Entry):
     @property
     def resident(self) -> bool:
         """Whether it must run on a host's device, beside the models that it loads."""
+        return self.access == "gradients"
+
+    @property
+    def batched(self) -> bool:
+        """Whether it works on a whole shard at once on the model's device, and so wants large shards."""
         return self.access == "gradients"
 
     @property
@@ -91,7 +99,9 @@ class Attack(Entry):
 
 
 class QueryAttack(Attack):
-    """An attack written for one image. The driver batches the searches and ends each when it succeeds."""
+    """An attack that is a `search` for one image, or a `search_batch` for many. A driver ends it at a success."""
+
+    reads_scores: ClassVar[bool] = False
 
     repeats: int = Field(1, ge=1)
     """Send each candidate this many times and average the answers, against a random defense."""
@@ -102,19 +112,28 @@ class QueryAttack(Attack):
     def access(self) -> Access:
         return "label"
 
+    @property
+    def batched(self) -> bool:
+        return type(self).search is QueryAttack.search and type(self).search_batch is not QueryAttack.search_batch
+
     def search(self, sample: Sample) -> Search:
         raise NotImplementedError
 
-    def measure(self, scores: Array, goals: Array, targeted: bool) -> Array | None:
-        """The loss of each row, if the attack has one."""
-        return None
+    def search_batch(self, batch: Batch) -> BatchSearch:
+        raise NotImplementedError
+
+    def measure(self, scores: Tensor, goals: Tensor, targeted: bool) -> Tensor:
+        """The loss of each row, for an attack that `reads_scores`."""
+        raise NotImplementedError
 
     def craft(self, meter: Meter, context: Context) -> list[Array | None]:
-        return drive(self, meter, self.search)
+        return drive_batch(self, meter) if self.batched else drive(self, meter, self.search)
 
 
 class ScoreAttack(QueryAttack):
     """A query attack that drives down `answer.loss`."""
+
+    reads_scores = True
 
     loss: Loss | None = None
     """By default `margin`, or `cross-entropy` when targeted. `scale-free` undoes SAT."""
@@ -123,5 +142,26 @@ class ScoreAttack(QueryAttack):
     def access(self) -> Access:
         return "scores"
 
-    def measure(self, scores: Array, goals: Array, targeted: bool) -> Array | None:
-        return loss_of(self.loss or ("cross-entropy" if targeted else "margin"), scores, goals, targeted)
+    def measure(self, scores: Tensor, goals: Tensor, targeted: bool) -> Tensor:
+        measure = partial_loss if self.access == "top-k" else loss_of
+        return measure(self.loss or ("cross-entropy" if targeted else "margin"), scores, goals, targeted)
+
+
+class TopKAttack(ScoreAttack):
+    """A score attack that makes do with the top k scores where it is shown no more."""
+
+    partial: bool = False
+    """See only the threat's `top_k` scores, as it does anyway under `top-k` access."""
+
+    @property
+    def access(self) -> Access:
+        return "top-k" if self.partial else "scores"
+
+    def members(self, threat: Threat) -> list[Attack]:
+        return [self._under(self.own_threat(threat).access)]
+
+    def craft(self, meter: Meter, context: Context) -> list[Array | None]:
+        return ScoreAttack.craft(self._under(meter.access), meter, context)
+
+    def _under(self, access: Access | None) -> Self:
+        return self.replace(partial=True) if access == "top-k" else self

@@ -15,6 +15,7 @@ from quintain.tasks.blackbox.attacks.none import NoAttack
 from quintain.tasks.blackbox.defense import deploy
 from quintain.tasks.blackbox.preflight import preflight
 from quintain.tasks.blackbox.setting import Setting
+from quintain.tasks.blackbox.shard_sizes import is_large, shard_sizes
 from quintain.tasks.blackbox.steps.checks import Check
 from quintain.tasks.blackbox.steps.cost import Cost
 from quintain.tasks.blackbox.steps.pictures import illustrated
@@ -28,8 +29,6 @@ from quintain.tasks.images.victims.victim import Victim
 from quintain.tasks.querying.cells import CellGroup, Rows, add_shards, check_entries, shard_rows
 from quintain.tasks.querying.worst_case import AttackRows
 
-_CHEAP_SECONDS = 0.001
-_LARGE_SECONDS = 0.005
 _CHECKED_ROWS = 8
 _LIMITS = ("norm", "eps", "target")
 """The keys of a threat that say what counts as an adversarial example."""
@@ -44,7 +43,7 @@ class Blackbox(Campaign, family="blackbox"):
     attacks: Annotated[tuple[Attack, ...], OneOrMore] = Field(min_length=1)
     defenses: Annotated[tuple[Defense, ...], OneOrMore] = Field((Undefended(),), min_length=1)
     shard: int | None = Field(None, ge=1, le=4096)
-    """Images per step. By default 1 to 8 for a large model, 32 to 128 for a very small one, otherwise 32."""
+    """Images per step. By default 1 to 8 for a large model on CPUs, more for a smaller one, and hundreds on GPUs."""
 
     def expand(self, planner: Planner) -> Iterator[Cell]:
         check_entries(self.victims, self.defenses, self.attacks)
@@ -124,10 +123,9 @@ class Blackbox(Campaign, family="blackbox"):
     def _shards(self, setting: Setting, attack: Attack, budgets: list[int], title: str) -> tuple[Ref, ...]:
         """One step serves all the `budgets`, which ascend."""
         victim, threat, planner = setting.victim, setting.threat, setting.planner
-        large = setting.seconds > _LARGE_SECONDS
-        cheap = setting.seconds < _CHEAP_SECONDS and victim.frame.height * victim.frame.width <= 64**2
-        fewest = 4 if attack.edits_locally(threat) else 1  # Recomputing edits locally pays only in a batch.
-        sizes = (self.shard, self.shard) if self.shard else (fewest, 8) if large else (32, 128 if cheap else 32)
+        sizes = (
+            (self.shard, self.shard) if self.shard else shard_sizes(setting, attack, self.execution.device == "cuda")
+        )
         *smaller, budget = budgets
 
         def shard(rows: Rows) -> tuple[Shard, Needs]:
@@ -142,7 +140,9 @@ class Blackbox(Campaign, family="blackbox"):
                 seed=self.seed,
             )
             # About half the budget is spent, since skipped and broken samples stop early.
-            return step, Needs(seconds=len(rows) * budget * setting.seconds / 2, large=large, resident=attack.resident)
+            seconds = len(rows) * budget * setting.seconds / 2
+            resident = attack.resident or (attack.batched and bool(smaller))  # A sweep's memory is beside its search.
+            return step, Needs(seconds=seconds, large=is_large(setting), resident=resident, batched=attack.batched)
 
         refs = add_shards(planner, shard_rows(setting.rows, *sizes), f"{title}, images", shard)
         if threat.budget < budget:

@@ -1,10 +1,11 @@
 """One image under attack."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from quintain.core import seeds
 from quintain.core.steps import Array
 from quintain.tasks.blackbox.threat import Threat
 
@@ -29,3 +30,8 @@ class Sample:
     def goal(self) -> int:
         """The class to reach if targeted, otherwise the class to leave."""
         return self.label if self.target is None else self.target
+
+
+def streams_of(samples: Sequence[Sample], seed: int, role: str) -> Array:
+    """An int64 for each sample that names its random stream for one role."""
+    return np.array([seeds.derive(seed, sample.row, role) for sample in samples], np.int64)

@@ -46,7 +46,7 @@ class Threat(Spec):
         if self.norm == "l0":
             return np.asarray(delta.any(axis=1).sum(axis=(1, 2)), float)
         flat = delta.reshape(len(x), -1)
-        return np.abs(flat).max(axis=1) if self.norm == "linf" else np.sqrt(np.vecdot(flat, flat))  # type: ignore[no-any-return]
+        return np.abs(flat).max(axis=1) if self.norm == "linf" else _lengths(flat)
 
     @property
     def radius(self) -> float:
@@ -66,6 +66,11 @@ class Threat(Spec):
             delta.clip(-eps, eps, out=delta)
         else:
             flat = delta.reshape(len(x), -1)
-            delta *= (eps / np.maximum(np.sqrt(np.vecdot(flat, flat)), eps)).reshape(-1, 1, 1, 1)
+            delta *= (eps / np.maximum(_lengths(flat), eps)).reshape(-1, 1, 1, 1)
         delta += image
         return delta.clip(0, 1, out=delta)
+
+
+def _lengths(rows: Array) -> Array:
+    """A pairwise sum. On a large image, a float32 dot product can err by more than `Threat.radius` allows."""
+    return np.sqrt(np.square(rows).sum(axis=1))  # type: ignore[no-any-return]

@@ -1,8 +1,9 @@
 """The contract of a defense of an image model."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar, final
 
+import numpy as np
 from torch import Tensor
 
 from quintain.core.campaign import Planner
@@ -12,9 +13,12 @@ from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.split import Frame
 from quintain.tasks.images.victims.hardening import Hardening
 from quintain.tasks.images.victims.victim import Deployed, Victim
+from quintain.tasks.nn.devices import to_device
 
 Scorer = Callable[[Array, Array], Array]
 """Images (N, C, H, W) and a uint64 seed per row, to float64 logits (N, classes)."""
+TensorScorer = Callable[[Tensor, Array], Tensor]
+"""The same, with the images and the logits on the model's device."""
 Differentiable = Callable[[Tensor], Tensor]
 AnyAttack = TypeVar("AnyAttack", bound=Entry)
 
@@ -68,9 +72,20 @@ class Defense(Entry):
         """Schedule any steps that must come first, and return the defense that reads them."""
         return self
 
-    def wrap(self, victim: Scorer, context: Context) -> Scorer:
+    def defend(self, victim: TensorScorer, context: Context) -> TensorScorer:
         """The defended scorer. It leaves its input unchanged, and a row's randomness comes from its seed alone."""
         return victim
+
+    def wrap(self, victim: Scorer, context: Context) -> Scorer:
+        """`defend` on NumPy arrays. A defense writes one of the two."""
+        return _on_arrays(self.defend(_on_tensors(victim), context), "cpu")
+
+    @final
+    def around(self, victim: TensorScorer, context: Context) -> TensorScorer:
+        """The defended scorer, from whichever of `defend` and `wrap` the defense has."""
+        if type(self).wrap is Defense.wrap:
+            return self.defend(victim, context)
+        return _on_tensors(self.wrap(_on_arrays(victim, context.device), context))
 
     def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
         """What an adaptive gradient attack descends. It may draw from torch's global generator."""
@@ -93,6 +108,18 @@ class Undefended(Defense, name="none"):
     """The victim as it is."""
 
     stage = "model"
+
+
+def _on_arrays(scorer: TensorScorer, device: str) -> Scorer:
+    return lambda x, row_seeds: scorer(to_device(np.array(x, np.float32, order="C"), device), row_seeds).cpu().numpy()
+
+
+def _on_tensors(scorer: Scorer) -> TensorScorer:
+    def score(x: Tensor, row_seeds: Array) -> Tensor:
+        with np.errstate(all="ignore"):
+            return to_device(np.array(scorer(x.to("cpu", copy=True).numpy(), row_seeds), float, order="C"), x.device)
+
+    return score
 
 
 def at_least(attack: AnyAttack, **settings: float) -> AnyAttack:

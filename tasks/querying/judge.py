@@ -44,12 +44,15 @@ class Evaluation(Generic[Sample, Example]):
     objection: str | None = None
     """Why the threat does not allow the example."""
     judgement: Judgement | None = None
+    doubt: str | None = None
+    note: str | None = None
 
     @property
     def row(self) -> dict[str, Any]:
         """The columns that every family stores."""
         columns = {"sample": self.sample.row, "outcome": self.outcome, "queries": self.queries, "error": self.error}
-        return columns | {"clean_correct": None if self.clean.error else self.clean.correct}
+        correct = None if self.clean.error else self.clean.correct
+        return columns | {"clean_correct": correct, "doubt": self.doubt, "note": self.note}
 
 
 class BaseJudge(Generic[Sample, Example]):
@@ -78,6 +81,7 @@ class BaseJudge(Generic[Sample, Example]):
             result.queries, example = int(counter.queries[owner]), examples.get(owner)
             result.error = counter.errors.get(owner) or (None if example is None else self.flaw(result.sample, example))
             result.outcome = "error" if result.error else "failure"
+            result.doubt, result.note = counter.doubts.get(owner), counter.notes.get(owner)
             if example is not None and not result.error:
                 result.example, result.objection = example, self.objection(result.sample, example)
                 allowed += [] if result.objection else [(result, example)]

@@ -42,6 +42,8 @@ SAMPLES = pa.schema(
         "prediction": pa.string(),
         "rejected": pa.string(),
         "error": pa.string(),
+        "doubt": pa.string(),
+        "note": pa.string(),
     }
 )
 Rows = dict[int, dict[str, Any]]

@@ -1,18 +1,17 @@
 """HopSkipJump, first published as Boundary Attack++."""
 
 import itertools
-from collections.abc import Generator
 
-import numpy as np
+import torch
 from pydantic import Field
+from torch import Tensor
 
 from quintain.core.spec import Number
-from quintain.core.steps import Array
-from quintain.tasks.blackbox import probes
-from quintain.tasks.blackbox.attack import QueryAttack, Search
-from quintain.tasks.blackbox.attacks.descent import steepest
-from quintain.tasks.blackbox.harness.driver import Answer
-from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.attack import QueryAttack
+from quintain.tasks.blackbox.attacks.boundary import bisect, fooling_start
+from quintain.tasks.blackbox.attacks.directions import Directions
+from quintain.tasks.blackbox.harness.batch import Batch, BatchSearch, Candidates, Rows
+from quintain.tasks.nn.norms import lengths, per_image, steepest
 
 _HALVINGS = 12
 
@@ -21,9 +20,10 @@ class HopSkipJump(QueryAttack, name="hopskipjump"):
     """Bisects to the decision boundary, estimates its normal from labels alone, and steps along it.
 
     Chen, Jordan and Wainwright, "HopSkipJumpAttack: a query-efficient decision-based attack", IEEE S&P 2020,
-    algorithms 1 and 2. Probes point to random corners of the cube, not anywhere on the sphere. They are
-    longer than the paper's 1/d of the distance, which float32 cannot resolve on large images, and the
-    bisection is coarser to match. A targeted search starts from a test image of the target class.
+    algorithms 1 and 2. Probes point to random corners of the cube, not anywhere on the sphere, and are
+    windows on one table of signs. They are longer than the paper's 1/d of the distance, which float32 cannot
+    resolve on large images, and the bisection is coarser to match. A targeted search starts from a test image
+    of the target class.
     """
 
     norms = ("linf", "l2")
@@ -37,41 +37,50 @@ class HopSkipJump(QueryAttack, name="hopskipjump"):
     def paced(self) -> bool:
         return False
 
-    def search(self, sample: Sample) -> Search:
-        image, threat = sample.image, sample.threat
-        x = yield from probes.fooling_start(sample)
+    def search_batch(self, batch: Batch) -> BatchSearch:
+        directions, norm = Directions("signs", batch), batch.threat.norm
+
+        def ahead(rows: Rows, _: slice = slice(None)) -> Tensor:
+            return torch.addcmul(batch.x[rows], batch.step[rows], per_image(batch.length[rows])).clamp_(0, 1)
+
+        yield from fooling_start(batch)
         for t in itertools.count(1):
-            x = yield from self.boundary(sample, x)
-            normal = yield from self.normal(sample, x, int(self.probes * t**0.5))
-            step = steepest(normal, threat.norm) * (float(threat.distance(x, image)[0]) / t**0.5)
-            for halving in range(_HALVINGS):
-                candidate = np.clip(x + step / 2**halving, 0, 1)
-                if (yield candidate).fooled[0]:
-                    x = candidate
+            yield from self.boundary(batch)
+            batch.step = steepest((yield from self.normal(batch, directions, t)), norm)
+            batch.length, batch.pending = lengths(batch.x - batch.images, norm) / t**0.5, batch.full(True)
+            for _ in range(_HALVINGS):
+                fooled = (yield Candidates(ahead, where=batch.pending)).fooled
+                batch.pending &= ~fooled
+                batch.length = torch.where(batch.pending, batch.length / 2, batch.length)
+                if not batch.pending.any():
                     break
-        return None
+            batch.length = batch.length * ~batch.pending
+            batch.x = ahead(slice(None))
 
-    def boundary(self, sample: Sample, x: Array) -> Generator[Array, Answer, Array]:
-        """The nearest projection of `x` towards the image that still fools the model."""
-        image, offset = sample.image, x - sample.image
-        largest = float(np.abs(offset).max())
+    def boundary(self, batch: Batch) -> BatchSearch:
+        """Move `batch.x` to its nearest projection towards the image that still fools the model."""
+        batch.offset, batch.far = batch.x - batch.images, batch.full(1.0)
+        batch.largest = lengths(batch.offset, "linf")
 
-        def path(share: float) -> Array:
-            part = offset.clip(-share * largest, share * largest) if sample.threat.norm == "linf" else share * offset
-            return np.clip(image + part, 0, 1)  # type: ignore[no-any-return]
+        def path(rows: Rows, share: Tensor) -> Tensor:
+            if batch.threat.norm == "l2":
+                return torch.addcmul(batch.images[rows], batch.offset[rows], per_image(share)).clamp_(0, 1)
+            reach = per_image(share * batch.largest[rows])
+            return batch.offset[rows].clamp_min(-reach).clamp_max_(reach).add_(batch.images[rows]).clamp_(0, 1)
 
-        return path((yield from probes.bisect(path, 1, self.delta / image.size**0.5)))
+        yield from bisect(batch, path, self.delta / batch.x[0].numel() ** 0.5)
+        batch.x = path(slice(None), batch.far)
 
-    def normal(self, sample: Sample, x: Array, count: int) -> Generator[Array, Answer, Array]:
+    def normal(self, batch: Batch, directions: Directions, t: int) -> BatchSearch:
         """Σ (φ − mean φ)·u over probes u, where φ is +1 for those that fool the model (equation 16)."""
-        size = self.delta * float(np.linalg.norm(x - sample.image)) / x.size**0.5
-        weighted, plain, votes = np.zeros(x.size, np.float32), np.zeros(x.size, np.float32), 0.0
-        for rows in probes.blocks(count, x):
-            u = probes.signs(sample.rng, rows.stop - rows.start, *sample.image.shape)
-            block = size * u
-            block += x
-            phi = np.where((yield block.clip(0, 1, out=block)).fooled, 1, -1).astype(np.float32)
-            sums = np.stack([phi, np.ones_like(phi)]) @ u.reshape(len(u), -1)
-            weighted, plain, votes = weighted + sums[0], plain + sums[1], votes + float(phi.sum())
-        baseline = 0 if abs(votes) == count else votes / count
-        return (weighted - baseline * plain).reshape(x.shape)
+        count = int(self.probes * t**0.5)
+        batch.offsets = directions.draw(batch, t, count)
+        batch.length = lengths(batch.x - batch.images, "l2") * (self.delta / batch.x[0].numel() ** 0.5)
+
+        def probes(rows: Rows, columns: slice) -> Tensor:
+            u, length = directions[batch.offsets[rows, columns]], per_image(batch.length[rows])
+            return torch.addcmul(batch.x[rows, None], u, length[:, None], out=u).clamp_(0, 1)
+
+        phi = 2.0 * (yield Candidates(probes, count)).fooled - 1
+        mean = phi.mean(1, keepdim=True)
+        return directions.weighted_sum(batch.offsets, phi - mean * (phi != phi[:, :1]).any(1, keepdim=True))

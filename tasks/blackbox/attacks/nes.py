@@ -1,30 +1,28 @@
 """Natural evolution strategies."""
 
-from collections.abc import Generator
+import itertools
 
-import numpy as np
+import torch
 from pydantic import Field
+from torch import Tensor
 
 from quintain.core.spec import Number
-from quintain.core.steps import Array
-from quintain.tasks.blackbox import probes
-from quintain.tasks.blackbox.attack import ScoreAttack, Search
-from quintain.tasks.blackbox.attacks.descent import steepest
-from quintain.tasks.blackbox.harness.driver import Answer
-from quintain.tasks.blackbox.harness.losses import loss_of
-from quintain.tasks.blackbox.sample import Sample
-from quintain.tasks.blackbox.threat import Access
+from quintain.tasks.blackbox.attack import TopKAttack
+from quintain.tasks.blackbox.attacks.boundary import bisect, fooling_start
+from quintain.tasks.blackbox.attacks.directions import Directions
+from quintain.tasks.blackbox.harness.batch import Batch, BatchSearch, Candidates, Rows
+from quintain.tasks.nn.norms import lengths, per_image, project, steepest
 
 _BACKTRACKS = 4
 
 
-class Nes(ScoreAttack, name="nes"):
+class Nes(TopKAttack, name="nes"):
     """Projected descent on a gradient estimated from antithetic Gaussian probes.
 
     Ilyas, Engstrom, Athalye and Lin, "Black-box adversarial attacks with limited queries and information",
-    ICML 2018, algorithm 1, and algorithm 2 with `partial`. Probes are clipped to the pixel range, and the step
-    size is fixed. Algorithm 2 is targeted and starts from a test image of the target class, whose radius is
-    first bisected. Untargeted, `partial` is algorithm 1 on the true class's score, which shows until it falls.
+    ICML 2018, algorithm 1, and algorithm 2 with `partial`. Probes are windows on one table of noise and are
+    clipped to the pixel range, and the step size is fixed. Algorithm 2 is targeted and starts from a test image
+    of the target class, whose radius is first bisected. Untargeted, `partial` is algorithm 1 on the scores shown.
     """
 
     norms = ("linf", "l2")
@@ -37,70 +35,76 @@ class Nes(ScoreAttack, name="nes"):
     """The step size, as a share of eps."""
     momentum: Number = Field(0.9, ge=0, lt=1)
     """The weight of earlier estimates."""
-    partial: bool = False
-    """See only the threat's `top_k` scores. The loss is then `cross-entropy` unless at least three show."""
-
-    @property
-    def access(self) -> Access:
-        return "top-k" if self.partial else "scores"
 
     @property
     def paced(self) -> bool:
         return False
 
-    def measure(self, scores: Array, goals: Array, targeted: bool) -> Array | None:
-        if not self.partial:
-            return super().measure(scores, goals, targeted)
-        shown = np.isfinite(scores)
-        kind = self.loss if self.loss and shown.sum(axis=1).min() >= 3 else "cross-entropy"
-        # A hidden class has no more than the lowest score shown.
-        ceiling = np.where(shown, scores, np.inf).min(axis=1, keepdims=True)
-        return loss_of(kind, np.where(shown, scores, ceiling), goals, targeted)
+    def search_batch(self, batch: Batch) -> BatchSearch:
+        directions, threat = Directions("normal", batch), batch.threat
+        batch.velocity = torch.zeros_like(batch.images)
+        if self.partial and batch.targeted:
+            return (yield from self.close_in(batch, directions))
+        batch.x = batch.images
+        for iteration in itertools.count():
+            step = yield from self.descent(batch, directions, iteration)
+            batch.x = project(step.add_(batch.x), batch.images, threat.eps, threat.norm)
+            yield batch.x
 
-    def search(self, sample: Sample) -> Search:
-        if self.partial and sample.target is not None:
-            return (yield from self.close_in(sample))
-        image, threat = sample.image, sample.threat
-        x, velocity = image[None], np.zeros_like(image[None])
-        while True:
-            velocity = self.momentum * velocity + (yield from self.estimate(sample, x))
-            x = threat.project(x - self.step * threat.eps * steepest(velocity, threat.norm), image)
-            yield x
+    def descent(self, batch: Batch, directions: Directions, iteration: int) -> BatchSearch:
+        """The next step from `batch.x`."""
+        gradient = yield from self.estimate(batch, directions, iteration)
+        batch.velocity = gradient.add_(batch.velocity, alpha=self.momentum)
+        return steepest(batch.velocity, batch.threat.norm).mul_(-self.step * batch.threat.eps)
 
-    def estimate(self, sample: Sample, x: Array) -> Generator[Array, Answer, Array]:
-        """The gradient at `x`, up to a positive factor."""
-        total, largest = np.zeros(x.size), 1e-300
-        for rows in probes.blocks(self.pairs, x):
-            noise = sample.rng.standard_normal((rows.stop - rows.start, *sample.image.shape), np.float32)
-            offsets = self.sigma * noise
-            block = np.concatenate([x + offsets, x - offsets])
-            answer = yield block.clip(0, 1, out=block)
-            slopes = np.subtract(*answer.loss.reshape(2, -1))
-            if self.partial:
-                # Where the goal shows on one side only, that side is the way to more of it.
-                above, below = np.isfinite(answer.scores[:, sample.goal]).reshape(2, -1).astype(int)
-                edge = (above - below) * (1 if sample.target is None else -1)
-                slopes = np.where(above & below, slopes, edge * max(np.abs(slopes).max(), 1e-300))
-            # The slopes' scale is kept apart, since SAT shrinks it below what float32 holds.
-            scale = max(np.abs(slopes).max(), 1e-300)
-            total += scale * ((slopes / scale).astype(np.float32) @ noise.reshape(len(noise), -1))
-            largest = max(largest, scale)
-        return (total / largest).astype(np.float32).reshape(x.shape)
+    def estimate(self, batch: Batch, directions: Directions, iteration: int) -> BatchSearch:
+        """The gradient at `batch.x`, up to a positive factor."""
+        batch.offsets = directions.draw(batch, iteration, self.pairs).repeat_interleave(2, dim=1)
+        sides = per_image(self.sigma * (1 - 2 * (torch.arange(2 * self.pairs, device=batch.x.device) % 2)))
 
-    def close_in(self, sample: Sample) -> Search:
+        def probes(rows: Rows, columns: slice) -> Tensor:
+            noise = directions[batch.offsets[rows, columns]]
+            return torch.addcmul(batch.x[rows, None], noise, sides[columns], out=noise).clamp_(0, 1)
+
+        answers = yield Candidates(probes, 2 * self.pairs)
+        slopes = answers.loss[:, ::2] - answers.loss[:, 1::2]
+        if answers.shown is not None:
+            # Where the goal shows on one side only, that side is the way to more of it.
+            above, below = answers.shown[:, ::2], answers.shown[:, 1::2]
+            edge = (above.double() - below.double()) * (-1 if batch.targeted else 1)
+            slopes = torch.where(above & below, slopes, edge * _largest(slopes))
+        # The slopes' scale is taken out first, since SAT shrinks it below what float32 holds.
+        return directions.weighted_sum(batch.offsets[:, ::2], (slopes / _largest(slopes)).float())
+
+    def close_in(self, batch: Batch, directions: Directions) -> BatchSearch:
         """Shrink the ball around the image for as long as the target stays among the classes shown."""
-        image, threat = sample.image, sample.threat
-        start = yield from probes.fooling_start(sample)
-        far = float(threat.distance(start, image)[0])
-        radius = yield from probes.bisect(lambda r: threat.project(start, image, r), far, threat.eps / 2)
-        x, velocity, shrink = threat.project(start, image, radius), np.zeros_like(start), threat.eps / 2
-        while True:
-            velocity = self.momentum * velocity + (yield from self.estimate(sample, x))
-            step = self.step * threat.eps * steepest(velocity, threat.norm)
+        eps, norm = batch.threat.eps, batch.threat.norm
+
+        def within(rows: Rows, radius: Tensor) -> Tensor:
+            return project(batch.x[rows], batch.images[rows], radius, norm)
+
+        yield from fooling_start(batch)
+        batch.far = batch.farthest = lengths(batch.x - batch.images, norm)
+        yield from bisect(batch, within, eps / 2)
+        batch.x, batch.radius, batch.shrink = within(slice(None), batch.far), batch.far, batch.full(eps / 2)
+        for iteration in itertools.count():
+            batch.step = yield from self.descent(batch, directions, iteration)
+            batch.pending = batch.full(True)
             for backtrack in range(_BACKTRACKS):
-                smaller = max(threat.eps, radius - (shrink if backtrack < _BACKTRACKS - 1 else 0))
-                candidate = threat.project(x - step, image, smaller)
-                if np.isfinite((yield candidate).scores[0, sample.goal]):
-                    x, radius, shrink = candidate, smaller, min(1.5 * shrink, far)
+                batch.smaller = (batch.radius - batch.shrink * (backtrack < _BACKTRACKS - 1)).clamp_min(eps)
+                batch.trial = project(batch.x + batch.step / 2**backtrack, batch.images, batch.smaller, norm)
+                shown = (yield Candidates(lambda rows, _: batch.trial[rows], where=batch.pending)).shown
+                batch.x.lerp_(batch.trial, per_image(shown.float()))
+                batch.radius = torch.where(shown, batch.smaller, batch.radius)
+                batch.pending &= ~shown
+                grown, halved = (
+                    torch.minimum(1.5 * batch.shrink, batch.farthest),
+                    (batch.shrink / 2).clamp_min(eps / 100),
+                )
+                batch.shrink = torch.where(shown, grown, torch.where(batch.pending, halved, batch.shrink))
+                if not batch.pending.any():
                     break
-                step, shrink = step / 2, max(shrink / 2, threat.eps / 100)
+
+
+def _largest(slopes: Tensor) -> Tensor:
+    return slopes.abs().amax(1, keepdim=True).clamp_min(1e-300)

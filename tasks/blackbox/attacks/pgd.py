@@ -13,7 +13,7 @@ from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.attacks.descent import logit_loss
-from quintain.tasks.blackbox.harness.losses import log_softmax, loss_of
+from quintain.tasks.blackbox.harness.losses import loss_of
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Access
@@ -80,7 +80,9 @@ class Pgd(Attack, name="pgd"):
             for _ in range(draws - 1):
                 more = meter.slope(going, here, objective, self.bpda)
                 gradient, logits = gradient + more[0], logits + more[1]
-            last[rows] = loss_of(self.objective, log_softmax(logits / draws), meter.goals[going], targeted)
+            last[rows] = loss_of(
+                self.objective, torch.tensor(logits / draws).log_softmax(1), torch.tensor(meter.goals[going]), targeted
+            ).numpy()
             promising = (logits.argmax(axis=1) == meter.goals[going]) == targeted
             promising &= [not meter.random and meter.left(owner) > 0 for owner in going]
             if promising.any():

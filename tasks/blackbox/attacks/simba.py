@@ -5,27 +5,31 @@ from typing import Literal
 
 import numpy as np
 import scipy.fft
+import torch
 from pydantic import Field
+from torch import Tensor
 
 from quintain.core.spec import Number
 from quintain.core.steps import Array
-from quintain.tasks.blackbox.attack import ScoreAttack, Search
-from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.attack import TopKAttack
+from quintain.tasks.blackbox.harness.batch import Batch, BatchSearch, Edit, read, write
 from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.nn import streams
+from quintain.tasks.nn.devices import to_device
+from quintain.tasks.nn.norms import project
 
 
 @functools.cache
-def axis_basis(kind: str, size: int) -> Array:
+def cosines(size: int) -> Array:
     """Orthonormal rows along one axis. An image's basis vectors are outer products of two of them."""
-    identity = np.eye(size, dtype=np.float32)
-    return identity if kind == "pixel" else scipy.fft.idct(identity, norm="ortho")
+    return scipy.fft.idct(np.eye(size, dtype=np.float32), norm="ortho")  # type: ignore[no-any-return]
 
 
-class Simba(ScoreAttack, name="simba"):
+class Simba(TopKAttack, name="simba"):
     """Tries a step each way along orthonormal directions in random order, and keeps any that lowers the loss.
 
     Guo, Gardner, You, Wilson and Weinberger, "Simple black-box adversarial attacks", ICML 2019, algorithm 1.
-    Each candidate is projected onto the threat's ball, and the directions are reshuffled once all are used.
+    Each candidate is projected onto the threat's ball, and once all directions are used they are tried again.
     """
 
     norms = ("linf", "l2")
@@ -44,35 +48,47 @@ class Simba(ScoreAttack, name="simba"):
     def edits_locally(self, threat: Threat) -> bool:
         return self.basis == "pixel" and self.repeats == 1
 
-    def length(self, sample: Sample) -> float:
-        eps = sample.threat.eps
-        if sample.threat.norm == "l2":
-            return eps / 12
+    def length(self, threat: Threat, pixels: int) -> float:
+        if self.step or threat.norm == "l2":
+            return self.step or threat.eps / 12
         # A pixel may have to cross the whole ball; a cosine's crest is 2/√(HW) of its length.
-        return 2 * eps if self.basis == "pixel" else eps * float(sample.image[0].size ** 0.5) / 4
+        return 2 * threat.eps if self.basis == "pixel" else threat.eps * float(pixels**0.5) / 4
 
-    def search(self, sample: Sample) -> Search:
-        image, threat = sample.image, sample.threat
-        down, across = (axis_basis(self.basis, size) for size in image.shape[1:])
-        if self.basis == "dct":
-            down, across = (rows[: self.frequencies or min(28, -(-len(rows) // 2))] for rows in (down, across))
-        down = down[:, :, None] * (self.step or self.length(sample))
-        space = (len(image), len(down), len(across))
-        low, high = threat.box(image)
+    def search_batch(self, batch: Batch) -> BatchSearch:
+        threat, (_, channels, height, width) = batch.threat, batch.images.shape
+        down, across = (
+            to_device(cosines(size)[: self.frequencies or min(28, -(-size // 2))], batch.images.device)
+            for size in (height, width)
+        )
+        count = channels * (len(down) * len(across) if self.basis == "dct" else height * width)
+        shuffled = (streams.bits(part, 0, count) for part in batch.streams.split(max(1, 2**22 // count)))
+        batch.order = torch.cat([keys.topk(min(count, threat.budget)).indices for keys in shuffled])
+        batch.position, batch.back = batch.full(0), batch.full(False)
 
-        best = image[None]
-        lowest = (yield best).loss[0]
+        def moved(direction: Tensor, length: Tensor) -> tuple[Tensor, Tensor, int | None]:
+            """The places that a step changes, their new values, and the length of their runs."""
+            if self.basis == "pixel":
+                return direction, read(batch.best, direction).add_(length), None
+            plane, wave = direction % channels, direction[:, 0] // channels
+            values = read(batch.best, plane, height * width)
+            rows, columns = down[wave // len(across)] * length, across[wave % len(across)]
+            values.view(-1, height, width).addcmul_(rows[:, :, None], columns[:, None])
+            return plane, values, height * width
+
+        yield batch.images
         while True:
-            order = sample.rng.permutation(int(np.prod(space)))[: threat.budget]
-            for plane, row, column in np.transpose(np.unravel_index(order, space)).tolist():
-                step = down[row] * across[column]
-                for move in (np.add, np.subtract):
-                    candidate = best.copy()
-                    moved = move(best[0, plane], step, out=candidate[0, plane])
-                    np.minimum(np.maximum(moved, low[plane], out=moved), high[plane], out=moved)
-                    if threat.norm == "l2":
-                        candidate = threat.project(candidate, image)
-                    loss = (yield candidate).loss[0]
-                    if loss < lowest:
-                        best, lowest = candidate, loss
-                        break
+            direction = batch.order.gather(1, batch.position[:, None] % batch.order.shape[1])
+            places, values, run = moved(
+                direction, self.length(threat, height * width) * (1 - 2.0 * batch.back[:, None])
+            )
+            if threat.norm == "linf":
+                clean = read(batch.images, places, run)
+                answers = yield Edit(
+                    places, values.sub_(clean).clamp_(-threat.eps, threat.eps).add_(clean).clamp_(0, 1)
+                )
+            else:
+                answers = yield project(
+                    write(batch.best.clone(), places, values.clamp_(0, 1)), batch.images, threat.eps, "l2"
+                )
+            batch.position += answers.kept | batch.back
+            batch.back = ~(answers.kept | batch.back)

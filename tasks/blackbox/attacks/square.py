@@ -3,28 +3,33 @@
 import bisect
 import functools
 import itertools
-import math
+from collections.abc import Iterator
 
 import numpy as np
+import torch
 from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
 
 from quintain.core.spec import Number
 from quintain.core.steps import Array
-from quintain.tasks.blackbox import probes
-from quintain.tasks.blackbox.attack import ScoreAttack, Search
-from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.attack import TopKAttack
+from quintain.tasks.blackbox.harness.batch import Batch, BatchSearch, Edit, read, write
 from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.nn import streams
+from quintain.tasks.nn.devices import to_device
+from quintain.tasks.nn.norms import lengths, per_image
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of 10,000 queries
-_BULK = 256
+_BULK = 32
 
 
-class Square(ScoreAttack, name="square"):
+class Square(TopKAttack, name="square"):
     """Random search that redraws one square of the perturbation at each query, staying on the edge of the ball.
 
     Andriushchenko, Croce, Flammarion and Hein, "Square Attack: a query-efficient black-box adversarial
-    attack via random search", ECCV 2020, algorithms 1 to 3. Under L∞, a square that would change nothing is
-    redrawn, so no query is wasted on it.
+    attack via random search", ECCV 2020, algorithms 1 to 3. Under L∞, a square that would change nothing gets
+    other signs, so no query is wasted on it.
     """
 
     norms = ("linf", "l2")
@@ -45,81 +50,78 @@ class Square(ScoreAttack, name="square"):
     def edits_locally(self, threat: Threat) -> bool:
         return threat.norm == "linf" and self.repeats == 1
 
-    def search(self, sample: Sample) -> Search:
-        return self.in_cube(sample) if sample.threat.norm == "linf" else self.on_sphere(sample)
+    def search_batch(self, batch: Batch) -> BatchSearch:
+        return self.in_cube(batch) if batch.threat.norm == "linf" else self.on_sphere(batch)
 
-    def in_cube(self, sample: Sample) -> Search:
+    def schedule(self, batch: Batch, draws: int) -> Iterator[tuple[int, Tensor]]:
+        """For each query after the first, the square's side and (N, draws) uniform values."""
+        _, _, height, width = batch.images.shape
+        for step in itertools.count():
+            if not step % _BULK:
+                batch.draws = streams.uniform(batch.streams, 2 + step, _BULK, draws)
+            spent = (1 + step) * self.repeats / (self.horizon or batch.threat.budget)
+            yield self.side(spent, height, width), batch.draws[:, step % _BULK]
+
+    def in_cube(self, batch: Batch) -> BatchSearch:
         """L∞: each channel of the square moves to a corner of the ball."""
-        rng, eps, budget = sample.rng, sample.threat.eps, sample.threat.budget
-        channels, height, width = sample.image.shape
-        corners = np.clip([sample.image - eps, sample.image + eps], 0, 1)  # (2, C, H, W)
-        # One image for each choice of a corner per channel, so that a patch is a slice.
-        choices = [corners[signs, range(channels)] for signs in itertools.product((0, 1), repeat=channels)]
-        horizon, repeats = self.horizon or budget, self.repeats
+        eps, (_, channels, _, width) = batch.threat.eps, batch.images.shape
+        squares = _Squares(batch.images)
+        choices = np.array(list(itertools.product((-eps, eps), repeat=channels)), np.float32)
+        corners = to_device(choices[:, :, None], batch.images.device)  # (2^C, C, 1)
 
-        x = np.where(rng.random((channels, 1, width)) < 0.5, *corners)[None]  # vertical stripes
-        answer = yield x
-        lowest = answer.loss[0]
-        while (corners[0] != corners[1]).any():  # Otherwise eps is below float32's resolution, and nothing can move.
-            places, signs = rng.random((_BULK, 2)).tolist(), rng.integers(2, size=(_BULK, channels))
-            for (down, across), choice in zip(places, (signs @ 2 ** np.arange(channels)[::-1]).tolist(), strict=True):
-                side = self.side((budget - answer.left * repeats) / horizon, height, width)
-                top, left = int(down * (height - side + 1)), int(across * (width - side + 1))
-                window = x[0, :, top : top + side, left : left + side]
-                patch, before = choices[choice][:, top : top + side, left : left + side], window.copy()
-                if patch.tobytes() == before.tobytes():
-                    continue
-                window[...] = patch  # The driver copies what it is given, so `x` can change in place.
-                answer = yield x
-                if answer.loss[0] < lowest:
-                    lowest = answer.loss[0]
-                else:
-                    window[...] = before
-        return None
+        yield (batch.images + eps * streams.signs(batch.streams, 0, channels, 1, width)).clamp_(0, 1)  # stripes
+        for side, draws in self.schedule(batch, 4):
+            places = squares.at(draws[:, :2], side)
+            clean = read(batch.images, places).view(len(batch), channels, -1)
+            choice, other = (draws[:, 2] * len(corners)).long(), (draws[:, 3] * (len(corners) - 1)).long() + 1
+            change = (clean + corners[choice]).clamp_(0, 1).flatten(1).sub_(read(batch.best, places))
+            choice ^= other * (change.abs_().amax(1) == 0)
+            yield Edit(places, clean.add_(corners[choice]).clamp_(0, 1).flatten(1))
 
-    def on_sphere(self, sample: Sample) -> Search:
+    def on_sphere(self, batch: Batch) -> BatchSearch:
         """L2: the mass of one square moves to another, as two bumps of opposite sign."""
-        rng, image, eps, budget = sample.rng, sample.image, sample.threat.eps, sample.threat.budget
-        channels, height, width = image.shape
+        eps, (_, channels, height, width) = batch.threat.eps, batch.images.shape
+        squares = _Squares(batch.images)
+        etas = functools.cache(lambda side: to_device(bumps(side), batch.images.device))
 
-        def place(delta: Array) -> Array:
-            x: Array = delta * (eps / max(math.sqrt(np.vdot(delta, delta)), 1e-12))
-            x += image
-            return x.clip(0, 1, out=x)[None]
+        def place(delta: Tensor) -> Tensor:
+            return delta.mul_(per_image(eps / lengths(delta, "l2").clamp_min(1e-12))).add_(batch.images).clamp_(0, 1)
 
         side = max(1, min(height, width) // 5)
-        tiles = np.zeros_like(image)
-        for top in range(height % side // 2, height - side + 1, side):
-            for left in range(width % side // 2, width - side + 1, side):
-                bump = bumps(side)[rng.integers(2)]
-                tiles[:, top : top + side, left : left + side] = bump * probes.signs(rng, channels, 1, 1)
-        candidate = place(tiles)
-        answer = yield candidate
-        lowest = np.inf
-        while True:
-            places, signs = rng.random((_BULK, 5)).tolist(), probes.signs(rng, _BULK, channels, 1)
-            for (down, across, down2, across2, turn), sign in zip(places, signs, strict=True):
-                if answer.loss[0] < lowest:
-                    lowest, current = answer.loss[0], candidate[0] - image
-                    spare = max(eps**2 - float(np.vdot(current, current)), 0) / channels  # What clipping cut off.
-                spent = (budget - answer.left * self.repeats) / (self.horizon or budget)
-                side = min(max(3, self.side(spent, height, width) | 1), height, width)
-                top, left = int(down * (height - side + 1)), int(across * (width - side + 1))
-                top2, left2 = int(down2 * (height - side + 1)), int(across2 * (width - side + 1))
-                delta = current.copy()
-                gains, gives = (
-                    delta[:, top : top + side, left : left + side],
-                    delta[:, top2 : top2 + side, left2 : left2 + side],
-                )
-                old = gains.reshape(channels, -1)
-                held = _mass(old)
-                new = sign * bumps(side)[int(turn < 0.5)].ravel() + old / np.sqrt(held + 1e-24)
-                gains[:] = 0  # First, so that an overlap counts once.
-                free = held + _mass(gives.reshape(channels, -1)) + spare
-                gives[:] = 0
-                gains[:] = (new * np.sqrt(free / (_mass(new) + 1e-24))).reshape(gains.shape)
-                candidate = place(delta)
-                answer = yield candidate
+        down, across = height // side, width // side
+        turns = (streams.signs(batch.streams, 0, 1, down, across) > 0).long()
+        tiles = etas(side)[turns] * streams.signs(batch.streams, 1, channels, down, across, 1, 1)
+        margins = [part for rest in (width % side, height % side) for part in (rest // 2, rest - rest // 2)]
+        yield place(functional.pad(tiles.transpose(3, 4).reshape(-1, channels, down * side, across * side), margins))
+        for side, draws in self.schedule(batch, 5 + channels):
+            side = min(max(3, side | 1), height, width)
+            gains, gives = squares.at(draws[:, :2], side), squares.at(draws[:, 2:4], side)
+            delta = batch.best - batch.images
+            spare = (eps**2 - lengths(delta, "l2") ** 2).clamp_min(0) / channels  # What clipping cut off.
+            old = read(delta, gains).view(len(batch), channels, -1)
+            held, nothing = _mass(old), torch.zeros_like(old).flatten(1)
+            bump = etas(side).flatten(1)[(draws[:, 4] < 0.5).long(), None]
+            new = torch.where(draws[:, 5:, None] < 0.5, bump, -bump) + old / (held + 1e-24).sqrt()
+            write(delta, gains, nothing)  # First, so that an overlap counts once.
+            free = held + _mass(read(delta, gives).view_as(old)) + spare[:, None, None]
+            write(delta, gives, nothing)
+            yield place(write(delta, gains, (new * (free / (_mass(new) + 1e-24)).sqrt()).flatten(1)))
+
+
+class _Squares:
+    """The places of squares in flattened images, in every channel."""
+
+    def __init__(self, images: Tensor) -> None:
+        self._index = torch.arange(images[0].numel(), device=images.device).view(images.shape[1:])
+        self._side = 0
+
+    def at(self, draws: Tensor, side: int) -> Tensor:
+        """(N, C·side²) places, for squares that (N, 2) uniform values put anywhere inside the image."""
+        _, height, width = self._index.shape
+        if side != self._side:
+            self._side, self._first = side, self._index[:, :side, :side].flatten()
+        top, left = (draws[:, :1] * (height - side + 1)).long(), (draws[:, 1:] * (width - side + 1)).long()
+        return left.add_(top, alpha=width) + self._first
 
 
 @functools.cache
@@ -127,8 +129,8 @@ def _side(p_init: float, halvings: int, height: int, width: int) -> int:
     return int(max(1, min(round((p_init / 2**halvings * height * width) ** 0.5), height - 1, width - 1)))
 
 
-def _mass(rows: Array) -> Array:
-    return np.vecdot(rows, rows)[:, None]  # type: ignore[no-any-return]
+def _mass(values: Tensor) -> Tensor:
+    return values.square().sum(2, keepdim=True)
 
 
 @functools.cache

@@ -108,7 +108,8 @@ def _answers(meter: Meter, x: Array) -> Array:
     reply = meter.ask(np.zeros(len(x), int), x)
     if meter.errors:
         raise QuintainError(f"The substitute cannot be trained, because {meter.errors[0]}.")
-    return np.arange(meter.classes) == reply.labels[:, None] if reply.scores is None else np.exp(reply.scores)
+    one_hot = np.arange(meter.classes) == reply.labels[:, None]
+    return np.asarray(one_hot if reply.scores is None else np.exp(reply.scores))
 
 
 def augment(module: nn.Module, x: Tensor, labels: Tensor, stride: float) -> Tensor:

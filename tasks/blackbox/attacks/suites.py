@@ -16,7 +16,7 @@ class Standard(Attack, name="standard"):
     """A suite: the strongest attacks that the threat allows, each plain and adaptive, led by their worst case.
 
     With scores, `square` and `nes` under L∞, `square` and `simba` under L2, and `one-pixel` under L0; with only
-    the top k, `nes` with `partial`; with labels, `rays`, or `hopskipjump` where `rays` cannot run; with gradients,
+    the top k, `square` and `nes`; with labels, `rays`, or `hopskipjump` where `rays` cannot run; with gradients,
     `pgd`. Set `threat.access` to `scores` for a worst case over black-box attacks alone.
     """
 
@@ -25,7 +25,9 @@ class Standard(Attack, name="standard"):
         label_only = HopSkipJump() if Rays().objection(threat) else Rays()
         partial = threat.access == "top-k"
         second = Simba() if threat.norm == "l2" and not partial else Nes(partial=partial)
-        allowed = [a for a in (Square(), second, OnePixel(), label_only, Pgd()) if not a.objection(threat)]
+        allowed = [
+            a for a in (Square(partial=partial), second, OnePixel(), label_only, Pgd()) if not a.objection(threat)
+        ]
         if not allowed:
             raise QuintainError(f"No attack of the suite works under {threat.norm} with {threat.access} access.")
         return [

@@ -1,13 +1,13 @@
 """AAA, the adversarial attack on attackers."""
 
-import numpy as np
+import torch
 from pydantic import Field
+from torch import Tensor
 
 from quintain.core.spec import Number
-from quintain.core.steps import Array, Context
+from quintain.core.steps import Context
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.harness.losses import log_softmax
-from quintain.tasks.images.defense import Defense, Scorer
+from quintain.tasks.images.defense import Defense, TensorScorer
 
 _RATE, _BETAS = 0.1, (0.9, 0.999)
 
@@ -37,40 +37,33 @@ class Aaa(Defense, name="aaa"):
     def keeps_labels(self) -> bool:
         return True
 
-    def wrap(self, victim: Scorer, context: Context) -> Scorer:
+    def defend(self, victim: TensorScorer, context: Context) -> TensorScorer:
         return lambda x, row_seeds: self.mislead(victim(x, row_seeds))
 
-    def mislead(self, logits: Array) -> Array:
+    def mislead(self, logits: Tensor) -> Tensor:
         """Minimise |margin − target| + β·|top probability − confidence|, starting from the victim's logits."""
-        rows, label = np.arange(len(logits)), logits.argmax(axis=1)
-        own = np.arange(logits.shape[1]) == label[:, None]
-        hidden = np.where(own, -np.inf, 0)
-        z = np.maximum(log_softmax(logits), -1e6)  # A masked class has the logit −inf.
-        margin = z[rows, label] - (z + hidden).max(axis=1)
-        attractor = (np.floor(margin / self.interval) + 0.5) * self.interval
+        label = logits.argmax(1, keepdim=True)
+        own = torch.zeros_like(logits).scatter_(1, label, 1)
+        hidden = torch.zeros_like(logits).scatter_(1, label, -torch.inf)
+        z = logits.log_softmax(1).clamp_min(-1e6)  # A masked class has the logit −inf.
+        margin = z.gather(1, label) - (z + hidden).amax(1, keepdim=True)
+        attractor = ((margin / self.interval).floor() + 0.5) * self.interval
         target = attractor - self.reversal * (margin - attractor)
-        confidence = _softmax(z / self.temperature)[rows, label]
+        confidence = (z / self.temperature).softmax(1).gather(1, label)
 
-        mean, square = np.zeros_like(z), np.zeros_like(z)
+        mean, square = torch.zeros_like(z), torch.zeros_like(z)
         for step in range(1, self.iterations + 1):
-            p = _softmax(z)
-            top, rival = p[rows, label], (z + hidden).argmax(axis=1)
-            gradient = (self.calibration * np.sign(top - confidence) * top)[:, None] * (own - p)
-            pull = np.sign(z[rows, label] - z[rows, rival] - target)
-            gradient[rows, label] += pull
-            gradient[rows, rival] -= pull
-            mean += (1 - _BETAS[0]) * (gradient - mean)
-            square += (1 - _BETAS[1]) * (gradient * gradient - square)
-            z -= _RATE / (1 - _BETAS[0] ** step) * mean / (np.sqrt(square / (1 - _BETAS[1] ** step)) + 1e-8)
-        z[rows, label] = np.maximum(z[rows, label], (z + hidden).max(axis=1) + 1e-6)
-        return z
+            p, (second, rival) = z.softmax(1), (z + hidden).max(1, keepdim=True)
+            top, pull = p.gather(1, label), z.gather(1, label).sub_(second).sub_(target).sign_()
+            gradient = (own * pull).addcmul_((top - confidence).sign_().mul_(top), own - p, value=self.calibration)
+            gradient.scatter_add_(1, rival, pull.neg_())
+            mean.lerp_(gradient, 1 - _BETAS[0])
+            square.lerp_(gradient.square_(), 1 - _BETAS[1])
+            spread = (square / (1 - _BETAS[1] ** step)).sqrt_().add_(1e-8)
+            z.addcdiv_(mean, spread, value=-_RATE / (1 - _BETAS[0] ** step))
+        return z.scatter_(1, label, torch.maximum(z.gather(1, label), (z + hidden).amax(1, keepdim=True) + 1e-6))
 
     def countered_by(self, attack: Attack) -> bool:
         # The counter is not to read the scores. Folding their margin back fails: near the boundary, holding the top
         # probability outweighs the reversal, so one output margin stands for two real ones.
         return attack.access in ("label", "gradients")
-
-
-def _softmax(z: Array) -> Array:
-    p = np.exp(z - z.max(axis=1, keepdims=True))
-    return np.asarray(p / p.sum(axis=1, keepdims=True))

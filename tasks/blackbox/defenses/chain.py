@@ -11,7 +11,7 @@ from quintain.core.steps import Context
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.split import Frame
-from quintain.tasks.images.defense import Defense, Differentiable, Scorer
+from quintain.tasks.images.defense import Defense, Differentiable, TensorScorer
 from quintain.tasks.images.victims.hardening import Hardening
 from quintain.tasks.images.victims.victim import Deployed, Victim
 
@@ -74,14 +74,14 @@ class Chain(Defense, name="chain"):
     def _outwards(self) -> list[Defense]:
         return [*self._at("model"), *reversed(self._at("input")), *self._at("output")]
 
-    def wrap(self, victim: Scorer, context: Context) -> Scorer:
+    def defend(self, victim: TensorScorer, context: Context) -> TensorScorer:
         # Each member's seeds are the row's under a mask of its own. The first that can change a label has no
         # mask, so adding a member that keeps labels changes no label that an attack sees.
         random = 0
         for index, member in enumerate(self._outwards()):
             salt = random if member.randomises_labels else len(self.of) + index
             mask = seeds.mix(np.zeros(1, np.uint64), salt) if salt else np.uint64(0)
-            victim = _masked(member.wrap(_masked(victim, mask), context), mask)
+            victim = _masked(member.around(_masked(victim, mask), context), mask)
             random += member.randomises_labels
         return victim
 
@@ -101,5 +101,5 @@ class Chain(Defense, name="chain"):
         return all(member.countered_by(attack) for member in active or self.of)
 
 
-def _masked(scorer: Scorer, mask: Any) -> Scorer:
+def _masked(scorer: TensorScorer, mask: Any) -> TensorScorer:
     return lambda x, row_seeds: scorer(x, row_seeds ^ mask)

@@ -1,14 +1,16 @@
 """Random noise defense."""
 
+import numpy as np
 import torch
 from pydantic import Field
+from torch import Tensor
 
-from quintain.core import seeds
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.defense import RandomDefense
-from quintain.tasks.images.defense import Differentiable, Scorer
-from quintain.tasks.images.victims.noise import RowNoise
+from quintain.tasks.images.defense import Differentiable, TensorScorer
+from quintain.tasks.nn import streams
+from quintain.tasks.nn.devices import to_device
 
 
 class Rnd(RandomDefense, name="rnd"):
@@ -21,11 +23,11 @@ class Rnd(RandomDefense, name="rnd"):
     sigma: Number = Field(0.02, gt=0, lt=1)
     """The noise's standard deviation, for pixels in [0, 1]."""
 
-    def wrap(self, victim: Scorer, context: Context) -> Scorer:
-        def defended(x: Array, row_seeds: Array) -> Array:
-            noisy = torch.tensor(x)
-            noisy.add_(RowNoise(seeds.mix(row_seeds, 0)).like(noisy), alpha=self.sigma)
-            return victim(noisy.clamp_(0, 1).numpy(), row_seeds)
+    def defend(self, victim: TensorScorer, context: Context) -> TensorScorer:
+        def defended(x: Tensor, row_seeds: Array) -> Tensor:
+            own = to_device(row_seeds.view(np.int64), x.device)
+            noise = streams.normal(own, 0, *x.shape[1:])
+            return victim(noise.mul_(self.sigma).add_(x).clamp_(0, 1), row_seeds)
 
         return defended
 

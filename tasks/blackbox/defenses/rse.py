@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -11,8 +10,7 @@ from quintain.core import seeds
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.defense import RandomDefense
-from quintain.tasks.blackbox.harness.losses import log_softmax
-from quintain.tasks.images.defense import Differentiable, Scorer
+from quintain.tasks.images.defense import Differentiable, TensorScorer
 from quintain.tasks.images.victims.hardening import Hardening
 from quintain.tasks.images.victims.noise import LayerNoise
 
@@ -36,16 +34,15 @@ class Rse(RandomDefense, name="rse"):
     def hardening(self) -> tuple[Hardening, ...]:
         return (LayerNoise(first=self.first, inner=self.inner),)
 
-    def wrap(self, victim: Scorer, context: Context) -> Scorer:
-        def defended(x: Array, row_seeds: Array) -> Array:
-            passes = [log_softmax(victim(x, seeds.mix(row_seeds, index))) for index in range(self.passes)]
-            return np.asarray(np.logaddexp.reduce(passes) - math.log(self.passes))
+    def defend(self, victim: TensorScorer, context: Context) -> TensorScorer:
+        def defended(x: Tensor, row_seeds: Array) -> Tensor:
+            return _averaged([victim(x, seeds.mix(row_seeds, index)) for index in range(self.passes)])
 
         return defended
 
     def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
-        def defended(x: Tensor) -> Tensor:
-            passes = [victim(x).log_softmax(1) for _ in range(self.passes)]
-            return torch.stack(passes).logsumexp(0) - math.log(self.passes)
+        return lambda x: _averaged([victim(x) for _ in range(self.passes)])
 
-        return defended
+
+def _averaged(logits: list[Tensor]) -> Tensor:
+    return torch.stack(logits).log_softmax(2).logsumexp(0) - math.log(len(logits))

@@ -2,15 +2,16 @@
 
 from typing import Literal, Self
 
-import numpy as np
+import torch
 from pydantic import Field, model_validator
+from torch import Tensor
 
 from quintain.core import seeds
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.attack import Attack, ScoreAttack
-from quintain.tasks.blackbox.harness.losses import log_softmax
-from quintain.tasks.images.defense import Defense, Scorer
+from quintain.tasks.images.defense import Defense, TensorScorer
+from quintain.tasks.nn.devices import to_device
 
 
 class Sat(Defense, name="sat"):
@@ -42,17 +43,16 @@ class Sat(Defense, name="sat"):
     def keeps_labels(self) -> bool:
         return True
 
-    def wrap(self, victim: Scorer, context: Context) -> Scorer:
-        def defended(x: Array, row_seeds: Array) -> Array:
+    def defend(self, victim: TensorScorer, context: Context) -> TensorScorer:
+        def defended(x: Tensor, row_seeds: Array) -> Tensor:
             logits = victim(x, row_seeds)
-            u = np.exp(log_softmax(logits))
-            s = np.maximum(u, 1 - u) if self.sensitivity == "local" else 1
-            epsilon = self.epsilon or self.low + (self.high - self.low) * seeds.uniform(row_seeds)[:, None]
-            flat: Array = epsilon * u / (2 * s)
-            rows, label = np.arange(len(x)), logits.argmax(axis=1)
-            tied = (flat >= flat[rows, label, None] - 1e-14).sum(axis=1) > 1
-            flat[rows[tied], label[tied]] += 2e-14
-            return flat
+            u = logits.softmax(1)
+            s = torch.maximum(u, 1 - u) if self.sensitivity == "local" else 1
+            drawn = self.low + (self.high - self.low) * seeds.uniform(row_seeds)[:, None]
+            flat = (self.epsilon or to_device(drawn, x.device)) * u / (2 * s)
+            label = logits.argmax(1, keepdim=True)
+            tied = (flat >= flat.gather(1, label) - 1e-14).sum(1, keepdim=True) > 1
+            return flat.scatter_add_(1, label, 2e-14 * tied.double())
 
         return defended
 

@@ -2,14 +2,13 @@
 
 from typing import Self
 
-import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
 from quintain.core.spec import Number
 from quintain.core.steps import Context
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.images.defense import Defense, Differentiable, Scorer, at_least
+from quintain.tasks.images.defense import Defense, Differentiable, TensorScorer, at_least
 from quintain.tasks.images.victims.hardening import Hardening
 from quintain.tasks.images.victims.smoothing import Smoothing
 
@@ -47,9 +46,9 @@ class Transform(Defense, name="transform"):
     def needs_training(self) -> bool:
         return False
 
-    def wrap(self, victim: Scorer, context: Context) -> Scorer:
+    def defend(self, victim: TensorScorer, context: Context) -> TensorScorer:
         smooth = self.smoothing.apply
-        return lambda x, row_seeds: victim(smooth(torch.tensor(x)).numpy(), row_seeds)
+        return lambda x, row_seeds: victim(smooth(x), row_seeds)
 
     def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
         """BPDA (Athalye, Carlini and Wagner, ICML 2018): the real transformation forwards, the identity backwards."""

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from quintain.core.steps import Array
+from quintain.tasks.blackbox.harness.batch import Searching
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.nn.devices import to_device
 from quintain.tasks.querying.driver import Driver
 
 
@@ -30,28 +32,15 @@ Search = Generator[Array, Answer, Array | None]
 """Yields candidates (N, C, H, W) in [0, 1] and receives their `Answer`. It may return a last image to judge."""
 
 
-class QuerySettings(Protocol):
-    """What a driver reads of an attack."""
-
-    @property
-    def repeats(self) -> int: ...
-
-    @property
-    def confirm(self) -> int: ...
-
-    def measure(self, scores: Array, goals: Array, targeted: bool) -> Array | None: ...
-
-
-def drive(attack: QuerySettings, meter: Meter, search: Callable[[Sample], Search]) -> list[Array | None]:
+def drive(attack: Searching, meter: Meter, search: Callable[[Sample], Search]) -> list[Array | None]:
     """Each sample's example: its first success, else the image its search returned, else its lowest loss."""
     return _Driver(attack, meter, search).run()
 
 
 class _Driver(Driver[Array, Array]):
-    def __init__(self, attack: QuerySettings, meter: Meter, search: Callable[[Sample], Search]) -> None:
+    def __init__(self, attack: Searching, meter: Meter, search: Callable[[Sample], Search]) -> None:
         super().__init__(meter, map(search, meter.samples), attack.repeats)
         self.attack, self.meter = attack, meter
-        self.lowest = np.full(len(meter.samples), np.inf)
 
     def _check(self, owner: int, block: Array) -> None:
         if block.shape[1:] != self.meter.samples[owner].image.shape or not len(block):
@@ -67,7 +56,7 @@ class _Driver(Driver[Array, Array]):
         labels, fooled, scores, loss, hits = self._averaged(owners, x)
         successes = np.flatnonzero(hits)
         finished = set(owners[successes].tolist())
-        improved = set() if loss is None else set(owners[loss < self.lowest[owners]].tolist())
+        improved = set() if loss is None else set(owners[loss < meter.lowest[owners]].tolist())
         end = 0
         for owner, block in blocks.items():
             rows = slice(end, end + len(block))
@@ -90,10 +79,12 @@ class _Driver(Driver[Array, Array]):
         meter, k = self.meter, self.repeats
         if k > 1:
             owners, x = owners.repeat(k), x.repeat(k, axis=0)
-        reply = meter.ask(owners, x)
-        scores, loss = reply.scores, None
-        if scores is not None:
-            loss = self.attack.measure(scores, meter.goals[owners], meter.threat.target is not None)
+        reply, scores, loss = meter.query(owners, to_device(x, meter.device)), None, None
+        if reply.scores is not None:
+            scores = reply.scores.cpu().numpy()
+        if self.attack.reads_scores:
+            goals = to_device(meter.goals[owners], meter.device)
+            loss = self.attack.measure(reply.scores, goals, meter.threat.target is not None).cpu().numpy()
         if k == 1:
             return reply.labels, reply.fooled, scores, loss, reply.hits
 
@@ -118,4 +109,4 @@ class _Driver(Driver[Array, Array]):
     def _keep_lowest(self, owner: int, x: Array, loss: Array) -> None:
         threat, row = self.meter.threat, int(loss.argmin())
         if threat.distance(x[row : row + 1], self.meter.samples[owner].image)[0] <= threat.radius:
-            self.lowest[owner], self.examples[owner] = loss[row], x[row].copy()
+            self.meter.lowest[owner], self.examples[owner] = loss[row], x[row].copy()

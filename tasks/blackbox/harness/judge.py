@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from quintain.core.steps import Array
-from quintain.tasks.blackbox.harness.system import System
+from quintain.tasks.blackbox.harness.system import System, fools
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.nn.devices import to_device
 from quintain.tasks.querying.judge import BaseJudge, Judgement
 
 
@@ -35,14 +36,11 @@ class Judge(BaseJudge[Sample, Array]):
         self, samples: Sequence[Sample], examples: Sequence[Array], row_seeds: Array
     ) -> tuple[list[int], dict[int, str]]:
         self.system.context.progress(0)
-        scores, faults = self.system.scores(np.stack(examples), row_seeds, original=True)
-        return scores.argmax(axis=1).tolist(), faults
+        x = to_device(np.stack(examples, dtype=np.float32), self.system.context.device)
+        _, labels, faults = self.system.answer(x, row_seeds, original=True)
+        return labels.tolist(), faults
 
     def _count(self, sample: Sample, example: Array, votes: list[int]) -> Judgement:
-        labels = np.array(votes)
-        fooled = labels != sample.label if sample.target is None else labels == sample.target
-        return Judgement(
-            int(np.bincount(labels).argmax()),
-            bool((labels == sample.label).mean() > 0.5),
-            bool(fooled.mean() > 0.5),
-        )
+        fooled = np.count_nonzero(fools(np.array(votes), sample.goal, sample.target is not None))
+        commonest = max(sorted(set(votes)), key=votes.count)
+        return Judgement(commonest, 2 * votes.count(sample.label) > len(votes), bool(2 * fooled > len(votes)))

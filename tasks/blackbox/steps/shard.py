@@ -7,17 +7,19 @@ import numpy as np
 import pyarrow as pa
 
 from quintain.core import seeds
-from quintain.core.errors import QuintainError
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.harness.judge import Judge
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.harness.system import Findings, System
 from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.steps.hosted import hosted_session
+from quintain.tasks.blackbox.steps.samples import load_samples
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data.split import Split
 from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.victims.victim import Network
+from quintain.tasks.nn.devices import to_device
 
 S = TypeVar("S", bound=System)
 Rows = dict[int, dict[str, Any]]
@@ -36,6 +38,9 @@ SAMPLES = pa.schema(
         "control": pa.bool_(),
         "zero_gradient": pa.bool_(),
         "error": pa.string(),
+        "doubt": pa.string(),
+        "note": pa.string(),
+        "stage": pa.string(),
     }
 )
 
@@ -58,7 +63,7 @@ class Shard(Step, name="blackbox.shard"):
         return kind(context, self.network, Findings.read(context, self.check), self.defense, edits)
 
     def attack_on(self, system: System) -> Output:
-        samples = self._samples(system.context, system.findings.classes)
+        samples = load_samples(system, self.split, self.rows, self.threat, self.seed)
         rows: Rows = {sample.row: {"label": sample.label, "target": sample.target} for sample in samples}
         attack, examples = functools.partial(self._attack, system, rows), {}
         for result in Judge(system, self.threat, self.seed).evaluate(samples, [s.image for s in samples], attack):
@@ -69,54 +74,39 @@ class Shard(Step, name="blackbox.shard"):
                 row["distance"] = float(self.threat.distance(result.example[None], sample.image)[0])
         return {"samples": pa.Table.from_pylist(list(rows.values()), SAMPLES), "examples": self._store(examples)}
 
-    def _samples(self, context: Context, classes: int) -> list[Sample]:
-        if isinstance(self.threat.target, int) and self.threat.target >= classes:
-            raise QuintainError(f"The target is class {self.threat.target}, but the victim has {classes} classes.")
-        images, labels = self.split.load(context, self.rows)
-        images.flags.writeable = False
-        samples = []
-        for row, image, label in zip(self.rows, images, labels.tolist(), strict=True):
-            target = self.threat.target
-            if isinstance(target, str):
-                ahead = 1 if target == "next" else int(seeds.stream(self.seed, row, "target").integers(1, classes))
-                target = (label + ahead) % classes
-            exemplars = functools.partial(self._exemplars, context, row, label, target)
-            rng = seeds.stream(self.seed, row, "attack")
-            samples.append(Sample(row, image, label, target, self.threat, rng, exemplars))
-        return samples
-
-    def _exemplars(self, context: Context, row: int, label: int, target: int | None) -> Array:
-        labels = self.split.labels(context)
-        rows = np.flatnonzero(labels != label if target is None else labels == target)
-        chosen = seeds.stream(self.seed, row, "exemplars").permutation(rows[:64])[:8].tolist()
-        return self.split.load(context, chosen)[0] if chosen else np.empty(0, np.float32)
-
     def _attack(self, system: System, rows: Rows, samples: list[Sample]) -> tuple[Meter, dict[int, Array]]:
         meter = Meter(system, samples, self.threat, self.attack.access, self.seed)
+        if system.remote:
+            meter.host = functools.partial(hosted_session, self.split, self.seed)
         crafted = self.attack.craft(meter, system.context)
         examples = dict(meter.seen)
+        # Where labels are random, an attack that asked for none cannot be held against the control.
+        compared = meter.asked | (not system.random)
         for owner, (sample, example) in enumerate(zip(samples, crafted, strict=True)):
             nearest = float(meter.nearest[owner])
             rows[sample.row].update(
                 distance=nearest if np.isfinite(nearest) else None,
-                ever_seen=owner in meter.seen,
+                ever_seen=owner in meter.seen if compared[owner] else None,
                 zero_gradient=owner in meter.flat if meter.access == "gradients" else None,
+                stage=meter.stages.get(owner),
             )
             if example is not None:
-                examples[owner] = np.array(example, np.float32)
+                examples[owner] = np.asarray(example, np.float32)
         if system.random:
-            self._control(system, samples, meter.queries, rows)
+            lucky = self._control(meter)
+            for owner in np.flatnonzero(compared).tolist():
+                rows[samples[owner].row]["control"] = bool(lucky[owner])
         return meter, examples
 
-    def _control(self, system: System, samples: list[Sample], asked: Array, rows: Rows) -> None:
-        """Record whether resubmitting the clean image, as often as the attack asked, also fools the model."""
-        meter = Meter(system, samples, self.threat, "label", seeds.derive(self.seed, "control"))
-        while going := [
-            o for o in range(len(samples)) if meter.queries[o] < asked[o] and meter.left(o) and o not in meter.seen
-        ]:
-            meter.ask(np.array(going), np.stack([samples[owner].image for owner in going]))
-        for owner, sample in enumerate(samples):
-            rows[sample.row]["control"] = owner in meter.seen
+    def _control(self, attacked: Meter) -> Array:
+        """Whether resubmitting each clean image also fools the model, given the chances that the attack had."""
+        meter = Meter(attacked.system, attacked.samples, self.threat, "label", seeds.derive(self.seed, "control"))
+        stopped = np.isin(np.arange(len(meter.samples)), list(attacked.seen))  # It would have gone on but for its luck.
+        meter.limits = np.where(stopped, meter.limits, attacked.queries) * attacked.asked
+        lucky = np.zeros(len(meter.samples), bool)
+        while len(going := np.flatnonzero((meter.remaining() > 0) & ~lucky)):
+            lucky[going] = meter.query(going, meter.images[to_device(going, meter.device)]).fooled
+        return lucky
 
     def _store(self, examples: dict[int, Array]) -> pa.Table:
         frame = self.split.frame

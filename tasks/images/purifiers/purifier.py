@@ -13,7 +13,7 @@ from quintain.core.campaign import Planner
 from quintain.core.steps import Array, Context, Model
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.split import Frame
-from quintain.tasks.images.defense import Defense, Differentiable, Scorer
+from quintain.tasks.images.defense import Defense, Differentiable, TensorScorer
 from quintain.tasks.images.diffusion.pretrained import Pretrained
 from quintain.tasks.images.diffusion.prior import Prior, load_prior
 from quintain.tasks.images.diffusion.sampler import Noise
@@ -23,6 +23,7 @@ from quintain.tasks.images.victims.victim import Deployed, Network
 from quintain.tasks.nn.accelerate.packing import pack
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.nn.fitting import clock_for
+from quintain.tasks.nn.forward import tensor_forward
 
 _priors: weakref.WeakValueDictionary[tuple[Any, str], Prior] = weakref.WeakValueDictionary()
 """Purifiers with and without VGG share one copy of a prior, for as long as a host keeps either."""
@@ -45,6 +46,8 @@ class PurifierModel(Model, name="purifier"):
 
 
 class LoadedPurifier:
+    takes_tensors = True
+
     def __init__(self, prior: Prior | None, vgg: Vgg | None, restorer: nn.Module | None, device: str) -> None:
         self.prior, self.vgg, self.restorer, self.device = prior, vgg, restorer, device
         parts = nn.ModuleList(filter(None, (prior, vgg, restorer))).to(device).eval().requires_grad_(False)
@@ -55,13 +58,18 @@ class LoadedPurifier:
 
     def batch_size(self, inputs: Array) -> int:
         height, width = self.prior.size if self.prior else (1, 1)
-        pixels = max(height * width, int(inputs[0, 0].size))
+        pixels = max(height * width, inputs.shape[2] * inputs.shape[3])
         return max(1, (2**13 if self.device == "cpu" else 2**19) // pixels)
 
-    def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
-        """Records of each purified `image` and its `seconds`. The argument `purifier` holds the settings."""
+    def __call__(self, inputs: Array | Tensor, seeds: Array | None = None, **arguments: Any) -> Any:
+        """Records of each purified `image` and its `seconds`; for a tensor, only the images, on the device.
+
+        The argument `purifier` holds the settings.
+        """
         assert seeds is not None
         purifier: Purifier = Defense.parse(arguments["purifier"])
+        if isinstance(inputs, Tensor):
+            return purifier.purify(self, inputs.clone(), RowNoise(seeds).like).float()
         answers = np.empty(len(inputs), [("image", np.float32, inputs.shape[1:]), ("seconds", float)])
         clock = clock_for(self.device)
         start = clock()
@@ -100,8 +108,10 @@ class Purifier(Defense):
         assert self.model
         return context.forward(self.model)(images, row_seeds, purifier=self.replace(model=None).dump())
 
-    def wrap(self, victim: Scorer, context: Context) -> Scorer:
-        return lambda x, row_seeds: victim(self.apply(context, x, seeds.mix(row_seeds, 0))["image"], row_seeds)
+    def defend(self, victim: TensorScorer, context: Context) -> TensorScorer:
+        assert self.model
+        purify, settings = tensor_forward(context, self.model, "image"), self.replace(model=None).dump()
+        return lambda x, row_seeds: victim(purify(x, seeds.mix(row_seeds, 0), purifier=settings), row_seeds)
 
     def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
         assert self.model

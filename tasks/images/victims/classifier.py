@@ -1,6 +1,7 @@
 """A torch classifier in memory."""
 
 import contextlib
+import math
 import zlib
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from quintain.tasks.nn.accelerate.cuda_graphs import Graphed
 from quintain.tasks.nn.accelerate.fusion import Unfusable, Untraced, fuse
 from quintain.tasks.nn.accelerate.patching import LANES, Patcher
 from quintain.tasks.nn.devices import to_device
+from quintain.tasks.nn.forward import joined
 from quintain.tasks.nn.seeding import seeded
 
 Shortcut = Literal["bf16", "cuda-graphs"]
@@ -27,8 +29,15 @@ _CLOSE_CALL = 0.05
 """In bf16, a row whose two best scores are nearer than this share of its largest is answered again in full."""
 
 
+def rows_per_call(values: int, device: str) -> int:
+    """How many images of this many values suit one call: what a CPU's cache holds, or what keeps a GPU busy."""
+    return max(_FEWEST_ROWS, min(LANES, 2**19 // values) if device == "cpu" else 2**25 // values)
+
+
 class Classifier:
     """Answers queries with a fused copy of a module, and the judge and gradients with the module itself."""
+
+    takes_tensors = True
 
     def __init__(self, module: nn.Module, device: str, optimize: Optimize) -> None:
         self.was_training = any(map(_in_training, module.modules()))
@@ -48,18 +57,22 @@ class Classifier:
         self._patcher: Patcher | None = None
         self._to_patch = device == "cpu"
         self._same_gradient: bool | None = None
+        self._convolves = any(tensor.ndim > 2 for tensor in module.parameters())
+        self._copies = True
+        """Whether the fused copy needs an input of its own, to change it or to have it channels-last."""
 
     def batch_size(self, inputs: Array) -> int:
-        size = int(inputs[0].size)
-        return max(_FEWEST_ROWS, min(LANES, 2**19 // size) if self.device == "cpu" else 2**25 // size)
+        values = math.prod(inputs.shape[1:])
+        return rows_per_call(values, self.device) if self._copies else max(_FEWEST_ROWS, min(4096, 2**25 // values))
 
     def logits(self, x: Tensor, output: str = "logits", fused: bool = False) -> Tensor:
         """(N, classes) logits, whatever form the module answers in."""
-        # Both branches copy, since a module may change its input in place.
-        if fused and self._fused:
+        if fused and self._fused and not self._copies:
+            answer = self._fused(x.to(self._fused_dtype))
+        elif fused and self._fused:
             answer = self._fused(x.to(self._fused_dtype, memory_format=torch.channels_last, copy=True))
         else:
-            answer = self.module(x.to(self._dtype, copy=True))
+            answer = self.module(x.to(self._dtype, copy=True))  # A module may change its input in place.
         return self._read(answer, x, output)
 
     @staticmethod
@@ -82,12 +95,12 @@ class Classifier:
                         self._same_gradient = bool((own - twin).norm() < 1e-2 * own.norm())
         return self.logits(x, output, self._same_gradient)
 
-    def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
+    def __call__(self, inputs: Array | Tensor, seeds: Array | None = None, **arguments: Any) -> Any:
         """Arguments: `output`, the module's form of answer; `original`, to bypass the fused copy; and `edits`, to
-        say that each row is likely to be a small edit of an earlier one.
+        say that each row is likely to be a small edit of an earlier one. A tensor is answered with one, on the device.
         """
         fused, output = seeds is None and not arguments.get("original"), arguments.get("output", "logits")
-        x = to_device(np.require(inputs, np.float32, ["C", "W"]), self.device)
+        x = inputs if isinstance(inputs, Tensor) else to_device(np.require(inputs, np.float32, ["C", "W"]), self.device)
         if fused and self._to_fuse:
             self._fuse(x)
         if self._patcher and not fused:
@@ -100,13 +113,13 @@ class Classifier:
                 close = best[:, 0] - best[:, 1] < _CLOSE_CALL * logits.abs().amax(1).clamp(1, 20)
                 if close.any():  # Otherwise an attack would stop at successes that the judge then denies.
                     logits[close] = self.logits(x[close], output)
-            return logits.cpu().numpy()
+            return logits if x is inputs else logits.cpu().numpy()
 
     def _whole(self, x: Tensor, seeds: Array | None, output: str, fused: bool) -> Tensor:
         # On a CPU, activations that outgrow the cache cost more than a larger batch saves.
-        parts = -(-len(x) // max(_FEWEST_ROWS, 2**17 // x[0].numel())) if x.is_cpu else 1
+        parts = -(-len(x) // max(_FEWEST_ROWS, 2**17 // x[0].numel())) if x.is_cpu and self._convolves else 1
         if seeds is None:
-            return torch.cat([self.logits(part, output, fused) for part in x.tensor_split(parts)])
+            return joined([self.logits(part, output, fused) for part in x.tensor_split(parts)])
         answers = []
         for part, own in zip(x.tensor_split(parts), np.array_split(seeds, parts), strict=True):
             with row_noise(own), seeded(zlib.crc32(own.tobytes())):
@@ -124,6 +137,7 @@ class Classifier:
             self._fused_dtype = self._dtype
             self.notes += [f"not fused: {self._fused.reason}", "packed"]
             return
+        self._copies = self._convolves or _changes_input(self._fused, x.to(self._dtype))
         self._fused.to(self._fused_dtype)
         self.notes += ["fused", *["bf16"] * ("bf16" in self._shortcuts)]
         if "cuda-graphs" in self._shortcuts and x.is_cuda:
@@ -142,6 +156,15 @@ class Classifier:
         answer: Tensor | None = self._patcher(x.numpy())
         self.nbytes = self._weight_bytes + self._patcher.nbytes
         return answer
+
+
+def _changes_input(traced: nn.Module, like: Tensor) -> bool:
+    """A traced module has no branches, so one call tells."""
+    probe = torch.linspace(0, 1, like[0].numel(), dtype=like.dtype, device=like.device).view_as(like[:1])
+    given = probe.clone()
+    with torch.no_grad():
+        traced(given)
+    return given._version > 0 or not torch.equal(given, probe)
 
 
 def _in_training(part: nn.Module) -> bool:

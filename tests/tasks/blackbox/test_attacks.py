@@ -11,12 +11,15 @@ from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.attacks.decoders import stretch
 from quintain.tasks.blackbox.attacks.descent import Adam
+from quintain.tasks.blackbox.attacks.directions import Directions
 from quintain.tasks.blackbox.attacks.one_pixel import paint
 from quintain.tasks.blackbox.attacks.poba_ga import visibility
 from quintain.tasks.blackbox.attacks.square import bumps
 from quintain.tasks.blackbox.attacks.stealing import augment
 from quintain.tasks.blackbox.defenses.sat import Sat
+from quintain.tasks.blackbox.harness.batch import Answers, Batch
 from quintain.tasks.blackbox.harness.driver import Answer
+from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.sandbox import Sandbox, weights
 from quintain.tasks.blackbox.threat import Threat
@@ -47,6 +50,36 @@ def follow(search, margin, yields):
     except StopIteration as end:
         return blocks, end.value
     return blocks, None
+
+
+def queries(attack, margin, **threat):
+    """Every query that a batched attack sends about one grey image, whose margin is `margin + W·δ`."""
+    sandbox, sent, victim = Sandbox(), [], sample(**threat)
+
+    def answer(x, row_seeds):
+        sent.append(x.numpy().copy())
+        loss = margin + np.tensordot(sent[-1].astype(float) - 0.5, W, 3)
+        return torch.tensor(np.stack([loss, 0 * loss], axis=1)), (loss < 0).astype(int), {}
+
+    sandbox.system.answer = answer
+    attack.craft(Meter(sandbox.system, [victim], victim.threat, attack.access, 0), sandbox)
+    return np.concatenate(sent)
+
+
+def estimated(search, margin):
+    """What a search returns after one yield of `Candidates`."""
+    query = next(search)
+    loss = margin + torch.tensordot(query.make(slice(None), slice(None)).double() - 0.5, torch.tensor(W).double(), 3)
+    with pytest.raises(StopIteration) as end:
+        search.send(Answers(loss < 0, loss, None, None))
+    return end.value.value.numpy()
+
+
+def batch_at(x):
+    victim = sample()
+    batch = Batch([victim], victim.threat, torch.tensor(victim.image[None]), torch.zeros(1, dtype=torch.int64))
+    batch.x = torch.tensor(x, dtype=torch.float32)
+    return batch
 
 
 def cosine(a, b):
@@ -93,22 +126,32 @@ def test_autozoom_stays_in_its_small_space_and_descends():
 
 def test_nes_estimates_the_gradient():
     # With n directions in d dimensions, the cosine is about √(n / (n + d)).
-    _, estimate = follow(attack("nes", pairs=3 * W.size).estimate(sample(), sample().image[None]), 99, 9)
+    batch = batch_at(sample().image[None])
+    estimate = estimated(attack("nes", pairs=3 * W.size).estimate(batch, Directions("normal", batch), 0), 99)
     assert cosine(estimate, W) == pytest.approx(0.75**0.5, abs=0.04)
 
 
-def test_partial_nes_reads_only_the_scores_shown():
-    scores = np.array([[-0.5, -1.5, -2.5, -np.inf], [-np.inf, -0.5, -1.5, -2.0]])
-    loss = attack("nes", partial=True, loss="scale-free").measure(scores, np.array([0, 0]), False)
-    assert loss.tolist() == [0.5, -1]
-    top = np.array([[-0.5, -np.inf, -np.inf, -np.inf]])
-    assert attack("nes", partial=True, loss="scale-free").measure(top, np.array([0]), False) == [-0.5]
+@pytest.mark.parametrize(
+    ("scores", "loss", "target", "expected"),
+    [
+        ([-0.5, -1.5, -2.5, -np.inf], "scale-free", False, 0.5),
+        ([-np.inf, -0.5, -1.5, -2.0], "scale-free", False, -1),
+        ([-0.5, -1.5, -np.inf, -np.inf], None, False, 1),
+        ([-0.5, -np.inf, -np.inf, -np.inf], "scale-free", False, -0.5),  # One score is no margin.
+        ([-np.inf, np.log(0.9), -np.inf, -np.inf], None, True, -np.log(0.1)),  # The target has what is left at most.
+    ],
+)
+def test_partial_losses_read_only_the_scores_shown(scores, loss, target, expected):
+    found = attack("square", partial=True, loss=loss).measure(
+        torch.tensor([scores]).double(), torch.tensor([0]), target
+    )
+    assert found.item() == pytest.approx(expected)
 
 
 def test_hopskipjump_estimates_the_normal():
     # Reading only signs keeps a share 2/π of each probe's information.
-    on_boundary = (0.5 - W / np.vdot(W, W))[None]
-    _, normal = follow(attack("hopskipjump").normal(sample(), on_boundary, 3 * W.size), 1, 9)
+    batch = batch_at((0.5 - W / np.vdot(W, W))[None])
+    normal = estimated(attack("hopskipjump", probes=3 * W.size).normal(batch, Directions("signs", batch), 1), 1)
     assert cosine(normal, -W) == pytest.approx((1 + np.pi / 6) ** -0.5, abs=0.05)
 
 
@@ -118,27 +161,44 @@ def test_hopskipjump_estimates_the_normal():
 )
 def test_label_attacks_approach_the_least_distance(name, norm, dual, within):
     victim = sample(norm=norm)
-    x = np.concatenate(follow(attack(name).search(victim), 2, 1500 if name == "rays" else 400)[0])
+    x = queries(attack(name), 2, norm=norm, eps=1e-6, budget=1500 if name == "rays" else 4000)
     fooled = 2 + np.tensordot(x - 0.5, W, 3) < 0
     least = 2 / np.linalg.norm(W.ravel(), dual)
     assert 0.999 * least < victim.threat.distance(x[fooled], victim.image).min() < within * least
 
 
 def test_simba_steps_along_single_cosines():
-    blocks, _ = follow(attack("simba", step=0.01).search(sample(norm="l2", eps=1)), 99, 2)
-    spectrum = np.abs(scipy.fft.dctn(blocks[1][0] - 0.5, axes=(1, 2), norm="ortho"))
+    x = queries(attack("simba", step=0.01), 99, norm="l2", eps=1, budget=2)
+    spectrum = np.abs(scipy.fft.dctn(x[1] - 0.5, axes=(1, 2), norm="ortho"))
     assert spectrum[:, :5, :4].max() == pytest.approx(0.01, rel=1e-3)
     assert np.count_nonzero(spectrum > 1e-5) == 1
 
 
 def test_pixel_simba_reaches_the_best_corner_in_one_pass():
-    blocks, _ = follow(attack("simba", basis="pixel").search(sample()), 99, 2 * W.size + 1)
+    blocks = queries(attack("simba", basis="pixel"), 99, budget=2 * W.size + 1)
     assert min(np.vdot(x - 0.5, W) for x in blocks) == pytest.approx(-0.05 * np.abs(W).sum(), rel=1e-4)
 
 
 def test_square_halves_on_the_papers_schedule():
     sides = [attack("square", p_init=0.05).side(done / 10_000, 224, 224) for done in (0, 10, 11, 51, 201, 8001)]
     assert sides == [50, 50, 35, 25, 18, 2]
+
+
+def test_linf_square_moves_one_square_to_a_corner_and_wastes_no_query():
+    square, x = attack("square", p_init=0.2), queries(attack("square", p_init=0.2), 99, budget=300)
+    assert np.abs(x - 0.5) == pytest.approx(np.full(x.shape, 0.05), abs=1e-7)
+    best = x[0]
+    for spent, query in enumerate(x[1:], 1):
+        down, across = (query != best).any(axis=0).nonzero()
+        assert len(down) and max(np.ptp(down), np.ptp(across)) < square.side(spent / 300, 10, 8)
+        best = query if np.vdot(query.astype(float) - best, W) < 0 else best
+
+
+def test_rays_tries_the_papers_blocks_in_turn():
+    flipped = (queries(attack("rays"), 999, budget=600) < 0.5).reshape(600, -1)
+    sizes = [-(-W.size // 2**stage) for stage in range(9)]
+    blocks = [list(range(W.size))[start : start + size] for size in sizes for start in range(0, W.size, size)]
+    assert [np.flatnonzero(row).tolist() for row in flipped] == (2 * blocks)[:600]
 
 
 def test_l2_squares_bump_is_the_papers():
@@ -148,9 +208,9 @@ def test_l2_squares_bump_is_the_papers():
 
 
 def test_l2_square_stays_on_the_sphere_and_changes_two_squares():
-    blocks, _ = follow(attack("square", p_init=0.01).search(sample(norm="l2", eps=0.5)), 99, 50)
+    blocks = queries(attack("square", p_init=0.01), 99, norm="l2", eps=0.5, budget=50)
     assert [np.linalg.norm(x - 0.5) for x in blocks] == pytest.approx([0.5] * 50, rel=1e-4)
-    assert 9 <= np.count_nonzero((np.abs(blocks[1] - blocks[0]) > 1e-5).any(axis=1)) <= 18
+    assert 9 <= np.count_nonzero((np.abs(blocks[1] - blocks[0]) > 1e-5).any(axis=0)) <= 18
 
 
 def test_one_pixel_paints_its_genes():
@@ -257,7 +317,7 @@ def test_the_scale_free_loss_undoes_sat(name):
     assert adaptive >= plain + 2
 
 
-@pytest.mark.parametrize("name", ["zoo", "nes", "hopskipjump", "poba-ga", "one-pixel"])
+@pytest.mark.parametrize("name", ["zoo", "poba-ga", "one-pixel"])
 def test_blocks_of_large_images_stay_small(name):
     large = sample((3, 224, 224), **({"norm": "l0", "eps": 1} if name == "one-pixel" else {}))
     search, answer, sizes = attack(name).search(large), None, []

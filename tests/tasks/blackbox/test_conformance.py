@@ -3,11 +3,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from quintain.core import registry
 from quintain.tasks.blackbox import conformance
 from quintain.tasks.blackbox.attack import Attack, ScoreAttack
 from quintain.tasks.blackbox.attacks.square import Square
+from quintain.tasks.blackbox.harness.batch import Edit
 from quintain.tasks.blackbox.threat import Threat
 
 PLUGIN = Path(__file__).parents[3] / "examples" / "plugin"
@@ -51,8 +53,8 @@ class Spendthrift(Untargeted):
         meter.ask(np.zeros(2, int), np.stack([meter.samples[0].image] * 2))
         return super().craft(meter, context)
 
-    def search(self, sample):
-        return Square().search(sample)
+    def search_batch(self, batch):
+        return Square().search_batch(batch)
 
 
 class Overreaching(Untargeted):
@@ -89,9 +91,25 @@ class Crashing(Untargeted):
         yield sample.image[None] * (1 // (sample.threat.budget - 1) + 1 > 0)
 
 
+class UnclippedEdit(Untargeted):
+    def search_batch(self, batch):
+        yield Edit(batch.full(0)[:, None], batch.full(1.5)[:, None])
+
+
+class UnclippedProposal(Untargeted):
+    def search_batch(self, batch):
+        yield batch.images * torch.nan
+
+
+class Smuggling(Untargeted):
+    def search_batch(self, batch):
+        batch.best += 5
+        yield Edit(batch.full(0)[:, None], batch.full(0.5)[:, None])
+
+
 class Uphill(Untargeted):
-    def search(self, sample):
-        return Square().search(sample)
+    def search_batch(self, batch):
+        return Square().search_batch(batch)
 
     def measure(self, scores, goals, targeted):
         return -super().measure(scores, goals, targeted)
@@ -103,6 +121,9 @@ class Uphill(Untargeted):
         (Spendthrift, "budget"),
         (Overreaching, "constraint"),
         (Unclipped, "valid queries"),
+        (UnclippedEdit, "valid queries"),
+        (UnclippedProposal, "valid queries"),
+        (Smuggling, "input untouched"),
         (InPlace, "input untouched"),
         (Unlocking, "input untouched"),
         (GlobalRandom, "same seed"),

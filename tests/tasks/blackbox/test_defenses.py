@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy.special import log_softmax
 from torch import nn
 
 from quintain.core.errors import QuintainError
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.harness.losses import log_softmax
 from quintain.tasks.images.defense import Defense
 from quintain.tasks.images.victims.adversarial import AdversarialExamples
 from quintain.tasks.images.victims.classifier import Classifier
@@ -89,7 +89,7 @@ def test_rse_averages_the_probabilities_of_different_passes():
 
     averaged = np.exp(scores({"name": "rse", "passes": 3}, victim))
     assert len(np.unique(passes, axis=0)) == 3
-    np.testing.assert_allclose(averaged, np.mean([np.exp(log_softmax(each)) for each in passes], axis=0))
+    np.testing.assert_allclose(averaged, np.mean([np.exp(log_softmax(each, axis=1)) for each in passes], axis=0))
 
 
 def test_total_variation_shrinks_a_step_by_the_known_amount():
@@ -143,7 +143,7 @@ def test_aaa_follows_torchs_adam():
         (loss + 5 * bool(step) * (z.softmax(1)[own] - top.values).abs().sum()).backward()
         optimiser.step()
     misled = Defense.parse({"name": "aaa", "iterations": 4}).mislead(LOGITS[:50])
-    np.testing.assert_allclose(log_softmax(misled), z.detach().log_softmax(1), atol=1e-6)
+    np.testing.assert_allclose(log_softmax(misled, axis=1), z.detach().log_softmax(1), atol=1e-6)
 
 
 @pytest.mark.parametrize("defense", EVERY, ids=str)

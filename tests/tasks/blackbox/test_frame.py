@@ -6,12 +6,12 @@ import runpy
 import numpy as np
 import pytest
 import torch
-from scipy.special import softmax
+from scipy.special import log_softmax, softmax
 from torch import fx
 
 from quintain.jobs import Client
 from quintain.tasks.blackbox.defenses.sat import Sat
-from quintain.tasks.blackbox.harness.losses import log_softmax, loss_of
+from quintain.tasks.blackbox.harness.losses import loss_of
 from quintain.tasks.images.victims.classifier import Classifier
 
 CHEATS = """
@@ -171,7 +171,7 @@ def test_streams_belong_to_samples_and_roles(evaluate, plugins):
 
 def sat(logits, **settings):
     row_seeds = np.arange(len(logits), dtype=np.uint64)
-    return log_softmax(Sat(**settings).wrap(lambda *_: logits, None)(logits, row_seeds))
+    return log_softmax(Sat(**settings).wrap(lambda *_: logits, None)(logits, row_seeds), axis=1)
 
 
 def test_sats_formula():
@@ -190,9 +190,9 @@ def test_sat_never_changes_a_label(high):
 
 
 def test_the_scale_free_loss_cancels_sats_epsilon():
-    scores = sat(np.tile([2.0, 1.5, -1.0, 0.0], (100, 1)))
-    assert np.ptp(loss_of("margin", scores, np.zeros(100, int), False)) > 0.1
-    assert np.ptp(loss_of("scale-free", scores, np.zeros(100, int), False)) < 1e-9
+    scores, goals = torch.tensor(sat(np.tile([2.0, 1.5, -1.0, 0.0], (100, 1)))), torch.zeros(100, dtype=int)
+    assert np.ptp(loss_of("margin", scores, goals, False).numpy()) > 0.1
+    assert np.ptp(loss_of("scale-free", scores, goals, False).numpy()) < 1e-9
 
 
 def test_an_evicted_model_is_freed_at_once(campaign, victim, tmp_path):

@@ -1,0 +1,135 @@
+"""The batched contract: what a search for many images at once holds, asks and is told."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.threat import Threat
+
+Rows = slice | Tensor
+"""Some rows of a batch, as an index."""
+
+
+class Batch:
+    """The images still under attack, and the search's state, on the model's device.
+
+    Every tensor that is an attribute has a row for each image, and loses it when that image's attack ends. That can
+    happen at any `yield`, so a search keeps as attributes whatever it needs afterwards.
+    """
+
+    best: Tensor
+    """Each image's proposal of the lowest loss so far, at first the clean image; read-only. Only with scores."""
+    lowest: Tensor
+    """The loss of `best`."""
+
+    def __init__(self, samples: Sequence[Sample], threat: Threat, images: Tensor, streams: Tensor) -> None:
+        self.threat, self.targeted, self._samples = threat, threat.target is not None, samples
+        self.images = images
+        """The clean images (N, C, H, W); read-only."""
+        self.streams = streams
+        """Each image's own random stream, for the functions of `quintain.tasks.nn.streams`."""
+        self.owners = np.arange(len(samples))
+        self.errors: dict[int, str] = {}
+
+    def __len__(self) -> int:
+        return len(self.owners)
+
+    def sample(self, row: int) -> Sample:
+        return self._samples[int(self.owners[row])]
+
+    def fail(self, row: int, why: str) -> None:
+        """End one image's attack in error."""
+        self.errors[int(self.owners[row])] = why
+
+    def full(self, value: float) -> Tensor:
+        """(N,) of one value, whose type it takes."""
+        return torch.full((len(self),), value, device=self.images.device)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Tensor: ...
+
+        def __setattr__(self, name: str, value: Any) -> None: ...
+
+
+@dataclass(slots=True)
+class Edit:
+    """A proposal that is `batch.best` with some values changed. It costs the harness no more than those values."""
+
+    places: Tensor
+    """(N, M) indices into each flattened image, or into its runs of L values."""
+    values: Tensor
+    """(N, M), or (N, M, L)."""
+
+
+@dataclass(slots=True)
+class Candidates:
+    """Queries that are made a part at a time, each as the model is ready for it. None becomes `batch.best`."""
+
+    make: Callable[[Rows, slice], Tensor]
+    """From some rows of the batch and some of their `count` columns to images, (rows, [columns,] C, H, W)."""
+    count: int | None = None
+    """Queries for each image. Their answers are (N, count); without it there is one, and they are (N,)."""
+    where: Tensor | None = None
+    """(N,) booleans: the images that ask. By default all do."""
+
+
+@dataclass(slots=True)
+class Answers:
+    """The model's answer to each query of one `yield`. One that was not asked has not fooled it."""
+
+    fooled: Tensor
+    loss: Any
+    """Float64 for a `ScoreAttack`, otherwise None."""
+    kept: Any
+    """For a `ScoreAttack`'s proposal, whether it lowered the loss, and so is now `batch.best`."""
+    shown: Any
+    """Under `top-k` access, whether the goal's class was among those shown."""
+
+
+BatchSearch = Generator[Tensor | Edit | Candidates, Answers, Any]
+"""Yields queries for every image of the batch and receives their `Answers`. A tensor is a proposal for each image."""
+
+
+class Searching(Protocol):
+    """What the harness reads of a `QueryAttack`."""
+
+    @property
+    def repeats(self) -> int: ...
+
+    @property
+    def confirm(self) -> int: ...
+
+    @property
+    def reads_scores(self) -> bool: ...
+
+    def measure(self, scores: Tensor, goals: Tensor, targeted: bool) -> Tensor: ...
+
+    def search_batch(self, batch: Batch) -> BatchSearch: ...
+
+
+def read(x: Tensor, places: Tensor, run: int | None = None) -> Tensor:
+    """The values of each image at the `places` of an `Edit`, whose runs have the length `run`."""
+    if run is None:
+        return x.flatten(1).gather(1, places)
+    return x.view(-1, run).index_select(0, _runs(x, places, run)).view(*places.shape, run)
+
+
+def write(x: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    """Apply an `Edit` to `x` in place."""
+    if values.ndim == 2:
+        x.view(len(x), -1).scatter_(1, places, values)
+    else:
+        run = values.shape[2]
+        x.view(-1, run).index_copy_(0, _runs(x, places, run), values.flatten(0, 1))
+    return x
+
+
+def _runs(x: Tensor, places: Tensor, run: int) -> Tensor:
+    # Gathering the indices refuses a place that would lie in another image.
+    return torch.arange(x.numel() // run, device=x.device).view(len(x), -1).gather(1, places).flatten()

@@ -1,0 +1,38 @@
+"""How many images a shard holds. A batched attack fills each batch from those of them that still stand."""
+
+import math
+
+from quintain.tasks.blackbox.attack import Attack
+from quintain.tasks.blackbox.setting import Setting
+from quintain.tasks.images.victims.victim import row_seconds
+
+_CHEAP_SECONDS = 0.001
+_LARGE_SECONDS = 0.005
+_STEP_SECONDS = 0.02
+"""The work in one step of a batched search, beside which the step's fixed cost is small."""
+_VALUE_SECONDS = 1e-9
+
+
+def is_large(setting: Setting) -> bool:
+    return setting.seconds > _LARGE_SECONDS
+
+
+def shard_sizes(setting: Setting, attack: Attack, gpu: bool) -> tuple[int, int]:
+    """The size of the first shards, and the most that later ones grow to."""
+    frame = setting.victim.frame
+    values = math.prod(frame.shape)
+    if gpu and attack.batched:
+        most = _power_of_two(min(4096, 2**27 // values))
+        return max(1, most // 4), most
+    if is_large(setting):
+        return 4 if attack.edits_locally(setting.threat) else 1, 8  # Recomputing edits locally pays only in a batch.
+    most = 128 if setting.seconds < _CHEAP_SECONDS and frame.height * frame.width <= 64**2 else 32
+    if not attack.batched:
+        return 32, most
+    row = setting.seconds - row_seconds(0, frame) + values * _VALUE_SECONDS
+    first = max(32, _power_of_two(min(1024, _STEP_SECONDS / row)))
+    return first, max(first, most)
+
+
+def _power_of_two(limit: float) -> int:
+    return 1 << max(0, int(limit).bit_length() - 1)
