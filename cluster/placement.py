@@ -116,8 +116,8 @@ class Placement:
         if hosted and execution.device == "cuda" and not gpu:
             return None
         beside = needs.resident or execution.placement == "beside"
-        if execution.placement == "auto" and not gpu:
-            beside = beside or not needs.large
+        if execution.placement == "auto":
+            beside = beside or needs.batched or not (gpu or needs.large)
         if gpu:
             return self._on_gpu(step, nodes, beside)
 
