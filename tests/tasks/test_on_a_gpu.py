@@ -18,7 +18,7 @@ from quintain.jobs.runtime import worker
 from quintain.tasks.images.victims.classifier import Classifier
 from quintain.tasks.nn.devices import to_cpu, to_device
 
-from .retrieval.conftest import backbone, hasher, retpur, retrieval, shelf
+from .retrieval.conftest import backbone, files, hasher, retpur, retrieval
 from .stego.conftest import covers, stego
 from .text.conftest import own_model, text_campaign, texts
 from .text.test_text_pretrained import models

@@ -126,7 +126,7 @@ def test_adversarial_examples_reach_a_linear_models_worst_corner():
 
 
 def test_aaa_reverses_the_margin_and_keeps_the_label():
-    misled = Defense.parse("aaa").mislead(LOGITS)
+    misled = Defense.parse("aaa").mislead(torch.tensor(LOGITS)).numpy()
     real = margin(LOGITS)
     assert np.array_equal(misled.argmax(1), LOGITS.argmax(1))
     assert np.median(np.abs(margin(misled) - (6 * (2 * (real // 6) + 1) - real))) < 0.1
@@ -142,7 +142,7 @@ def test_aaa_follows_torchs_adam():
         optimiser.zero_grad()
         (loss + 5 * bool(step) * (z.softmax(1)[own] - top.values).abs().sum()).backward()
         optimiser.step()
-    misled = Defense.parse({"name": "aaa", "iterations": 4}).mislead(LOGITS[:50])
+    misled = Defense.parse({"name": "aaa", "iterations": 4}).mislead(torch.tensor(LOGITS[:50])).numpy()
     np.testing.assert_allclose(log_softmax(misled, axis=1), z.detach().log_softmax(1), atol=1e-6)
 
 
