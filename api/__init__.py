@@ -1,4 +1,4 @@
-"""Quintain: the client, and the bases that a plug-in subclasses.
+"""Quintain: `evaluate`, the client, and the bases that a plug-in subclasses.
 
 Each name is imported on first use, so that `quintain --help` and Ray's workers pay for neither torch nor SQLAlchemy.
 """
@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from quintain.core.campaign import Campaign as Campaign
     from quintain.core.steps import Step as Step
+    from quintain.evaluation import evaluate as evaluate
     from quintain.jobs.client import Client as Client
     from quintain.jobs.client import Handle as Handle
+    from quintain.result import Evaluation as Evaluation
     from quintain.tasks.blackbox.attack import Attack as Attack
     from quintain.tasks.blackbox.attack import QueryAttack as QueryAttack
     from quintain.tasks.blackbox.attack import ScoreAttack as ScoreAttack
@@ -35,6 +37,7 @@ _MODULES = {
     "Defense": "quintain.tasks.images.defense",
     "Detector": "quintain.tasks.stego.detector",
     "Embedder": "quintain.tasks.stego.embedder",
+    "Evaluation": "quintain.result",
     "Extractor": "quintain.tasks.stego.extractor",
     "GreedyAttack": "quintain.tasks.text.attacks.greedy",
     "Handle": "quintain.jobs.client",
@@ -45,6 +48,7 @@ _MODULES = {
     "QueryAttack": "quintain.tasks.blackbox.attack",
     "ScoreAttack": "quintain.tasks.blackbox.attack",
     "Step": "quintain.core.steps",
+    "evaluate": "quintain.evaluation",
 }
 
 

@@ -6,7 +6,7 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from quintain.core import registry
+from quintain.core import live, registry
 from quintain.core.files import Files, digest
 from quintain.core.spec import Spec
 from quintain.core.steps import Step
@@ -16,7 +16,8 @@ _ACCELERATION = "quintain.tasks.nn.accelerate"
 
 
 def key_of(spec: Spec) -> str:
-    kinds = set(map(type, spec.walk()))
+    # A method that was defined on the spot has no source to read, and its name is never used twice.
+    kinds = {kind for kind in map(type, spec.walk()) if kind.__module__ != live.__name__}
     modules = {cls.__module__ for kind in kinds for cls in kind.__mro__ if issubclass(cls, Spec)}
     inference = not isinstance(spec, Step) or spec.runs_models
     return digest([_without_paths(spec.dump()), sorted(_code_digest(module, inference) for module in modules)])

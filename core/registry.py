@@ -23,6 +23,10 @@ def add(kind: str, name: str, method: type) -> None:
     _methods[kind].setdefault(name, {})[method.__module__] = method
 
 
+def remove(kind: str, name: str) -> None:
+    _methods[kind].pop(name, None)
+
+
 def activate(modules: Iterable[str]) -> None:
     """Show the methods of these plug-in files, and hide those of any others loaded before."""
     _active.clear()
@@ -38,18 +42,18 @@ def load_plugins() -> None:
             importlib.import_module(child.name)
 
 
-def _visible(kind: str, name: str) -> list[Any]:
+def visible(kind: str, name: str) -> list[Any]:
     defined = _methods[kind].get(name, {})
     return [cls for module, cls in defined.items() if module in _active or not module.startswith(USER_MODULE)]
 
 
 def find(kind: str, name: str) -> Any:
     """The class registered under a name."""
-    if not _visible(kind, name):
+    if not visible(kind, name):
         load_plugins()
-    found = _visible(kind, name)
+    found = visible(kind, name)
     if not found:
-        known = [other for other in _methods[kind] if _visible(kind, other)]
+        known = [other for other in _methods[kind] if visible(kind, other)]
         raise ValueError(f"unknown {kind} '{name}'. {suggest(name, known)}")
     if len(found) > 1:
         raise QuintainError(f"Two plug-ins define the {kind} '{name}'. Rename one of them.")
@@ -60,4 +64,4 @@ def everything(kind: str | None = None) -> list[Any]:
     """All registered classes, or those of one kind, in order of kind and name."""
     load_plugins()
     kinds = [kind] if kind else sorted(_methods)
-    return [cls for each in kinds for name in sorted(_methods[each]) for cls in _visible(each, name)]
+    return [cls for each in kinds for name in sorted(_methods[each]) for cls in visible(each, name)]

@@ -45,10 +45,15 @@ def summary_outputs(database: Database, campaign: str) -> dict[int, Outputs]:
     return {row["cell"]: row["outputs"] for row in rows(database, query.where(cells.c.state == "done"))}
 
 
+def step_outputs(database: Database, campaign: str) -> dict[str, Outputs]:
+    """The artifacts of each finished step."""
+    done = sa.select(steps.c.key, steps.c.outputs).where(steps.c.campaign_id == campaign, steps.c.state == "done")
+    return {row["key"]: row["outputs"] for row in rows(database, done)}
+
+
 def shard_tables(database: Database, artifacts: Artifacts, campaign: str, output: str) -> Iterator[pa.Table]:
     """One named output of every finished shard, each behind its cell's coordinates."""
-    done = sa.select(steps.c.key, steps.c.outputs).where(steps.c.campaign_id == campaign, steps.c.state == "done")
-    outputs = {row["key"]: row["outputs"] for row in rows(database, done)}
+    outputs = step_outputs(database, campaign)
     for cell in cells_of(database, campaign):
         for key in cell["sample_keys"]:
             if output in outputs.get(key, ()):

@@ -81,14 +81,16 @@ class Client(History):
                 return self._enqueue_search(source, overrides)
             return self._enqueue(self._plan(_campaign(source, overrides), {}), self._executor)
 
-    def run(self, source: Source, overrides: Overrides = None, watch: Watcher = None) -> "Handle":
+    def run(
+        self, source: Source, overrides: Overrides = None, watch: Watcher = None, wait_for_mlflow: bool = True
+    ) -> "Handle":
         """Run a campaign to its end. An interrupt cancels it; what had finished is kept."""
         with self.cluster.session():
             plan = self._plan(_campaign(source, overrides), {})
             needless = self.cluster.absent() and len(self._cached(plan)) == len(plan.steps)
             executor = self._here if needless else self._executor  # Reading the cache needs no cluster.
             handle = self._enqueue(plan, executor)
-            self._run_to_end(handle.id, executor, watch)
+            self._run_to_end(handle.id, executor, watch, wait_for_mlflow)
         return handle
 
     def search(self, source: Source, overrides: Overrides = None, watch: Watcher = None) -> "Handle":
@@ -166,6 +168,12 @@ class Client(History):
         """The adversarial examples that the judge saw, a shard at a time, since they may not fit in memory."""
         return results.shard_tables(self.database, self.artifacts, self._id(campaign), "examples")
 
+    def write_examples(self, campaign: str, folder: str | Path) -> pa.Table:
+        """Write the successful examples as image files in a new folder, and return their index."""
+        from quintain.jobs.output import examples
+
+        return examples.write(self.database, self.artifacts, self._id(campaign), Path(folder))
+
     def cells(self, campaign: str) -> Rows:
         """Each cell's coordinates, state, settings, metrics, curves, warnings and error."""
         return results.cells_of(self.database, self._id(campaign))
@@ -231,7 +239,7 @@ class Client(History):
             yield status
         yield status
 
-    def _run_to_end(self, campaign: str, executor: "Executor", watch: Watcher) -> None:
+    def _run_to_end(self, campaign: str, executor: "Executor", watch: Watcher, wait_for_mlflow: bool = True) -> None:
         try:
             with executor.running(campaign) as tick:
                 if executor is self._here and self.status(campaign)["family"] == SEARCH:
@@ -244,6 +252,7 @@ class Client(History):
         except KeyboardInterrupt:
             campaigns.cancel(self.database, campaign)
             raise
+        executor.mirror(campaign, wait_for_mlflow)
 
     def _search_here(self, search: str, tick: Callable[[Status], None], watch: Watcher) -> None:
         from quintain.jobs.search.controller import run_search

@@ -196,3 +196,13 @@ def results(
         _show_results(client, found["id"], out.json)
     else:
         out.results(client, found["id"])
+
+
+@app.command()
+def examples(campaign: Id, folder: Annotated[Path, typer.Argument(help="A new folder.")]) -> None:
+    """Write a campaign's successful examples as PNG files, with an index."""
+    exact = connect().write_examples(campaign, folder)["exact"].to_pylist()
+    display.say(f"{len(exact):,} examples are in {folder}, and listed in its index.csv.")
+    if rounded := exact.count(False):
+        advice = "so the PNG may not fool the model. Each is also a .npy file. `threat.levels: 256` avoids this."
+        display.say(f"Rounding to 8 bits changed {rounded:,} of them, {advice}", "yellow")

@@ -60,10 +60,11 @@ def upgrade() -> None:
 @mlflow.command()
 def sync() -> None:
     """Send MLflow what it has missed. A running supervisor does this by itself."""
-    from quintain.db.mirror import Mirror, backlog
+    from quintain.db.mirror import backlog
+    from quintain.jobs.runtime.mirroring import catch_up
 
     client = connect()
-    if error := Mirror(client.database, client.settings.mlflow_uri, client.settings.home).drain():
+    if error := catch_up(client.database, client.settings):
         raise QuintainError(f"MLflow is still behind. {error}")
     display.say(f"{backlog(client.database)[0]} entries are waiting for MLflow.")
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -12,9 +11,10 @@ from quintain.core.campaign import Execution
 from quintain.core.errors import QuintainError
 from quintain.core.plan import PlanReply, PlanRequest
 from quintain.core.work import Runner
-from quintain.db import leases, mirror, requests
+from quintain.db import leases, requests
 from quintain.db.campaigns import Status
 from quintain.db.database import Database
+from quintain.jobs.runtime import mirroring
 from quintain.jobs.runtime.deployment import Deployment
 from quintain.jobs.runtime.supervisor import Supervisor
 from quintain.jobs.runtime.worker_config import WorkerConfig
@@ -63,7 +63,11 @@ class RayExecutor:
             time.sleep(min(1, max(0.03, (status["eta"] or 1) / 20)))
 
         yield tick
-        _await_mirror(self._database, self._cluster.settings, campaign)
+
+    def mirror(self, campaign: str, wait: bool) -> None:
+        """See that MLflow hears of a finished campaign."""
+        if wait:
+            mirroring.wait(self._database, self._cluster.settings, campaign)
 
 
 class InlineExecutor:
@@ -102,20 +106,12 @@ class InlineExecutor:
         finally:
             pool.close()
             lease.release()
-        sender = mirror.Mirror(self._database, self._settings.mlflow_uri, self._settings.home)
-        mirror.import_mlflow()
-        threading.Thread(target=sender.drain, daemon=True).start()
-        _await_mirror(self._database, self._settings, campaign)
+
+    def mirror(self, campaign: str, wait: bool) -> None:
+        if wait:
+            mirroring.send(self._database, self._settings, campaign)
+        else:
+            mirroring.send_later(self._database, self._settings)
 
 
 Executor = RayExecutor | InlineExecutor
-
-
-def _await_mirror(database: Database, settings: Settings, campaign: str) -> None:
-    """Give MLflow a moment to catch up. A server that is down or slow is left for later."""
-    deadline = time.monotonic() + (60 if settings.mlflow_uri.startswith("sqlite") and not settings.ray_address else 2)
-    while time.monotonic() < deadline:
-        waiting, error = mirror.backlog(database, campaign)
-        if error or not waiting:
-            return
-        time.sleep(0.01)

@@ -1,0 +1,160 @@
+"""Turning the objects that `evaluate` is given into the entries of a campaign."""
+
+import contextlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from quintain.core import live, registry
+from quintain.core.errors import QuintainError
+from quintain.core.spec import Entry, Method, Spec
+from quintain.core.work import Json
+from quintain.tasks.images.data.in_memory import LabelledImages
+from quintain.tasks.images.victims.live import Adapter, as_module
+from quintain.tasks.nn.borrowing import Borrowed
+
+_KINDS = {"attacks": "attack", "defenses": "defense", "of": "defense"}
+"""The kind of method that each key lists."""
+_PARAMETERS = {
+    **dict.fromkeys(("x", "image", "images", "img", "imgs", "input", "inputs", "inpt", "batch"), "on-images"),
+    **dict.fromkeys(("z", "logit", "logits", "scores"), "on-logits"),
+}
+_MODAL = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
+_PLUGIN = """\
+from pathlib import Path
+
+import torch
+
+from quintain.core import live
+
+live.add(torch.load(Path(__file__).with_name("objects.pt"), map_location="cpu", weights_only=False))
+"""
+
+
+class LiveObjects:
+    def __init__(self, borrowed: Borrowed, images: LabelledImages) -> None:
+        self._borrowed, self._images = borrowed, images
+        self.by_id: dict[str, Any] = {}
+        self.device = "auto"
+        """Where the last model is, as `execution.device` says it."""
+
+    @property
+    def notes(self) -> list[str]:
+        trained = any(isinstance(module, _MODAL) for module in self._borrowed.training)
+        return ["The model was in training mode. It was evaluated in evaluation mode, and put back."] * trained
+
+    def convert(self, value: Any, key: str) -> Any:
+        """The value of a key in JSON's types, with an id in place of each object."""
+        if inspect.isclass(value) and issubclass(value, Spec):
+            value = value()
+        if isinstance(value, Spec):
+            return self._spec(value)
+        if isinstance(value, list | tuple):
+            return [self.convert(item, key) for item in value]
+        if isinstance(value, str | Mapping) and key in _KINDS and (defined := _defined_here(_KINDS[key], value)):
+            return self._spec(defined)
+        if isinstance(value, Mapping):
+            named = {"label": _title(value["call"])} if callable(value.get("call")) else {}
+            return named | {name: self.convert(item, key if name == "grid" else name) for name, item in value.items()}
+        if not callable(value):
+            return plain(value)
+        if key == "call":
+            self._borrowed.add(value)
+            return {"id": self._add(value)}
+        if _KINDS.get(key) == "defense":
+            return self.convert({"name": _acts_on(value), "call": value}, key)
+        if key in _KINDS:
+            raise QuintainError(
+                f"{key}: {_title(value)} is no attack. Subclass quintain.ScoreAttack or quintain.Attack."
+            )
+        return self._victim(value)
+
+    def as_plugin(self, folder: Path) -> str:
+        """A plug-in file that brings the objects, as they are now, to the workers of a cluster."""
+        try:
+            with _own_code_by_value():
+                torch.save(self.by_id, folder / "objects.pt", pickle_module=cloudpickle)
+        except Exception as error:
+            raise QuintainError(f"The model cannot travel to a cluster ({error!r}). Leave out `client`.") from error
+        (folder / "objects.py").write_text(_PLUGIN)
+        return str(folder / "objects.py")
+
+    def _add(self, value: Any) -> str:
+        identity = live.new_id(_title(value))
+        self.by_id[identity] = value
+        return identity
+
+    def _victim(self, model: Any) -> Json:
+        images = self._images
+        device = images.given.device if isinstance(images.given, Tensor) else torch.device("cpu")
+        module, device = as_module(model, images.pixels[[0, -1]], images.form.layout, device, self._borrowed)
+        self.device = "cuda" if device.type == "cuda" else "cpu"
+        identity = live.new_id(_title(model))
+        self.by_id[identity] = module
+        # A function's modules are out of reach of a faster copy.
+        return {"name": "live", "id": identity, "label": _title(model), "optimize": not isinstance(module, Adapter)}
+
+    def _spec(self, spec: Spec) -> Json:
+        head: Json = {"name": spec.name} if isinstance(spec, Method) else {}
+        opaque: set[str] = set()
+        if isinstance(spec, Method) and not type(spec).__module__.startswith("quintain."):
+            head, opaque = {"name": self._add(spec)}, live.opaque_fields(spec)
+            head |= {"label": spec.label or _title(spec)} if isinstance(spec, Entry) else {}
+        settings = sorted(spec.model_fields_set - opaque - head.keys())
+        return {**head, **{name: self.convert(getattr(spec, name), name) for name in settings}}
+
+
+def plain(value: Any) -> Any:
+    """A setting that was given as a small tensor or array, such as `mean`, in Python's own types."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.squeeze().tolist()
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _title(value: Any) -> str:
+    if isinstance(value, Method) and value.name:
+        return value.name
+    return str(getattr(value, "__name__", type(value).__name__)).strip("<>")
+
+
+def _defined_here(kind: str, entry: str | Mapping[str, Any]) -> Any:
+    """The method that an entry names, if this program and not Quintain or a plug-in file defined it."""
+    settings = {"name": entry} if isinstance(entry, str) else entry
+    for method in registry.visible(kind, str(settings.get("name")))[-1:]:
+        if not method.__module__.startswith("quintain"):
+            return method.model_validate(dict(settings))
+    return None
+
+
+def _acts_on(function: Any) -> str:
+    """Both kinds of function take a tensor, so only its parameter's name can tell them apart."""
+    with contextlib.suppress(ValueError, StopIteration, KeyError):
+        signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
+        return _PARAMETERS[next(iter(signature.parameters))]
+    name = _title(function)
+    raise QuintainError(
+        f'defenses: say what {name} acts on, as in {{"name": "on-images", "call": {name}}}, or "on-logits".'
+    )
+
+
+@contextlib.contextmanager
+def _own_code_by_value() -> Iterator[None]:
+    """Workers have the installed libraries, but not the program's own modules, nor what it has changed in them."""
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    already = cloudpickle.list_registry_pickle_by_value()
+    with contextlib.ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            file = str(vars(module).get("__file__")) if inspect.ismodule(module) else ""
+            own = file.endswith(".py") and not file.startswith(installed) and "-packages/" not in file
+            if own and name == module.__name__ and name.partition(".")[0] != "quintain" and name not in already:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield

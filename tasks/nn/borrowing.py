@@ -1,0 +1,104 @@
+"""Running a program's own modules in evaluation mode, and handing them back as they were."""
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+_DEPTH = 4
+_LONGEST_CONTAINER = 1000
+
+
+class Borrowed(contextlib.ExitStack):
+    """On exit, every module that was added has the mode, `requires_grad`, device and buffers that it came with."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.modules: dict[int, nn.Module] = {}
+        self.training: list[nn.Module] = []
+        """Those that came in training mode."""
+
+    def add(self, holder: Any) -> None:
+        """Put in evaluation mode the modules that an object is, holds, or names as a function."""
+        for root in _reachable(holder, _DEPTH, set()):
+            new = [module for module in root.modules() if id(module) not in self.modules]
+            for module in new:
+                self.modules[id(module)] = module
+                self.training += [module] * module.training
+                self._keep(module)
+            if new:
+                was_training = root.training
+                with contextlib.suppress(NotImplementedError):  # An exported program has one mode.
+                    root.eval()
+                    if was_training:  # A module may override `train` to merge or drop what it computed.
+                        self.callback(root.train)
+
+    @contextlib.contextmanager
+    def adding_called(self) -> Iterator[None]:
+        """Add each module that this thread calls, before it runs."""
+        thread = threading.get_ident()
+
+        def hook(module: nn.Module, _: Any) -> None:
+            if threading.get_ident() == thread and id(module) not in self.modules:
+                self.add(module)
+
+        with nn.modules.module.register_module_forward_pre_hook(hook):
+            yield
+
+    def _keep(self, module: nn.Module) -> None:
+        self.callback(setattr, module, "training", module.training)
+        for weight in module.parameters(recurse=False):
+            if not nn.parameter.is_lazy(weight):
+                for tensor in filter(torch.is_tensor, (weight, weight.grad)):
+                    self.callback(_move_back, tensor, tensor.data)
+                self.callback(_set_requires_grad, weight, weight.requires_grad)
+        for name, buffer in module.named_buffers(recurse=False):
+            if not nn.parameter.is_lazy(buffer):
+                self.callback(_restore_buffer, module, name, buffer, buffer.detach().clone())
+
+
+def _move_back(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    if tensor.device != data.device:
+        tensor.data = data
+
+
+def _set_requires_grad(weight: torch.Tensor, value: bool) -> None:
+    with torch.inference_mode(weight.is_inference()):
+        weight.requires_grad_(value)
+
+
+def _restore_buffer(module: nn.Module, name: str, buffer: torch.Tensor, value: torch.Tensor) -> None:
+    module._buffers[name] = buffer
+    if buffer.is_sparse or not torch.equal(buffer, value):  # Writing would spoil a backward pass that is still to come.
+        with torch.inference_mode(buffer.is_inference()), torch.no_grad():
+            buffer.resize_as_(value).copy_(value)
+
+
+def _reachable(value: Any, depth: int, seen: set[int]) -> Iterator[nn.Module]:
+    if id(value) in seen or depth < 0 or inspect.ismodule(value) or inspect.isclass(value):
+        return
+    seen.add(id(value))
+    inner: list[Any] = []
+    if isinstance(value, nn.Module):
+        yield value
+        inner = [each for part in value.modules() for name, each in vars(part).items() if name != "_modules"]
+    elif inspect.isfunction(value):
+        inner = [value.__globals__.get(name) for name in value.__code__.co_names] + list(value.__defaults__ or ())
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The variable has no value yet.
+                inner.append(cell.cell_contents)
+    elif inspect.ismethod(value):
+        inner = [value.__self__, value.__func__]
+    elif isinstance(value, functools.partial):
+        inner = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, list | tuple | dict):
+        inner = list(value.values() if isinstance(value, dict) else value) if len(value) <= _LONGEST_CONTAINER else []
+    elif not isinstance(value, torch.Tensor):
+        inner = list(getattr(value, "__dict__", {}).values())
+    for each in inner:
+        yield from _reachable(each, depth - 1, seen)
