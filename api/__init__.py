@@ -3,6 +3,7 @@
 Each name is imported on first use, so that `quintain --help` and Ray's workers pay for neither torch nor SQLAlchemy.
 """
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +56,13 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'quintain' has no attribute '{name}'")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+    collecting = gc.isenabled()
+    gc.disable()  # Once torch is loaded, looking for cycles among new modules would take a third of the time.
+    try:
+        return getattr(importlib.import_module(_MODULES[name]), name)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def __dir__() -> list[str]:

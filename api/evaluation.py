@@ -26,7 +26,7 @@ from quintain.tasks.images.victims.live import Live
 from quintain.tasks.nn.borrowing import Borrowed
 from quintain.tasks.nn.seeding import seeded
 
-_VICTIM_KEYS = Live.model_fields.keys() - {"id"}
+_VICTIM_KEYS = Live.model_fields.keys() - {"model"}
 _CAMPAIGN_KEYS = Blackbox.model_fields.keys() - {"family", "victims"}
 _DATA_KEYS = {"limit", "train", "validation", "classes"}
 

@@ -100,7 +100,12 @@ class LiveObjects:
         identity = live.new_id(_title(model))
         self.by_id[identity] = module
         # A function's modules are out of reach of a faster copy.
-        return {"name": "live", "id": identity, "label": _title(model), "optimize": not isinstance(module, Adapter)}
+        return {
+            "name": "live",
+            "model": {"id": identity},
+            "label": _title(model),
+            "optimize": not isinstance(module, Adapter),
+        }
 
     def _spec(self, spec: Spec) -> Json:
         head: Json = {"name": spec.name} if isinstance(spec, Method) else {}

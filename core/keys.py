@@ -16,8 +16,10 @@ _ACCELERATION = "quintain.tasks.nn.accelerate"
 
 
 def key_of(spec: Spec) -> str:
-    # A method that was defined on the spot has no source to read, and its name is never used twice.
-    kinds = {kind for kind in map(type, spec.walk()) if kind.__module__ != live.__name__}
+    parts = list(spec.walk())
+    if any(map(live.is_live, parts)):  # No other campaign has this key, so there is no code to tell apart.
+        return live.KEY_PREFIX + digest(spec.dump())
+    kinds = set(map(type, parts))
     modules = {cls.__module__ for kind in kinds for cls in kind.__mro__ if issubclass(cls, Spec)}
     inference = not isinstance(spec, Step) or spec.runs_models
     return digest([_without_paths(spec.dump()), sorted(_code_digest(module, inference) for module in modules)])

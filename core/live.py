@@ -13,9 +13,29 @@ from pydantic_core import PydanticSerializationError
 
 from quintain.core import registry
 from quintain.core.errors import QuintainError
-from quintain.core.spec import Method
+from quintain.core.spec import Method, Spec
+from quintain.core.steps import Ref
+
+KEY_PREFIX = "live-"
+"""Marks the key of a step that uses such an object, or reads a step that does."""
 
 _objects: dict[str, Any] = {}
+
+
+class LiveObject(Spec):
+    id: str
+
+    def get(self) -> Any:
+        if self.id not in _objects:
+            name = self.id.rpartition("@")[0]
+            raise QuintainError(f"{name} was an object in the program that called `evaluate`. Call that again.")
+        return _objects[self.id]
+
+
+def is_live(part: Spec) -> bool:
+    if isinstance(part, Ref):
+        return part.key.startswith(KEY_PREFIX)
+    return isinstance(part, LiveObject) or type(part).__module__ == __name__
 
 
 def new_id(name: str) -> str:
@@ -34,14 +54,6 @@ def remove(objects: dict[str, Any]) -> None:
     for identity in objects:
         if isinstance(method := _objects.pop(identity, None), Method):
             registry.remove(method.kind, identity)
-
-
-def get(identity: str) -> Any:
-    if identity not in _objects:
-        raise QuintainError(
-            f"{identity.rpartition('@')[0]} was an object in the program that called `evaluate`. Call that again."
-        )
-    return _objects[identity]
 
 
 def opaque_fields(method: Method) -> set[str]:

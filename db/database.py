@@ -13,7 +13,7 @@ import psutil
 import sqlalchemy as sa
 
 from quintain.core.errors import QuintainError, redact, require
-from quintain.db.schema import REVISION
+from quintain.db.schema import REVISION, metadata
 
 _MIGRATION_LOCK = 0x5155494E
 _NETWORK_FILE_SYSTEMS = (
@@ -51,8 +51,22 @@ class Database:
         if found != REVISION:
             if found and found < REVISION and not database.sqlite:
                 raise QuintainError(f"The database has schema {found}, not {REVISION}. Run `quintain db upgrade`.")
-            database.upgrade()
+            if found or not (database.sqlite and database._create()):
+                database.upgrade()
         return database
+
+    def _create(self) -> bool:
+        """Make an empty database what the migrations would make it, in a tenth of their time."""
+        with self.write() as connection:
+            if sa.inspect(connection).get_table_names():
+                return False
+            metadata.create_all(connection, checkfirst=False)
+            version = sa.Table(
+                "alembic_version", sa.MetaData(), sa.Column("version_num", sa.String(32), primary_key=True)
+            )
+            version.create(connection)
+            connection.execute(version.insert().values(version_num=REVISION))
+        return True
 
     def upgrade(self) -> str | None:
         """Migrate to this release's schema, safely beside others doing the same. Returns the one it had."""

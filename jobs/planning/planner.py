@@ -148,13 +148,15 @@ def _family(content: Json, shipment: Shipment, fetcher: Fetcher) -> type[Campaig
         use_plugins(plugins, fetcher)
     except Exception as error:
         raise SettingError("plugins", f"importing raised {type(error).__name__}: {error}") from error
-    families = {family.registered: family for family in registry.everything("family")}
     name = content.get("family")
-    if not isinstance(name, str) or name not in families:
+    try:
+        family: type[Campaign] = registry.find("family", str(name))
+    except ValueError:
         problem = "is missing." if name is None else f"unknown family '{name}'."
-        raise SettingError("family", f"{problem} {suggest(str(name), families)}")
-    require_extra(name)  # A built-in family's libraries are the extra of its name.
-    return families[name]  # type: ignore[no-any-return]
+        known = (each.registered for each in registry.everything("family"))
+        raise SettingError("family", f"{problem} {suggest(str(name), known)}") from None
+    require_extra(family.registered)  # A built-in family's libraries are the extra of its name.
+    return family
 
 
 def _cell_rows(cells: list[tuple[Cell, Json]]) -> list[PlannedCell]:

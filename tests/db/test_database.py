@@ -20,7 +20,10 @@ from quintain.db.history.records import records
 from quintain.db.leases import Lease, LeaseLost
 
 
-def test_migrations_build_the_declared_schema(database):
+@pytest.mark.parametrize("build", [Database.open, lambda url: Database(url).upgrade()])
+def test_migrations_and_a_first_opening_build_the_declared_schema(db_url, build):
+    build(db_url)
+    database = Database(db_url)
     with database.read() as connection:
         context = MigrationContext.configure(connection)
         assert context.get_current_revision() == schema.REVISION

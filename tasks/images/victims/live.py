@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from quintain.core import live
+from quintain.core.live import LiveObject
 from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError, out_of_memory
 from quintain.core.steps import Array, Context
@@ -23,8 +23,8 @@ from quintain.tasks.nn.borrowing import Borrowed
 class Live(Victim, name="live"):
     """The module or function that was given to `evaluate`. A campaign file cannot name one."""
 
-    id: str
-    """Drawn afresh for each call, so that no result is taken from the cache."""
+    model: LiveObject
+    """Its id, which is drawn afresh for each call, so that no result is taken from the cache."""
     mean: Mean = None
     """What the model expects to have been subtracted from pixels in [0, 1]."""
     std: Std = None
@@ -33,7 +33,7 @@ class Live(Victim, name="live"):
     """What the model returns."""
 
     def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
-        module = live.get(self.id)
+        module = self.model.get()
         return Deployed(
             network=LiveNetwork(victim=self, optimize=self.optimize),
             frame=data.frame(planner, "test"),
@@ -48,7 +48,7 @@ class LiveNetwork(Network, name="live"):
     victim: Live
 
     def build(self, context: Context) -> nn.Module:
-        return normalised(live.get(self.victim.id), self.victim.mean, self.victim.std)
+        return normalised(self.victim.model.get(), self.victim.mean, self.victim.std)
 
 
 class Adapter(nn.Module):
