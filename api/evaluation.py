@@ -29,6 +29,7 @@ from quintain.tasks.nn.seeding import seeded
 _VICTIM_KEYS = Live.model_fields.keys() - {"model"}
 _CAMPAIGN_KEYS = Blackbox.model_fields.keys() - {"family", "victims"}
 _DATA_KEYS = {"limit", "train", "validation", "classes"}
+_TRAINING = "The model was in training mode. It was evaluated in evaluation mode, and then put back."
 
 
 def evaluate(
@@ -64,7 +65,8 @@ def evaluate(
         borrowed.callback(live.remove, objects.by_id)
         with display.watching() if progress else contextlib.nullcontext() as watch:
             handle = own.run(campaign, watch=watch, wait_for_mlflow=False)
-    result = Evaluation.of(client or Client(**dict(own.settings)), handle.id, images, objects.notes)
+    notes = [_TRAINING] * borrowed.was_training
+    result = Evaluation.of(client or Client(**dict(own.settings)), handle.id, images, notes)
     for remark in result.errors:
         warnings.warn(remark, stacklevel=2)
     return result

@@ -27,7 +27,6 @@ _PARAMETERS = {
     **dict.fromkeys(("x", "image", "images", "img", "imgs", "input", "inputs", "inpt", "batch"), "on-images"),
     **dict.fromkeys(("z", "logit", "logits", "scores"), "on-logits"),
 }
-_MODAL = (nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd)
 _PLUGIN = """\
 from pathlib import Path
 
@@ -46,14 +45,11 @@ class LiveObjects:
         self.device = "auto"
         """Where the last model is, as `execution.device` says it."""
 
-    @property
-    def notes(self) -> list[str]:
-        trained = any(isinstance(module, _MODAL) for module in self._borrowed.training)
-        return ["The model was in training mode. It was evaluated in evaluation mode, and put back."] * trained
-
     def convert(self, value: Any, key: str) -> Any:
         """The value of a key in JSON's types, with an id in place of each object."""
-        if inspect.isclass(value) and issubclass(value, Spec):
+        if inspect.isclass(value):
+            if not issubclass(value, Spec):
+                raise QuintainError(f"{key}: give an instance of {value.__name__}, and not the class.")
             value = value()
         if isinstance(value, Spec):
             return self._spec(value)
@@ -62,19 +58,17 @@ class LiveObjects:
         if isinstance(value, str | Mapping) and key in _KINDS and (defined := _defined_here(_KINDS[key], value)):
             return self._spec(defined)
         if isinstance(value, Mapping):
-            named = {"label": _title(value["call"])} if callable(value.get("call")) else {}
-            return named | {name: self.convert(item, key if name == "grid" else name) for name, item in value.items()}
+            entry = dict(value)
+            if callable(function := entry.get("call")):
+                self._borrowed.add(function)
+                entry = {"label": _title(function), **entry, "call": None, "live": {"id": self._add(function)}}
+            return {name: self.convert(item, key if name == "grid" else name) for name, item in entry.items()}
         if not callable(value):
             return plain(value)
-        if key == "call":
-            self._borrowed.add(value)
-            return {"id": self._add(value)}
         if _KINDS.get(key) == "defense":
             return self.convert({"name": _acts_on(value), "call": value}, key)
         if key in _KINDS:
-            raise QuintainError(
-                f"{key}: {_title(value)} is no attack. Subclass quintain.ScoreAttack or quintain.Attack."
-            )
+            raise QuintainError(f"{key}: {_title(value)} is no attack. Subclass quintain.ScoreAttack.")
         return self._victim(value)
 
     def as_plugin(self, folder: Path) -> str:
@@ -93,9 +87,7 @@ class LiveObjects:
         return identity
 
     def _victim(self, model: Any) -> Json:
-        images = self._images
-        device = images.given.device if isinstance(images.given, Tensor) else torch.device("cpu")
-        module, device = as_module(model, images.pixels[[0, -1]], images.form.layout, device, self._borrowed)
+        module, device = as_module(model, self._images, self._borrowed)
         self.device = "cuda" if device.type == "cuda" else "cpu"
         identity = live.new_id(_title(model))
         self.by_id[identity] = module
@@ -144,10 +136,8 @@ def _acts_on(function: Any) -> str:
     with contextlib.suppress(ValueError, StopIteration, KeyError):
         signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
         return _PARAMETERS[next(iter(signature.parameters))]
-    name = _title(function)
-    raise QuintainError(
-        f'defenses: say what {name} acts on, as in {{"name": "on-images", "call": {name}}}, or "on-logits".'
-    )
+    entry = f'{{"name": "on-images", "call": {_title(function)}}}'
+    raise QuintainError(f'defenses: say what the function acts on, as in {entry}, or "on-logits".')
 
 
 @contextlib.contextmanager

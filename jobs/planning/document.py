@@ -1,6 +1,9 @@
 """Reading a campaign file, and overriding its keys."""
 
+import datetime
+import decimal
 import math
+import numbers
 import os
 import re
 import unicodedata
@@ -156,8 +159,15 @@ def _plain(value: Any, origin: str, room: _Room, depth: int = 0) -> Any:
         return {_text(str(key), origin, room): _plain(item, origin, room, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, origin, room, depth + 1) for item in value]
+    if getattr(value, "ndim", None) == 0:  # One number, from NumPy or torch.
+        value = value.item()
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
+    if not isinstance(value, str | os.PathLike | numbers.Real | decimal.Decimal | datetime.date):
+        raise QuintainError(
+            f"{origin} holds a {type(value).__name__}, but takes only numbers, text, paths, lists and mappings. "
+            "For a model or images in memory, use `quintain.evaluate`."
+        )
     return _text(str(value), origin, room)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+_MODAL = nn.modules.batchnorm._BatchNorm | nn.modules.dropout._DropoutNd
 _DEPTH = 4
 _LONGEST_CONTAINER = 1000
 
@@ -19,38 +20,41 @@ class Borrowed(contextlib.ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self.modules: dict[int, nn.Module] = {}
-        self.training: list[nn.Module] = []
-        """Those that came in training mode."""
+        self._modules: dict[int, nn.Module] = {}
+        self.was_training = False
+        """Whether a batch norm or a dropout came in training mode."""
 
-    def add(self, holder: Any) -> None:
-        """Put in evaluation mode the modules that an object is, holds, or names as a function."""
+    def add(self, holder: Any) -> list[nn.Module]:
+        """Put in evaluation mode the modules that an object is, holds, or names as a function, and return them."""
+        found: dict[int, nn.Module] = {}
         for root in _reachable(holder, _DEPTH, set()):
-            new = [module for module in root.modules() if id(module) not in self.modules]
-            for module in new:
-                self.modules[id(module)] = module
-                self.training += [module] * module.training
-                self._keep(module)
-            if new:
+            found |= {id(module): module for module in root.modules()}
+            for module in root.modules():
+                if id(module) not in self._modules:
+                    self._keep(module)
+            with contextlib.suppress(NotImplementedError):  # An exported program has one mode.
                 was_training = root.training
-                with contextlib.suppress(NotImplementedError):  # An exported program has one mode.
-                    root.eval()
-                    if was_training:  # A module may override `train` to merge or drop what it computed.
-                        self.callback(root.train)
+                root.eval()
+                if was_training:  # A module may override `train`, to merge weights or drop what it has computed.
+                    self.callback(root.train)
+        return list(found.values())
 
     @contextlib.contextmanager
-    def adding_called(self) -> Iterator[None]:
-        """Add each module that this thread calls, before it runs."""
-        thread = threading.get_ident()
+    def adding_called(self, known: list[nn.Module]) -> Iterator[None]:
+        """Before this thread runs a module that is not `known`, add it, also to that list."""
+        thread, seen = threading.get_ident(), set(map(id, known))
 
         def hook(module: nn.Module, _: Any) -> None:
-            if threading.get_ident() == thread and id(module) not in self.modules:
-                self.add(module)
+            if threading.get_ident() == thread and id(module) not in seen:
+                known.extend(new := [each for each in self.add(module) if id(each) not in seen])
+                seen.update(map(id, new))
 
         with nn.modules.module.register_module_forward_pre_hook(hook):
             yield
 
     def _keep(self, module: nn.Module) -> None:
+        self._modules[id(module)] = module
+        self.was_training |= module.training and isinstance(module, _MODAL)
         self.callback(setattr, module, "training", module.training)
         for weight in module.parameters(recurse=False):
             if not nn.parameter.is_lazy(weight):

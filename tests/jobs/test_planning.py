@@ -1,3 +1,7 @@
+from pathlib import Path
+
+import numpy as np
+
 """Campaign files: mistakes, sweeps, overrides, and what a cache key does and does not depend on."""
 
 import shutil
@@ -150,3 +154,10 @@ def test_two_campaigns_may_ship_different_plugins_of_one_name(client, campaign, 
         assert max(row["queries"] for row in rows) == queries
     with pytest.raises(QuintainError, match="unknown attack 'mine'"):
         client.plan(campaign(attacks=["mine"]))
+
+
+def test_an_object_in_a_mapping_is_refused_and_a_numpy_number_is_a_number():
+    assert JobFile.load({"a": [np.int64(3), np.float32(0.5), Path("b")]}).content["a"] == [3, 0.5, "b"]
+    for value in (np.zeros((2, 2)), print, {1}):
+        with pytest.raises(QuintainError, match=f"holds a {type(value).__name__}.*quintain.evaluate"):
+            JobFile.load({"data": {"test": value}})

@@ -74,6 +74,10 @@ class LabelledImages:
         form = _form(values, mean, std, slack)
         return cls(x, rows, form.pixels(values).clip(0, 1), labels[rows], form)
 
+    @property
+    def device(self) -> torch.device:
+        return self.given.device if isinstance(self.given, Tensor) else torch.device("cpu")
+
     def save(self, stem: Path) -> dict[str, str]:
         """Write them as a source of a campaign, in bytes where that loses nothing."""
         whole = (self.pixels * 255).round().astype(np.uint8)
@@ -87,7 +91,7 @@ class LabelledImages:
         values = values.astype(np.float64 if values.dtype == np.float64 else np.float32)
         if examples:
             values[self.rows[list(examples)]] = self.form.values(np.stack(list(examples.values())))
-        return torch.from_numpy(values).to(self.given.device) if isinstance(self.given, Tensor) else values
+        return torch.from_numpy(values).to(self.device) if isinstance(self.given, Tensor) else values
 
 
 def _numpy(values: Any) -> Array:

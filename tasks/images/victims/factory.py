@@ -41,6 +41,13 @@ class Call(Spec):
             raise ValueError("should name a file and a function in it, such as model.py:build")
         return {"file": file, "function": function}
 
+    def load(self, fetcher: Fetcher) -> Any:
+        code = import_code(self.file, fetcher)
+        if not hasattr(code, self.function):
+            names = (name for name, value in vars(code).items() if callable(value))
+            raise QuintainError(f"The file has no '{self.function}'. {suggest(self.function, names)}")
+        return getattr(code, self.function)
+
 
 class Factory(Loadable, name="factory"):
     """Your own model: a function that returns an `nn.Module` taking NCHW floats in [0, 1]."""
@@ -59,12 +66,8 @@ class Factory(Loadable, name="factory"):
     def make(self, fetcher: Fetcher, note: Callable[[str], None] | None = None) -> nn.Module:
         try:
             with seeded(0):
-                code = import_code(self.call.file, fetcher)
-                if not hasattr(code, self.call.function):
-                    names = (name for name, value in vars(code).items() if callable(value))
-                    raise QuintainError(f"The file has no '{self.call.function}'. {suggest(self.call.function, names)}")
                 paths = {name: fetcher.fetch(files) for name, files in self.files.items()}
-                module = getattr(code, self.call.function)(**self.arguments, **paths)
+                module = self.call.load(fetcher)(**self.arguments, **paths)
         except (QuintainError, MemoryError):
             raise
         except Exception as error:
@@ -96,6 +99,7 @@ class Factory(Loadable, name="factory"):
             network=Selected(network=network, path=path, optimize=self.optimize) if path else network,
             frame=frame,
             classes=data.classes_of(planner, None, count_outputs),
+            outputs=count_outputs() if outputs else None,
             weights=count_weights(module),
             output=self.output,
             own_scaling=True,

@@ -32,6 +32,8 @@ class Deployed(Spec):
     frame: Frame
     classes: tuple[str, ...] | None
     """The name of each output, if known."""
+    outputs: int | None = None
+    """How many classes it has, if that was measured."""
     weights: int
     """The number of parameters, for estimates."""
     output: Literal["auto", "logits", "probabilities"] = "logits"

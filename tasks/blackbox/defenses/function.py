@@ -1,0 +1,195 @@
+"""Defenses that are one torch function, on images or on logits."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+from torch.nn import functional
+
+from quintain.core import seeds
+from quintain.core.campaign import Planner
+from quintain.core.errors import QuintainError, SettingError
+from quintain.core.files import Fetcher
+from quintain.core.live import LiveObject
+from quintain.core.spec import Spec
+from quintain.core.steps import Array, Context
+from quintain.tasks.blackbox.attack import Attack
+from quintain.tasks.images.data.section import ImageData
+from quintain.tasks.images.defense import Defense, Differentiable, Scorer, at_least
+from quintain.tasks.images.victims.classifier import as_logits
+from quintain.tasks.images.victims.factory import Call
+from quintain.tasks.images.victims.victim import Deployed
+from quintain.tasks.nn.accelerate.fusion import random_state
+from quintain.tasks.nn.borrowing import Borrowed
+from quintain.tasks.nn.seeding import reseed, seeded
+
+Function = Callable[[Tensor], Tensor]
+
+_TRIED_ROWS, _TRIALS = 8, 8
+
+
+class Behaviour(Spec):
+    """What a function was seen to do on a few rows."""
+
+    random: bool = False
+    mixes_rows: bool = False
+    """Whether a row's result depends on the others in its batch, as it does after `x / x.max()`."""
+    has_gradient: bool = False
+    probabilities: bool = False
+    """Whether each row of the result sums to 1."""
+
+    @classmethod
+    def of(cls, function: Function, rows: Tensor) -> "Behaviour":
+        with seeded(0), torch.no_grad():
+            before = random_state()
+            first, *others = (function(rows) for _ in range(_TRIALS))
+            random = before != random_state() or not all(_close(first, other) for other in others)
+            mixes_rows = random or not all(
+                _close(function(rows[i : i + 1]), first[i : i + 1]) for i in range(len(rows))
+            )
+        has_gradient = False
+        with seeded(0), torch.enable_grad(), contextlib.suppress(Exception):  # It may leave torch in any way.
+            x = rows.clone().requires_grad_()
+            [gradient] = torch.autograd.grad(result := function(x), x, torch.randn_like(result))
+            has_gradient = bool(gradient.any() and gradient.isfinite().all())
+        probabilities = bool(first.min() >= 0) and _close(first.sum(1), torch.ones_like(first[:, 0]))
+        return cls(random=random, mixes_rows=mixes_rows, has_gradient=has_gradient, probabilities=probabilities)
+
+
+def _close(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a, b, rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+class FunctionDefense(Defense):
+    call: Call | None = None
+    """The function, as `defense.py:name`."""
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    """Keyword arguments for the function."""
+    live: LiveObject | None = Field(None, repr=False)
+    """The function, where `evaluate` was given one."""
+    behaviour: Behaviour = Field(Behaviour(), repr=False)
+
+    @model_validator(mode="after")
+    def _check_there_is_a_function(self) -> Self:
+        if not (self.call or self.live):
+            raise ValueError("needs `call`, such as defense.py:blur.")
+        return self
+
+    @property
+    def title(self) -> str:
+        return self.label or (self.call.function if self.call else self.name)
+
+    @property
+    def randomises_labels(self) -> bool:
+        return self.behaviour.random
+
+    def adapt(self, attack: Attack) -> Attack:
+        return at_least(super().adapt(attack), bpda=True)
+
+    def countered_by(self, attack: Attack) -> bool:
+        return super().countered_by(attack) if self.randomises_labels else getattr(attack, "bpda", False)
+
+    def _load(self, fetcher: Fetcher) -> Function:
+        """The function, which here keeps its input intact and answers with a tensor beside it."""
+        own = self.call.load(fetcher) if self.call else self.live and self.live.get()
+        Borrowed().add(own)  # For evaluation mode. Nobody wants a file's modules back, and `evaluate` keeps its own.
+
+        def function(x: Tensor) -> Tensor:
+            result = own(x.clone(), **self.arguments)
+            if not isinstance(result, Tensor | np.ndarray) or result.ndim != x.ndim or len(result) != len(x):
+                got = f"shape {tuple(result.shape)}" if hasattr(result, "shape") else type(result).__name__
+                raise QuintainError(f"Given a tensor of shape {tuple(x.shape)}, {self.title} returned {got}.")
+            return torch.as_tensor(result).to(x)
+
+        return function
+
+    def _observed(self, fetcher: Fetcher, rows: Tensor) -> Self:
+        errors = []
+        for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:  # What it holds may be on a GPU.
+            try:
+                return self.replace(behaviour=Behaviour.of(self._load(fetcher), rows.to(device)))
+            except QuintainError as error:
+                raise SettingError("defenses", str(error)) from error
+            except Exception as error:
+                errors.append(error)
+        raise SettingError(
+            "defenses", f"Given a tensor of shape {tuple(rows.shape)}, {self.title} raised {errors[0]!r}."
+        )
+
+    def _apply(self, function: Function, x: Tensor, row_seeds: Array | None = None) -> Tensor:
+        """A random function takes one row at a time. Or a draw for the whole batch would be all that the judge saw."""
+        if not self.behaviour.mixes_rows:
+            return function(x)
+        if row_seeds is None or not self.behaviour.random:
+            return torch.cat([function(row) for row in x.split(1)])
+        results = []
+        with seeded(0):
+            for row, seed in zip(x.split(1), seeds.mix(row_seeds, 0).tolist(), strict=True):
+                reseed(seed)
+                results.append(function(row))
+        return torch.cat(results)
+
+    def _descendable(self, function: Function, x: Tensor) -> Tensor:
+        """With its own gradient or, where it has none, with the identity's (BPDA)."""
+        if self.behaviour.has_gradient:
+            return self._apply(function, x)
+        result = self._apply(function, x.detach()).detach()
+        if x.ndim == 4 and x.shape[2:] != result.shape[2:]:
+            x = functional.interpolate(x, result.shape[2:], mode="bilinear")
+        return result + (x - x.detach()) if x.shape == result.shape else result
+
+
+class OnImages(FunctionDefense, name="on-images"):
+    """Your own torch function from images (N, C, H, W) in [0, 1] to the images that the victim sees."""
+
+    def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Defense:
+        test = data.split(planner, "test", victim.frame, victim.classes)
+        images, _ = test.load(planner, (np.arange(_TRIED_ROWS) % len(test.labels(planner))).tolist())
+        images[1::2] /= 2  # Rows that all reach white would hide a scaling by the batch's brightest pixel.
+        return self._observed(planner, torch.from_numpy(images))
+
+    def wrap(self, victim: Scorer, context: Context) -> Scorer:
+        apply = torch.no_grad()(functools.partial(self._apply, self._load(context)))
+        return lambda x, row_seeds: victim(
+            apply(torch.tensor(x, device=context.device), row_seeds).numpy(force=True), row_seeds
+        )
+
+    def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
+        function = self._load(context)
+        return lambda x: victim(self._descendable(function, x))
+
+
+class OnLogits(FunctionDefense, name="on-logits"):
+    """Your own torch function from the victim's logits (N, classes) to the logits or probabilities that are shown."""
+
+    stage = "output"
+
+    def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Defense:
+        labels = data.split(planner, "test", victim.frame, victim.classes).labels(planner)
+        width = victim.outputs or len(victim.classes or ()) or max(2, int(labels.max()) + 1)
+        spreads = np.geomspace(0.1, 30, _TRIED_ROWS)[:, None]
+        logits = torch.tensor(seeds.stream(0, "logits").normal(0, spreads, (_TRIED_ROWS, width)), dtype=torch.float32)
+        return self._observed(planner, logits)
+
+    def _as_logits(self, result: Tensor) -> Tensor:
+        return as_logits(
+            result.double(), "probabilities" if self.behaviour.probabilities else "logits", result.shape[1]
+        )
+
+    def wrap(self, victim: Scorer, context: Context) -> Scorer:
+        apply = torch.no_grad()(functools.partial(self._apply, self._load(context)))
+
+        def defended(x: Array, row_seeds: Array) -> Array:
+            logits = torch.tensor(victim(x, row_seeds), dtype=torch.float32, device=context.device)
+            return self._as_logits(apply(logits, row_seeds)).numpy(force=True)
+
+        return defended
+
+    def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
+        function = self._load(context)
+        return lambda x: self._as_logits(self._descendable(function, victim(x).float()))
