@@ -23,6 +23,7 @@ from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data.in_memory import LabelledImages
 from quintain.tasks.images.data.split import Mean, Std
 from quintain.tasks.images.victims.live import Live
+from quintain.tasks.images.victims.victim import Victim
 from quintain.tasks.nn.borrowing import Borrowed
 from quintain.tasks.nn.seeding import seeded
 
@@ -100,6 +101,8 @@ def _campaign(model: Any, objects: LiveObjects, data: Json, keys: Json) -> Json:
     changes = {key: plain(value) for key, value in keys.items() if key in Threat.model_fields}
     threats = campaign.get("threat", {})
     threats = [{**each, **changes} for each in (threats if isinstance(threats, list) else [threats])]
+    if not (callable(model) or isinstance(model, str | Victim) or (isinstance(model, dict) and "name" in model)):
+        raise QuintainError(f"The model must be an nn.Module or a function, not a {type(model).__name__}.")
     victim = objects.convert(model, "victims")
     victim = {"name": victim} if isinstance(victim, str) else victim
     victim |= {key: plain(value) for key, value in keys.items() if key in _VICTIM_KEYS}

@@ -124,7 +124,8 @@ class Method(Spec):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
-        if cls.registered and handler.field_name is None:  # The class's own schema, and not that of a field.
+        concrete = cls.registered or not cls.__module__.startswith("quintain.")  # `evaluate` needs no name.
+        if concrete and handler.field_name is None:  # The class's own schema, and not that of a field.
             return handler(source)  # type: ignore[no-any-return]
         return core_schema.with_info_plain_validator_function(
             lambda value, info: cls.parse(value, info.context),

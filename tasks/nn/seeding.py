@@ -31,14 +31,6 @@ def seeded(seed: int) -> Iterator[None]:
             np.random.set_state(numpy)
 
 
-def reseed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
-
-
 @contextlib.contextmanager
 def deterministic_kernels(device: str) -> Iterator[None]:
     """On a GPU, use kernels that add up in a fixed order. Torch warns of an operator that has none."""

@@ -22,7 +22,7 @@ from quintain.core.errors import QuintainError
 from quintain.db import mirror
 
 EPS = 0.02
-PGD = {"name": "pgd", "steps": 5}
+PGD = {"name": "pgd", "steps": 20}
 attack = functools.partial(quintain.evaluate, eps=EPS, attacks=[PGD], progress=False)
 
 
@@ -36,8 +36,11 @@ def test_the_result_is_true_and_its_examples_are_aligned_with_x(model, data, exa
     correct, robust = model(x).argmax(1) == y, exact(model, x, y, EPS)
     assert 0 < robust.sum() < correct.sum() < 24
     found = result.robust_accuracy
-    assert (found.value, found.n) == (pytest.approx(robust.float().mean()), 24) and found.low < found.value < found.high
-    assert result.clean_accuracy.value == pytest.approx(correct.float().mean())
+    assert (found.value, found.n) == (
+        pytest.approx(robust.double().mean().item()),
+        24,
+    ) and found.low < found.value < found.high
+    assert result.clean_accuracy.value == pytest.approx(correct.double().mean().item())
     assert (result.adversarial - x).abs().max() <= EPS + 1e-6
     assert torch.equal(model(result.adversarial).argmax(1) == y, robust)
     assert torch.equal((result.adversarial != x).flatten(1).any(1), correct & ~robust)
@@ -54,11 +57,11 @@ def test_the_views_show_intervals_and_keep_text_as_text(model, data):
 
 
 def test_several_defenses_or_radii_must_be_told_apart(model, data, exact):
-    result = attack(model, *data, eps={"grid": [0.01, "10/255"]})
+    result = attack(model, *data, eps={"grid": [0.01, "5/255"]})
     with pytest.raises(QuintainError, match=r"select\(eps=0.01\)"):
         _ = result.robust_accuracy
-    assert result.select(eps="10/255").robust_accuracy.value == pytest.approx(
-        exact(model, *data, 10 / 255).float().mean()
+    assert result.select(eps="5/255").robust_accuracy.value == pytest.approx(
+        exact(model, *data, 5 / 255).double().mean().item()
     )
 
 
@@ -186,7 +189,7 @@ def test_a_model_in_training_is_evaluated_properly_and_left_as_it_was(model, dat
     after = state(whole)
     torch.set_num_threads(threads)
     assert after == before and "training mode" in result.notes[0]
-    assert result.robust_accuracy.value == pytest.approx(robust.float().mean())
+    assert result.robust_accuracy.value == pytest.approx(robust.double().mean().item())
 
 
 def test_an_interrupted_call_also_hands_the_model_back(model, data, monkeypatch):
@@ -208,12 +211,16 @@ def test_whatever_changes_between_two_calls_is_seen(model, data, exact):
         return model(x).roll(shift[0], 1)
 
     first = [attack(each, x, y).robust_accuracy.value for each in (model, shifted)]
-    assert first == [pytest.approx(exact(model, x, y, EPS).float().mean())] * 2
+    assert first == [pytest.approx(exact(model, x, y, EPS).double().mean().item())] * 2
     shift[0] = 1
-    assert attack(shifted, x, y).clean_accuracy.value == pytest.approx((shifted(x).argmax(1) == y).float().mean())
-    model[1].bias.data[0] += 3
+    assert attack(shifted, x, y).clean_accuracy.value == pytest.approx(
+        (shifted(x).argmax(1) == y).double().mean().item()
+    )
+    model[1].bias.data[0] += 1
     assert (
-        attack(model, x, y).robust_accuracy.value == pytest.approx(exact(model, x, y, EPS).float().mean()) != first[0]
+        attack(model, x, y).robust_accuracy.value
+        == pytest.approx(exact(model, x, y, EPS).double().mean().item())
+        != first[0]
     )
 
 
@@ -297,7 +304,7 @@ def test_a_script_with_its_own_classes_shows_progress_and_reaches_mlflow(tmp_pat
     store = mirror.Mirror(client.database, client.settings.mlflow_uri, tmp_path).client
     runs = store.search_runs([store.get_experiment_by_name("quintain/blackbox").experiment_id])
     assert [run.data.metrics["clean_accuracy"] for run in runs if run.data.metrics] == [1]
-    with pytest.raises(QuintainError, match="object in the program that called `evaluate`|unknown attack"):
+    with pytest.raises(QuintainError, match="unknown attack 'dim@"):
         Client(home=tmp_path, executor="inline").run(client.export(campaign))
 
 

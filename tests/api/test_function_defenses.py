@@ -10,7 +10,7 @@ import quintain
 from quintain.core.errors import QuintainError
 
 EPS = 0.02
-ADAPTIVE = {"name": "pgd", "steps": 5, "adaptive": True}
+ADAPTIVE = {"name": "pgd", "steps": 20, "adaptive": True}
 attack = functools.partial(quintain.evaluate, eps=EPS, attacks=[ADAPTIVE], progress=False)
 
 
@@ -32,7 +32,7 @@ HARMLESS = {
 @pytest.mark.parametrize("name", HARMLESS)
 def test_a_function_that_only_hides_gradients_gains_nothing(model, data, exact, name):
     result = attack(model, *data, defenses=[HARMLESS[name]])
-    assert result.robust_accuracy.value == pytest.approx(exact(model, *data, EPS).float().mean(), abs=1 / 24)
+    assert result.robust_accuracy.value == pytest.approx(exact(model, *data, EPS).double().mean().item(), abs=1 / 24)
     assert set(result.metrics["knowledge"].to_pylist()) == {"adaptive"}
 
 
@@ -62,7 +62,7 @@ def test_no_image_depends_on_the_others_in_its_batch(model, data):
 def test_a_campaign_file_names_the_function_and_sweeps_its_arguments(evaluate, tmp_path):
     (tmp_path / "defense.py").write_text("def squeeze(x, levels):\n    return (x * levels).round() / levels\n")
     entry = {"name": "on-images", "call": f"{tmp_path}/defense.py:squeeze", "label": "squeeze"}
-    attacks = [{"name": "pgd", "steps": 5}, {**ADAPTIVE, "label": "adaptive"}]
+    attacks = [{"name": "pgd", "steps": 20}, {**ADAPTIVE, "label": "adaptive"}]
     _, metrics = evaluate(defenses=["none", {**entry, "arguments": {"levels": {"grid": [1e-9, 255]}}}], attacks=attacks)
     found = {
         (attack, defense[-5:]): row["value"]

@@ -1,12 +1,10 @@
-from pathlib import Path
-
-import numpy as np
-
 """Campaign files: mistakes, sweeps, overrides, and what a cache key does and does not depend on."""
 
 import shutil
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 from engine_kit import write
 
