@@ -89,14 +89,15 @@ class FunctionDefense(Defense):
         return self.behaviour.random
 
     def adapt(self, attack: Attack) -> Attack:
-        return at_least(super().adapt(attack), bpda=True)
+        adapted: Attack = super().adapt(attack)
+        return at_least(adapted, bpda=True)
 
     def countered_by(self, attack: Attack) -> bool:
         return super().countered_by(attack) if self.randomises_labels else getattr(attack, "bpda", False)
 
     def _load(self, fetcher: Fetcher) -> Function:
         """The function, which here keeps its input intact and answers with a tensor beside it."""
-        own = self.call.load(fetcher) if self.call else self.live and self.live.get()
+        own: Any = self.call.load(fetcher) if self.call else self.live and self.live.get()
         Borrowed().add(own)  # For evaluation mode. Nobody wants a file's modules back, and `evaluate` keeps its own.
 
         def function(x: Tensor) -> Tensor:
@@ -134,15 +135,6 @@ class FunctionDefense(Defense):
                 results.append(function(row))
         return torch.cat(results)
 
-    def _descendable(self, function: Function, x: Tensor) -> Tensor:
-        """With its own gradient or, where it has none, with the identity's (BPDA)."""
-        if self.behaviour.has_gradient:
-            return self._apply(function, x)
-        result = self._apply(function, x.detach()).detach()
-        if x.ndim == 4 and x.shape[2:] != result.shape[2:]:
-            x = functional.interpolate(x, result.shape[2:], mode="bilinear")
-        return result + (x - x.detach()) if x.shape == result.shape else result
-
 
 class OnImages(FunctionDefense, name="on-images"):
     """Your own torch function from images (N, C, H, W) in [0, 1] to the images that the victim sees."""
@@ -160,8 +152,16 @@ class OnImages(FunctionDefense, name="on-images"):
         )
 
     def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
-        function = self._load(context)
-        return lambda x: victim(self._descendable(function, x))
+        """The function's own gradient or, where it has none, the identity's (BPDA)."""
+        apply = functools.partial(self._apply, self._load(context))
+
+        def straight_through(x: Tensor) -> Tensor:
+            shown = apply(x.detach()).detach()
+            if x.shape[2:] != shown.shape[2:]:
+                x = functional.interpolate(x, shown.shape[2:], mode="bilinear")
+            return shown + (x - x.detach()) if x.shape == shown.shape else shown
+
+        return lambda x: victim((apply if self.behaviour.has_gradient else straight_through)(x))
 
 
 class OnLogits(FunctionDefense, name="on-logits"):
@@ -191,5 +191,8 @@ class OnLogits(FunctionDefense, name="on-logits"):
         return defended
 
     def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
+        """The function's own gradient or, where it has none, the victim's logits."""
+        if not self.behaviour.has_gradient:
+            return victim
         function = self._load(context)
-        return lambda x: self._as_logits(self._descendable(function, victim(x).float()))
+        return lambda x: self._as_logits(self._apply(function, victim(x).float()))
