@@ -127,6 +127,12 @@ class Campaign(Spec):
         raise NotImplementedError
 
 
+def is_nothing(coordinate: str | None, coordinates: dict[str, Any], params: dict[str, Any]) -> bool:
+    """Whether a cell has no method in some role, or has `none` there under whatever label."""
+    method = params.get(coordinate or "")
+    return NOTHING in (coordinates.get(coordinate or "", NOTHING), isinstance(method, dict) and method.get("name"))
+
+
 def share_of(rows: Sequence[T], part: Part) -> Sequence[T]:
     """One part of test rows that have no validation data beside them: every other row."""
     return rows if part == "all" else rows[part == "test" :: 2]

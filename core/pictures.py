@@ -37,7 +37,12 @@ class Tile(Spec):
     def of_difference(cls, image: "Array", original: "Array", caption: str = "difference") -> "Tile":
         """The change around grey, stretched to the full range."""
         change = image - original
-        return cls.of(0.5 + change / (2 * max(float(abs(change).max()), 1e-12)), caption)
+        largest = float(abs(change).max())
+        if not largest:
+            return cls.of(0.5 + change, f"no {caption}")
+        return cls.of(
+            0.5 + change / (2 * largest), f"{caption}, amplified {0.5 / largest:.3g}×" if largest < 0.5 else caption
+        )
 
 
 class Strip(Spec):

@@ -6,7 +6,8 @@ from typing import Any
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from quintain.core.campaign import Execution, Knowledge, Roles
+from quintain.core.campaign import Execution, Knowledge, Roles, is_nothing
+from quintain.core.doubts import NO_ADAPTIVE_ATTACK
 from quintain.core.spec import Spec
 from quintain.core.steps import Needs
 
@@ -66,6 +67,14 @@ class Plan(Job):
     def seconds(self, done: Container[str]) -> float:
         """An estimate of the time that the other steps take on one CPU core."""
         return sum(step.needs.seconds for step in self.steps if step.key not in done)
+
+    def doubts(self, cell: PlannedCell) -> list[str]:
+        """Those that a cell has before it runs."""
+        attacked, defended = (
+            not is_nothing(role, cell["coordinates"], cell["params"])
+            for role in (self.roles.attack, self.roles.defense)
+        )
+        return [NO_ADAPTIVE_ATTACK] if attacked and defended and cell["knowledge"] != "adaptive" else []
 
     def only(self, cells: Iterable[PlannedCell]) -> "Plan":
         """The plan of some of its cells, without the steps that only the others need."""

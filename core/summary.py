@@ -37,7 +37,9 @@ class Summary(Spec):
     metrics: tuple[Metric, ...]
     curves: tuple[Curve, ...] = ()
     warnings: tuple[str, ...] = ()
-    """Reasons to distrust the metrics."""
+    """What a reader of the metrics should know."""
+    doubts: tuple[str, ...] = ()
+    """Reasons why they may flatter the defender. See `core.doubts`."""
 
     def output(self, scores: "pa.Table | None" = None, pictures: Sequence[Picture] = ()) -> dict[str, Any]:
         """This summary as the output of a step.

@@ -11,15 +11,13 @@ from quintain.core.pictures import PICTURES, Chart, Matrix, Passage
 from quintain.core.work import Json
 from quintain.dashboards import charts, searches
 from quintain.dashboards.pages import Dashboard
+from quintain.dashboards.verdicts import Cards, heat_map
 from quintain.db import activity, results
 from quintain.db.campaigns import rows, statuses
 from quintain.db.history import records
 from quintain.db.history.records import Record
-from quintain.db.history.verdicts import Verdict, verdicts
+from quintain.db.history.verdicts import verdicts
 from quintain.db.schema import SEARCH, campaigns, cells
-
-MOST_CELLS = 600
-"""A page shows no more. The rest are for `results` and `query`."""
 
 
 def page(dashboard: Dashboard, name: str) -> tuple[str, Json]:
@@ -38,32 +36,23 @@ def page(dashboard: Dashboard, name: str) -> tuple[str, Json]:
     if head["family"] == SEARCH:
         return "search", common | searches.page(dashboard, head)
 
-    everything = records.records(dashboard.database, campaigns.c.id == campaign)
-    judged = list(_within(verdicts(everything)))
-    shown = sorted({cell for verdict in judged for cell in verdict.cells}, key=lambda cell: cell.cell)[:MOST_CELLS]
+    cards = Cards.of(dashboard, campaign)
+    shown, first = cards.cells, cards.cells[0]
     details = _details(dashboard, campaign, cells.c.cell.in_([cell.cell for cell in shown]))
-    varying = charts.varying_keys(everything)
     outputs = results.summary_outputs(dashboard.database, campaign)
     pictured = [cell for cell in shown if "pictures" in outputs.get(cell.cell, ())]
     failed = [cell for cell in shown if cell.state == "failed"]
-    scores = [cell.score["value"] for cell in shown if cell.score]
-    warned = [cell.warnings for cell in shown if cell.state == "done"]
-    first = shown[0]
     return "campaign", {
         **common,
+        "cards": cards,
         "cells": shown,
-        "total": len(everything),
-        "varying": varying,
-        "only": lambda coordinates: first.describe(coordinates, varying),
+        "only": lambda coordinates: first.describe(coordinates, cards.varying),
         "describe": first.describe,
         "metrics": list(dict.fromkeys(name for cell in shown for name in cell.metrics)),
-        "scale": (min([0, *scores]), max([1, *scores])) if scores else None,
-        "defenders": list(charts.grouped(judged, lambda verdict: first.describe(verdict.cells[0].defender)).values()),
-        "general": [text for text in (warned[0] if warned else ()) if all(text in own for own in warned)],
         "sides": [first.roles.attack] * bool(first.attacker) + list(first.defender)[-1:],
-        "heat": _heat_map(shown, varying),
+        "heat": heat_map(cards),
         "curves": charts.curves(shown, {cell: detail["curves"] for cell, detail in details.items()}),
-        "sweeps": charts.sweeps(judged),
+        "sweeps": charts.sweeps(cards.verdicts),
         "failures": charts.grouped(failed, lambda cell: details[cell.cell]["error"]),
         "pictured": pictured,
         "chosen": _first_shown(pictured or shown),
@@ -79,21 +68,24 @@ def progress(dashboard: Dashboard, campaign: str) -> Json:
     return {"status": found[0], "finished": activity.finished_cells(dashboard.database, campaign)}
 
 
-def panels(dashboard: Dashboard, chosen: Sequence[Record]) -> Iterator[Json]:
-    """For each of one campaign's cells, all that there is to see of it."""
+def panels(dashboard: Dashboard, chosen: Sequence[Record], everything: Sequence[Record]) -> Iterator[Json]:
+    """For some of one campaign's cells, all that there is to see. A worst case has its strongest attack's pictures."""
     campaign = chosen[0].head["id"]
     outputs = results.summary_outputs(dashboard.database, campaign)
     details = _details(dashboard, campaign, cells.c.cell.in_([cell.cell for cell in chosen]))
+    strongest = {each.lead: each.strongest for each in verdicts(everything)}
     for cell in chosen:
+        source = (cell.is_worst_case and strongest.get(cell)) or cell
         pictures: list[Any] = []
         missing = None
-        if name := outputs.get(cell.cell, {}).get("pictures"):
+        if name := outputs.get(source.cell, {}).get("pictures"):
             try:
                 pictures = list(PICTURES.validate_json(dashboard.artifacts.data(name)))
             except QuintainError as error:  # The figures are in SQL, and still worth showing.
                 missing = str(error)
         yield {
             "cell": cell,
+            "source": source,
             **details[cell.cell],
             "missing": missing,
             "galleries": [each for each in pictures if each.kind == "gallery"],
@@ -109,34 +101,6 @@ def panels(dashboard: Dashboard, chosen: Sequence[Record]) -> Iterator[Json]:
 def _details(dashboard: Dashboard, campaign: str, which: records.Where) -> dict[int, Json]:
     query = sa.select(*cells.c["cell", "curves", "error", "mlflow_run"]).where(cells.c.campaign_id == campaign, which)
     return {row.pop("cell"): row for row in rows(dashboard.database, query)}
-
-
-def _within(found: list[Verdict]) -> Iterator[Verdict]:
-    """The first verdicts, each whole, so that none is drawn from only some of its attacks."""
-    count = 0
-    for verdict in found:
-        if count < MOST_CELLS:
-            yield verdict
-        count += len(verdict.cells)
-
-
-def _heat_map(shown: list[Record], varying: list[str]) -> Json:
-    """A row per attack under each set of conditions, and a column per defender."""
-
-    def row_of(cell: Record) -> tuple[str, str]:
-        return cell.describe(cell.conditions, varying), cell.attacker
-
-    drawn = [cell for cell in shown if cell.score or cell.state != "done"]
-    columns = {cell.describe(cell.defender): cell.defender for cell in drawn}
-    lines = charts.grouped(drawn, row_of)
-    blocks = charts.grouped(lines, lambda row: row[0])
-    return {
-        "columns": columns,
-        "blocks": {
-            conditions: {row[1]: {cell.describe(cell.defender): cell for cell in lines[row]} for row in block}
-            for conditions, block in blocks.items()
-        },
-    }
 
 
 def _first_shown(found: list[Record]) -> Record:

@@ -6,7 +6,9 @@ import secrets
 from urllib.parse import urlencode
 
 from fastapi import Request, Response
-from fastapi.responses import PlainTextResponse, RedirectResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse, RedirectResponse
+
+from quintain.dashboards.pages import render
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -16,8 +18,6 @@ HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-
-_COOKIE = "quintain"
 
 
 def is_loopback(host: str) -> bool:
@@ -37,18 +37,21 @@ def refusal(request: Request, token: str | None) -> Response | None:
         known = is_loopback(request.url.hostname or "")
         return None if known else PlainTextResponse("Without a token, the dashboard answers only as localhost.", 403)
 
-    proof = _proof(token)
-    if secrets.compare_digest(_proof(request.query_params.get("token", "")), proof):
+    # Browsers keep cookies by host and not by port, so each dashboard of a host needs a name of its own.
+    proof, cookie = _proof(token), f"quintain-{request.url.port or 80}"
+    # In an address a plus sign stands for a space, unless it was escaped.
+    typed = request.query_params.get("token", "")
+    if any(secrets.compare_digest(_proof(each), proof) for each in (typed, typed.replace(" ", "+"))):
         rest = urlencode([item for item in request.query_params.multi_items() if item[0] != "token"])
         response = RedirectResponse("/" + request.url.path.lstrip("/\\") + f"?{rest}" * bool(rest), 303)
-        response.set_cookie(_COOKIE, proof, httponly=True, samesite="lax")
+        response.set_cookie(cookie, proof, httponly=True, samesite="lax")
         return response
     bearer = _proof(request.headers.get("authorization", "").removeprefix("Bearer "))
     if any(
-        secrets.compare_digest(given.encode(), proof.encode()) for given in (bearer, request.cookies.get(_COOKIE, ""))
+        secrets.compare_digest(given.encode(), proof.encode()) for given in (bearer, request.cookies.get(cookie, ""))
     ):
         return None
-    return PlainTextResponse("Add ?token=… to the address, with the dashboard's token.", 401)
+    return HTMLResponse(render("sign_in", wrong=bool(typed)), 401)
 
 
 def _proof(token: str) -> str:

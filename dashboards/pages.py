@@ -16,6 +16,7 @@ from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
 from quintain.db.history import formatting
 from quintain.db.history.records import flatten
+from quintain.db.history.verdicts import distinctions
 
 STATIC = Path(__file__).with_name("static")
 
@@ -37,7 +38,11 @@ class Dashboard:
     allow_cancel: bool = False
 
     def render(self, template: str, **values: Any) -> str:
-        return _templates().get_template(f"{template}.html").render({"dashboard": self, "served": True, **values})
+        return render(template, **{"dashboard": self, "served": True, **values})
+
+
+def render(template: str, **values: Any) -> str:
+    return _templates().get_template(f"{template}.html").render(values)
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,15 @@ def _duration(span: float | datetime.timedelta | None) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
+def _local(time: datetime.datetime) -> str:
+    """In the zone in which the filters and the command line read dates."""
+    return f"{time.replace(tzinfo=datetime.UTC).astimezone():%Y-%m-%d %H:%M %Z}"
+
+
+def _code_points(text: str) -> str:
+    return " ".join(f"U+{ord(character):04X}" for character in text)
+
+
 def _link(path: str, query: Json) -> str:
     return f"{path}?{urlencode({key: value for key, value in query.items() if value}, doseq=True)}"
 
@@ -96,6 +110,18 @@ def _templates() -> jinja2.Environment:
         auto_reload=False,
     )
     filters = formatting.text, formatting.interval, formatting.place, formatting.words, formatting.heading, flatten
-    environment.filters.update({each.__name__: each for each in filters}, duration=_duration)
-    environment.globals.update(number=formatting.number, link=_link, KNOWLEDGE=KNOWLEDGE, place_of=formatting.place_of)
+    environment.filters.update(
+        {each.__name__: each for each in filters},
+        duration=_duration,
+        local=_local,
+        code_points=_code_points,
+        measure=formatting.measure,
+    )
+    environment.globals.update(
+        number=formatting.number,
+        link=_link,
+        distinctions=distinctions,
+        KNOWLEDGE=KNOWLEDGE,
+        place_of=formatting.place_of,
+    )
     return environment

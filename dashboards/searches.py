@@ -6,8 +6,9 @@ from typing import Any
 from quintain.core.work import Json
 from quintain.dashboards.charts import COLOURS, GREY, Figure, axis, escaped, grouped, scale_for, span_for
 from quintain.dashboards.pages import Dashboard
+from quintain.dashboards.verdicts import Cards
 from quintain.db import results, searches
-from quintain.db.history.formatting import words
+from quintain.db.history.formatting import measure, words
 
 _MARKERS = {
     "stopped early": {"color": GREY, "symbol": "circle-open", "size": 8},
@@ -38,7 +39,9 @@ def page(dashboard: Dashboard, head: Json) -> Json:
         traces = _traces(measured, read, lambda trial: trial["values"].get(first), joined)
         heights = list({trial["values"][first] for trial in measured})
         up = axis(first, units.get(first), **({} if heights[1:] else span_for(heights)))
-        return Figure(words(title), traces, {"xaxis": axis(title, units.get(title), **options), "yaxis": up})
+        return Figure(
+            words(measure(title)), traces, {"xaxis": axis(measure(title), units.get(title), **options), "yaxis": up}
+        )
 
     def value(name: str) -> _Reading:
         return lambda trial: trial["values"].get(name)
@@ -51,6 +54,11 @@ def page(dashboard: Dashboard, head: Json) -> Json:
 
     return {
         **found,
+        **(_tested(dashboard, found["test"], settings) if found["test"] else {}),
+        "scopes": {
+            each["name"]: own["where"]
+            for each, own in zip(objectives, head["settings"]["search"]["objective"], strict=True)
+        },
         "objectives": objectives,
         "settings": settings,
         "units": units,
@@ -58,6 +66,13 @@ def page(dashboard: Dashboard, head: Json) -> Json:
         "fronts": [against(name, value(name), joined=others == [name]) for name in values if name != first],
         "effects": [against("trial", lambda trial: trial["number"]), *map(setting, settings)] if measured else [],
     }
+
+
+def _tested(dashboard: Dashboard, test: Json, settings: list[str]) -> Json:
+    """The default value of each setting, and the winner's verdicts over all of its campaign's attacks."""
+    default, winner = (Cards.of(dashboard, test[role]) for role in ("default", "winner"))
+    values = {key: [value for cell in default.cells[:1] for value in cell.setting(key)] for key in settings}
+    return {"defaults": {key: own[0] for key, own in values.items() if own}, "cards": winner}
 
 
 def _status(trial: Json, found: Json, objectives: int) -> str:

@@ -4,6 +4,7 @@ import gc
 import socket
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import sqlalchemy as sa
 import uvicorn
@@ -17,14 +18,16 @@ from quintain.core.errors import QuintainError, redact
 from quintain.dashboards import campaign, guard, queue
 from quintain.dashboards.pages import STATIC, Dashboard, Page, plotly_script
 from quintain.dashboards.report import report
-from quintain.db.campaigns import cancel, rows
+from quintain.dashboards.verdicts import Cards
+from quintain.db.campaigns import cancel, rows, supervised
 from quintain.db.database import Unavailable
-from quintain.db.history import comparison, lookup, records, verdicts
+from quintain.db.history import comparison, lookup, records
+from quintain.db.history.leaderboard import leaderboard
 from quintain.db.schema import SEARCH, campaigns, metrics
 
 Number = Annotated[int, Query(ge=1)]
 
-_FILTERS = ("family", "name", "victim", "attack", "defense", "tag", "since", "until", "metric")
+_FILTERS = ("family", "name", "victim", "attack", "defense", "tag", "since", "until", "metric", "data", "threat")
 _LISTED = campaigns.c.search_id.is_(None)
 
 
@@ -99,7 +102,9 @@ def _add_campaign(app: FastAPI, dashboard: Dashboard) -> None:
     @app.get("/campaigns/{name}")
     def one(name: str) -> str:
         template, values = campaign.page(dashboard, name)
-        panel = next(campaign.panels(dashboard, [values["chosen"]])) if template == "campaign" else None
+        panel = (
+            next(campaign.panels(dashboard, [values["chosen"]], values["cells"])) if template == "campaign" else None
+        )
         return dashboard.render(template, panel=panel, **values)
 
     @app.get("/campaigns/{name}/progress")
@@ -108,17 +113,16 @@ def _add_campaign(app: FastAPI, dashboard: Dashboard) -> None:
 
     @app.get("/campaigns/{name}/cells/{number}")
     def cell(name: str, number: int) -> str:
-        found = [each for each in records.records(dashboard.database, campaigns.c.id == name) if each.cell == number]
-        if not found:
+        everything = records.records(dashboard.database, campaigns.c.id == name)
+        if not (found := [each for each in everything if each.cell == number]):
             raise QuintainError(f"{name} has no cell {number}.")
-        return dashboard.render("cell", **next(campaign.panels(dashboard, found)))
+        return dashboard.render("cell", **next(campaign.panels(dashboard, found, everything)))
 
     @app.get("/campaigns/{name}/report")
-    def download(name: str) -> Response:
-        found = records.resolve(dashboard.database, name)
-        return HTMLResponse(
-            report(dashboard, found), headers={"Content-Disposition": f'attachment; filename="{found}.html"'}
-        )
+    def download(name: str, against: str | None = None) -> Response:
+        [head] = records.heads(dashboard.database, campaigns.c.id == records.resolve(dashboard.database, name))
+        disposition = f"attachment; filename*=UTF-8''{quote(head['name'], safe='')}.html"
+        return HTMLResponse(report(dashboard, head["id"], against), headers={"Content-Disposition": disposition})
 
 
 def _add_history(app: FastAPI, dashboard: Dashboard) -> None:
@@ -126,7 +130,9 @@ def _add_history(app: FastAPI, dashboard: Dashboard) -> None:
         """A page that answers the filters in its address. A mistake in them is shown under the form."""
         given = {key: value.strip() for key, value in request.query_params.items()}
         filters: dict[str, Any] = {key: given[key] for key in _FILTERS if given.get(key)}
-        chosen = lookup.Filter(**filters, where=_conditions(given, "where"), strongest="strongest" in given)
+        chosen = lookup.Filter(
+            **filters, where=given.get("where", ""), strongest="strongest" in given, best="best" in given
+        )
         families = sa.select(campaigns.c.family).distinct().order_by(campaigns.c.family)
         values |= {"given": given, "families": [row["family"] for row in rows(dashboard.database, families)]}
         try:
@@ -155,31 +161,38 @@ def _add_history(app: FastAPI, dashboard: Dashboard) -> None:
         )
 
     @app.get("/leaderboard")
-    def leaderboard(request: Request, page: Number = 1) -> Response:
+    def boards(request: Request, page: Number = 1) -> Response:
         def answer(filters: lookup.Filter) -> Page:
             found = records.records(
                 dashboard.database, *filters.scope(), metric=metrics.c.metric == campaigns.c.headline
             )
-            return Page(verdicts.leaderboard(cell for cell in found if filters.admits(cell.head)), page, 10)
+            return Page(
+                leaderboard([cell for cell in found if filters.admits(cell.head) and filters.fits(cell)]), page, 10
+            )
 
         return form(request, "leaderboard", answer)
 
     @app.get("/compare")
-    def compare(request: Request, a: str = "", b: str = "") -> Response:
-        def answer(_: lookup.Filter) -> Any:
-            in_a, in_b = (_conditions(dict(request.query_params), key) for key in ("in_a", "in_b"))
-            return comparison.compare(dashboard.database, dashboard.artifacts, a, b, in_a, in_b) if a and b else None
+    def compare(request: Request, a: str = "", b: str = "", in_a: str = "", in_b: str = "") -> Response:
+        sides: list[Cards] = []
+
+        def answer(_: lookup.Filter) -> comparison.Comparison | None:
+            if not (a and b):
+                return None
+            found = comparison.compare(dashboard.database, dashboard.artifacts, a, b, in_a, in_b)
+            sides.extend(Cards.of(dashboard, head["id"]) for head in (found.a, found.b) if not in_a + in_b)
+            return found
 
         recent = sa.select(*campaigns.c["id", "name", "submitted_at"]).where(_LISTED, campaigns.c.family != SEARCH)
         choices = rows(dashboard.database, recent.order_by(campaigns.c.submitted_at.desc()).limit(200))
-        return form(request, "compare", answer, choices=choices)
+        return form(request, "compare", answer, choices=choices, sides=sides)
 
     @app.get("/searches")
     def searches(page: Number = 1) -> str:
         columns = campaigns.c["id", "name", "state", "headline", "submitted_at", "findings"]
-        query = sa.select(*columns).where(campaigns.c.family == SEARCH).order_by(campaigns.c.submitted_at.desc())
+        query = (
+            sa.select(*columns, supervised(dashboard.database))
+            .where(campaigns.c.family == SEARCH)
+            .order_by(campaigns.c.submitted_at.desc())
+        )
         return dashboard.render("searches", given={}, found=Page(rows(dashboard.database, query), page, 50))
-
-
-def _conditions(given: dict[str, str], key: str) -> list[str]:
-    return [each for each in given.get(key, "").split(";") if each.strip()]

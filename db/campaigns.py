@@ -54,7 +54,7 @@ def enqueue(database: Database, campaign: str, plan: "Plan", queue: str, search:
         {**pending, "position": i, "attempts": 0, "key": job.pop("key"), "title": job.pop("title"), "job": job}
         for i, job in enumerate(step.dump() for step in plan.steps)
     ]
-    cell_rows = [{**pending, "cell": i, **cell} for i, cell in enumerate(plan.cells)]
+    cell_rows = [{**pending, "cell": i, **cell, "doubts": plan.doubts(cell)} for i, cell in enumerate(plan.cells)]
     own = {"family": plan.family, "resolved": plan.resolved, "roles": plan.roles.dump(), "steps": len(plan.steps)}
     with database.write() as connection:
         insert(connection, campaign, plan, queue, {**own, "search_id": search})
@@ -124,14 +124,18 @@ def _reopen(connection: sa.Connection, campaign: str) -> None:
             connection.execute(statement, [{"at": place} for place in places])
 
 
+def supervised(database: Database) -> sa.Label[bool]:
+    """A column that says whether anything is alive to run a campaign."""
+    return sa.exists().where(leases.c.name == campaigns.c.queue, leases.c.expires > database.clock).label("supervised")
+
+
 def statuses(
     database: Database, campaign: str | None = None, active: bool = False, limit: int | None = None
 ) -> list[Status]:
     """Newest first, without the trials of searches."""
     c = campaigns.c
-    alive = sa.exists().where(leases.c.name == c.queue, leases.c.expires > database.clock)
     columns = (c.id, c.name, c.family, c.state, c.priority, c.steps, c.steps_done, c.progress, c.eta)
-    query = sa.select(*columns, c.submitted_at, c.finished_at, c.queue, alive.label("supervised"))
+    query = sa.select(*columns, c.submitted_at, c.finished_at, c.queue, supervised(database))
     query = query.where(c.search_id.is_(None) if campaign is None else c.id == campaign)
     if active:
         query = query.where(c.state.in_(ACTIVE))

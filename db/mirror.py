@@ -15,6 +15,7 @@ import re
 import socket
 import threading
 from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -161,9 +162,12 @@ class Mirror:
             if stage != "deleted":
                 points = _points([row for row in measured if row["cell"] == cell["cell"]], cell["curves"] or [])
                 params = {**cell["coordinates"], "settings": cell["params"]}
-                self._log(run, params, [(key, value, started, step) for key, value, step in points])
-                if note := cell["error"] or "\n".join(cell["warnings"] or []):
-                    self.client.set_tag(run, "mlflow.note.content", note[-5000:])
+                # MLflow shows the value of the latest time, and a resumed campaign may send a cell again.
+                time = started + max(entry["id"] for entry in entries if entry["cell"] == cell["cell"])
+                self._log(run, params, [(key, value, time, step) for key, value, step in points])
+                doubts = cell["doubts"] or []
+                warnings = [text for text in cell["warnings"] or () if text not in doubts]
+                self._tag(run, doubts, cell["error"] or "\n".join([*(f"In doubt: {t}" for t in doubts), *warnings]))
                 self._set_status(run, cell["state"])
             sent[cell["cell"]] = run
 
@@ -213,12 +217,13 @@ class Mirror:
                 if run := self._open(lease, stage["campaign"])[0]["mlflow_run"]:
                     points = [(_key(name), value, started, 0) for name, value in stage["values"].items()]
                     self._log(run, {"trial": trial["params"]}, points)
+                    self._tag(run, doubts := stage.get("doubts", ()), "\n".join(f"In doubt: {t}" for t in doubts))
         if findings := search["findings"]:
             differences = findings["test"]["differences"] if findings["test"] else []
             changes = _points([{**row, "metric": f"{row['metric']}.difference"} for row in differences], [])
             best = {"best": findings["best"]["params"]} if findings["best"] else {}
             self._log(search["mlflow_run"], best, [(key, value, started, 0) for key, value, _ in changes])
-            self.client.set_tag(search["mlflow_run"], "mlflow.note.content", findings["verdict"][:5000])
+            self._tag(search["mlflow_run"], findings.get("doubts", ()), findings["verdict"])
 
     def _experiment(self, family: str) -> str:
         # On Databricks an experiment is a file of the workspace, in a folder that exists.
@@ -241,6 +246,12 @@ class Mirror:
 
         flat = {_key(key): storable(value)[:6000] for key, value in _flatten(params, "")}
         self.client.log_batch(run, [Metric(*point) for point in points], [Param(*item) for item in flat.items()])
+
+    def _tag(self, run: str, doubts: Sequence[str], note: str) -> None:
+        from mlflow.entities import RunTag
+
+        tags = {"quintain.in_doubt": str(bool(doubts)).lower(), "mlflow.note.content": note[-5000:]}
+        self.client.log_batch(run, tags=[RunTag(*tag) for tag in tags.items()])
 
     def _set_status(self, run: str, state: str) -> None:
         if state in _STATUS:

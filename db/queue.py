@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from quintain.core.campaign import Execution
+from quintain.core.doubts import NO_ADAPTIVE_ATTACK
 from quintain.core.plan import PlannedStep
 from quintain.core.work import Json, Outputs, StepResult
 from quintain.db.campaigns import Progress, log, rows
@@ -133,16 +134,17 @@ class Queue:
 
     @staticmethod
     def _commit_cell(connection: sa.Connection, campaign: str, cell: int, result: Json | str) -> None:
+        place = {"campaign_id": campaign, "cell": cell}
+        values: Json
         if isinstance(result, str):
             values, found = {"state": "failed", "error": storable(result)}, []
         else:
-            values, found = (
-                {"state": "done", "warnings": result["warnings"], "curves": result["curves"]},
-                result["metrics"],
-            )
-            values["warnings"] = [storable(warning) for warning in result["warnings"]]  # type: ignore[assignment]
+            stored = connection.scalar(sa.select(cells.c.doubts).filter_by(**place)) or ()
+            planned = [doubt for doubt in stored if doubt == NO_ADAPTIVE_ATTACK]
+            doubts, warnings = ([storable(text) for text in result.get(key, ())] for key in ("doubts", "warnings"))
+            values = {"state": "done", "curves": result["curves"], "warnings": doubts + warnings}
+            values["doubts"], found = doubts + planned, result["metrics"]
         if connection.execute(_CELL.where(cells.c.state != "done"), {"of": campaign, "at": cell, **values}).rowcount:
-            place = {"campaign_id": campaign, "cell": cell}
             if found:
                 connection.execute(metrics.insert(), [{**place, "position": i, **row} for i, row in enumerate(found)])
             connection.execute(outbox.insert(), place)

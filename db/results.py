@@ -1,10 +1,11 @@
 """Reading a campaign's results, whole or so far."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import pyarrow as pa
 import sqlalchemy as sa
 
+from quintain.core import doubts
 from quintain.core.work import Json, Outputs
 from quintain.db.artifacts import Artifacts
 from quintain.db.campaigns import rows
@@ -27,6 +28,7 @@ def metric_rows(database: Database, campaign: str) -> list[Json]:
     return [
         {"campaign": campaign, **cell["coordinates"], "knowledge": cell["knowledge"]}
         | {key: metric[key] for key in ESTIMATE}
+        | {"doubts": doubts.about(metric["metric"], cell["doubts"])}
         for cell in cells_of(database, campaign)
         for metric in cell["metrics"]
     ]
@@ -63,13 +65,15 @@ def shard_tables(database: Database, artifacts: Artifacts, campaign: str, output
                 yield table
 
 
-def scores(database: Database, artifacts: Artifacts, campaign: str) -> dict[str, dict[str, dict[int, float]]]:
+def scores(
+    database: Database, artifacts: Artifacts, campaign: str, only: Container[str] | None = None
+) -> dict[str, dict[str, dict[int, float]]]:
     """By summary step and metric, the score of each sample that counts."""
     summaries = sa.select(cells.c.summary_key).where(cells.c.campaign_id == campaign)
     query = sa.select(steps.c.key, steps.c.outputs).where(steps.c.campaign_id == campaign, steps.c.key.in_(summaries))
     found = {}
     for step in rows(database, query):
-        if "scores" in (step["outputs"] or ()):
+        if "scores" in (step["outputs"] or ()) and (only is None or step["key"] in only):
             columns = artifacts.table(step["outputs"]["scores"]).to_pydict()
             samples = columns.pop("sample")
             found[step["key"]] = {

@@ -48,6 +48,7 @@ campaigns = sa.Table(
     sa.Column("headline", sa.Text, nullable=False),  # the metric that reports lead with
     sa.Column("search_id", sa.Text, sa.ForeignKey("campaigns.id", ondelete="CASCADE"), index=True),
     sa.Column("findings", _Json),  # what a search found
+    sa.Column("gate", sa.Text),  # passed, failed, or accepted by hand; null if no gate has judged it
     sa.Column("roles", _Json),  # a core.campaign.Roles; null for its defaults
 )
 
@@ -103,6 +104,7 @@ cells = sa.Table(
     sa.Column("sample_keys", _Json, nullable=False),
     sa.Column("state", sa.Text, nullable=False),  # pending, done or failed
     sa.Column("warnings", _Json),
+    sa.Column("doubts", _Json),  # why its figures may flatter the defender
     sa.Column("curves", _Json),
     sa.Column("error", sa.Text),
     sa.Column("mlflow_run", sa.Text),

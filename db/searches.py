@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, TypedDict
+from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict
 
 import sqlalchemy as sa
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _LIVE = campaigns.c.state.in_(ACTIVE)
 _TRIAL = trials.c["number", "params", "state", "stages", "error"]
-_OUTCOME = ("size", "state", "feasible", "campaign", "error")
+_OUTCOME = ("size", "state", "feasible", "doubts", "campaign", "error")
 COLUMNS = ("search", "trial", *_OUTCOME)
 
 
@@ -27,6 +27,7 @@ class Stage(TypedDict):
     campaign: str
     values: dict[str, float]
     feasible: bool
+    doubts: NotRequired[list[str]]
 
 
 @dataclass
@@ -36,6 +37,11 @@ class Trial:
     state: Literal["running", "complete", "stopped", "failed"] = "running"
     stages: list[Stage] = field(default_factory=list)
     error: str | None = None
+
+
+def doubted(stage: Stage) -> int:
+    """A trial ranks behind every one with fewer doubts, so that none wins by making an attack fail."""
+    return len(stage.get("doubts", ()))
 
 
 def enqueue(database: Database, search: str, job: "Job", config: Json, inherited: Sequence[Trial], queue: str) -> None:
@@ -79,7 +85,9 @@ def report(database: Database, search: str) -> Json:
         last = trial.stages[-1] if trial.stages else dict.fromkeys(("size", "campaign", "feasible"))
         value = trial.stages[-1]["values"].get(row["headline"]) if trial.stages and trial.state != "failed" else None
         head = {"number": trial.number, "params": trial.params, "state": trial.state, "error": trial.error}
-        shown.append({**head, "value": value, "complete": trial.state == "complete", "values": {}, **last})
+        shown.append(
+            {**head, "value": value, "complete": trial.state == "complete", "values": {}, "doubts": [], **last}
+        )
     return {"id": search, "best": None, **(row["findings"] or {}), "trials": shown}
 
 

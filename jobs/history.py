@@ -18,11 +18,11 @@ from quintain.db.artifacts import Artifacts
 from quintain.db.campaigns import rows
 from quintain.db.database import Database
 from quintain.db.history import lookup, records
-from quintain.db.schema import SEARCH, campaigns
+from quintain.db.schema import ESTIMATE, SEARCH, campaigns
 from quintain.jobs import export
 from quintain.jobs.settings import Settings
 
-COLUMNS = ("campaign", "name", "family", "tags", "submitted_at", "knowledge", "metric", "value", "low", "high", "n")
+COLUMNS = ("campaign", "name", "family", "tags", "submitted_at", "knowledge", *ESTIMATE, "doubts")
 
 
 class History:
@@ -37,22 +37,46 @@ class History:
         """The metrics of past cells, newest first. `limit` counts cells.
 
         The filters are `family`, `name`, `victim`, `attack`, `defense`, `where` (such as `"threat.eps<=8/255"`),
-        `tag`, `since`, `until`, `metric`, `strongest` and `trials`, as on the command line.
+        `tag`, `since`, `until`, `metric`, `data`, `threat`, `strongest`, `best` and `trials`, as on the command line.
         """
         chosen = lookup.Filter(**filters)
         found = lookup.find_cells(self.database, chosen)[:limit]
         return export.table_of(lookup.metric_rows(found, chosen.metric), COLUMNS)
 
     def compare(
-        self, a: str, b: str, in_a: Sequence[str] = (), in_b: Sequence[str] = (), tolerance: float = 0
+        self,
+        a: str,
+        b: str,
+        in_a: Sequence[str] = (),
+        in_b: Sequence[str] = (),
+        tolerance: float = 0,
+        metric: str | None = None,
     ) -> pa.Table:
-        """B − A for each metric of each cell that both have. It warns where the data or the threat differ."""
+        """B − A for each metric of each cell that both have. It warns where the data or the threat differ.
+
+        The headline, and `metric`, are judged `better` or `worse`, and may fall by `tolerance`.
+        """
         from quintain.db.history.comparison import compare
 
-        found = compare(self.database, self.artifacts, a, b, in_a, in_b, tolerance)
+        found = compare(self.database, self.artifacts, a, b, in_a, in_b, tolerance, metric)
         for warning in found.warnings:
             warnings.warn(warning, stacklevel=2)
-        return export.table_of(found.rows, ("metric", "a", "b", "value", "low", "high", "n", "paired", "verdict"))
+        return export.table_of(
+            found.rows, ("metric", "a", "b", "value", "low", "high", "n", "paired", "verdict", "doubts")
+        )
+
+    def verdicts(self, campaign: str) -> list[str]:
+        """A plain sentence on each defender, under each threat and condition."""
+        from quintain.db.history import conclusions, verdicts
+
+        found = verdicts.verdicts(records.records(self.database, campaigns.c.id == self._id(campaign)))
+        return [each.sentence for each in conclusions.conclude(self.database, self.artifacts, found).values()]
+
+    def accept(self, campaign: str) -> str:
+        """Make a finished run the baseline of the regression gate, and return its id."""
+        from quintain.db.history.gate import accept
+
+        return accept(self.database, campaign)
 
     def query(self, sql: str, parameters: Any = None) -> pa.Table:
         """One SELECT over the stable views. `parameters` fills its `?` or `$name` marks."""
@@ -74,12 +98,12 @@ class History:
             raise QuintainError(f"The search {campaign} has no winner.")
         return dict(row["findings"]["campaign"])
 
-    def report(self, campaign: str, path: str | os.PathLike[str]) -> None:
-        """Write a campaign's page as one HTML file that needs nothing else."""
+    def report(self, campaign: str, path: str | os.PathLike[str], against: str | None = None) -> None:
+        """Write a campaign's page as one HTML file, or the page that sets it beside the campaign `against`."""
         from quintain.dashboards.pages import Dashboard
         from quintain.dashboards.report import report
 
-        Path(path).write_text(report(Dashboard(self.database, self.artifacts), campaign), encoding="utf-8")
+        Path(path).write_text(report(Dashboard(self.database, self.artifacts), campaign, against), encoding="utf-8")
 
     def delete(self, *ids: str) -> int:
         """Delete campaigns that have ended, and return how many went. `collect` then frees their files."""

@@ -84,7 +84,7 @@ class Bowl(Campaign, family="bowl"):
                 shards = tuple(planner.add(Measure(rows=part, **common), "measure") for part in parts)
                 yield Cell(
                     coordinates={"attack": attack, "defense": defense},
-                    knowledge="oblivious",
+                    knowledge="adaptive" if attack == "strong" else "oblivious",
                     params={},
                     summary=planner.add(Average(shards=shards), "average"),
                     samples=shards,

@@ -23,19 +23,41 @@ def held(count, of=100):
     return [1.0] * count + [0.0] * (of - count)
 
 
-def store(client, results, name="study", victim="cnn", eps=8 / 255, when=None, pictures=(), state=None, **settings):
-    """`results` maps (attack, defense), perhaps with a mapping's items after them, to scores, an error or None."""
+def adapted(results, attack, defense):
+    """A label says whether its attack is adaptive, and a worst case is if any of its attacks is."""
+    attacks = [each[0] for each in results if each[1] == defense] if attack == "worst-case" else [attack]
+    return any("adaptive" in each for each in attacks)
+
+
+def store(
+    client,
+    results,
+    name="study",
+    victim="cnn",
+    eps=8 / 255,
+    when=None,
+    pictures=(),
+    state=None,
+    data_name="../digits/test.npz",
+    doubts=None,
+    **settings,
+):
+    """`results` maps (attack, defense), perhaps with a mapping's items after them, to scores, an error or None.
+
+    An attack whose label has `wide` has a radius of its own. `doubts` are by attack.
+    """
     campaign, steps, cells, changes = campaigns.new_id(), {}, [], Changes()
     for number, ((attack, defense, *conditions), scores) in enumerate(results.items()):
         shard, summary = (digest([name, attack, defense, conditions, scores, part]) for part in ("shard", "summary"))
         steps |= {shard: [], summary: [shard]}
         threat = {"norm": "linf", "eps": dict(conditions).get("eps", eps)}
         params = {"victim": {"name": "factory", "file": victim}, "defense": {"name": defense.partition("(")[0]}}
+        own = {"eps": 16 / 255} if "wide" in attack else {}
         cells.append(
             {
                 "coordinates": {"victim": victim, "attack": attack, "defense": defense, **dict(conditions)},
-                "knowledge": "adaptive" if "adaptive" in attack else "oblivious",
-                "params": {**params, "threat": threat},
+                "knowledge": "adaptive" if adapted(results, attack, defense) else "oblivious",
+                "params": {**params, "threat": threat | own, **({"own_threat": own} if own else {})},
                 "summary_key": summary,
                 "sample_keys": [] if attack == "worst-case" else [shard],
             }
@@ -44,7 +66,7 @@ def store(client, results, name="study", victim="cnn", eps=8 / 255, when=None, p
             changes.cells.append((campaign, number, scores))
         elif scores is not None:
             outputs = _outputs(scores, pictures, [attack] if attack == HOSTILE else [])
-            found = json.loads(outputs[1]["summary"])
+            found = json.loads(outputs[1]["summary"]) | {"doubts": (doubts or {}).get(attack, [])}
             for key, output in zip((shard, summary), outputs, strict=True):
                 stored = {name: client.artifacts.put(content) for name, content in output.items()}
                 changes.steps.append(
@@ -56,7 +78,12 @@ def store(client, results, name="study", victim="cnn", eps=8 / 255, when=None, p
     planned.resolved[0].update(
         {"data": {"test": {"manifest": "a" * 64, "origin": "/digits"}, "limit": 100}, **settings}
     )
-    campaigns.enqueue(client.database, campaign, planned.replace(name=name, cells=cells), "cluster")
+    campaigns.enqueue(
+        client.database,
+        campaign,
+        planned.replace(name=name, cells=cells, document={"data": {"test": data_name}}),
+        "cluster",
+    )
     queue = Queue(Lease.take(client.database, "cluster", "test"))
     queue.admit(campaign)
     state = state or ("failed" if any(isinstance(scores, str) for scores in results.values()) else "done")

@@ -38,13 +38,6 @@ async function draw(element) {
 }
 
 function enliven(root) {
-  const two = (number) => String(number).padStart(2, "0");
-  for (const element of root.querySelectorAll("time")) {
-    const t = new Date(element.dateTime);
-    element.title = t.toString();
-    element.textContent =
-      `${t.getFullYear()}-${two(t.getMonth() + 1)}-${two(t.getDate())} ${two(t.getHours())}:${two(t.getMinutes())}`;
-  }
   root.querySelectorAll(".chart:not([hidden] *, .js-plotly-plot)").forEach(draw);
 }
 
@@ -61,11 +54,27 @@ function fill(element, html) {
   enliven(element);
 }
 
+// Makes `node` read as `wanted` by changing only what differs, which keeps scroll, focus and selection.
+function patch(node, wanted) {
+  if (node.nodeName !== wanted.nodeName) return node.replaceWith(wanted);
+  if (node.nodeType !== Node.ELEMENT_NODE) {
+    if (node.data !== wanted.data) node.data = wanted.data;
+    return;
+  }
+  // A button is replaced when it comes to mean another campaign, so that no click can cancel the wrong one.
+  if (node.dataset.cancel !== wanted.dataset.cancel) return node.replaceWith(wanted);
+  for (const name of node.getAttributeNames()) if (!wanted.hasAttribute(name)) node.removeAttribute(name);
+  for (const { name, value } of wanted.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  const [old, fresh] = [[...node.childNodes], [...wanted.childNodes]];
+  old.slice(fresh.length).forEach((child) => child.remove());
+  fresh.forEach((child, index) => (old[index] ? patch(old[index], child) : node.append(child)));
+}
+
 async function follow(element) {
-  for (let last; ;) {
+  for (;;) {
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));
     const html = document.hidden ? null : await fetched(element.dataset.live);
-    if (html && html !== last) fill(element, (last = html));
+    if (html) patch(element, Object.assign(element.cloneNode(), { innerHTML: html }));
     if (element.querySelector("[data-ended]")) return location.reload();
   }
 }
@@ -74,7 +83,34 @@ async function showCell(cell) {
   const picker = one("#picker");
   picker.value = cell;
   const html = picker.dataset.cells ? await fetched(picker.dataset.cells + cell) : one(`#panel-${cell}`)?.innerHTML;
-  if (html && (picker.value || cell) === cell) fill(one("#panel"), html);
+  if ((picker.value || cell) !== cell) return;
+  fill(one("#panel"), html || '<p class="alert error">This cell could not be loaded. Reload the page to try again.</p>');
+}
+
+async function cancel(campaign) {
+  const request = { method: "POST", headers: { "X-Quintain": "1" } };
+  const response = await fetch(`/campaigns/${campaign}/cancel`, request).catch(() => null);
+  if (response?.ok) return location.reload();
+  const cause = response ? `the dashboard answered ${response.status} ${response.statusText}` : "the dashboard does not answer";
+  Object.assign(one("#failure"), {
+    textContent: `${campaign} was not cancelled: ${cause}. "quintain cancel ${campaign}" also stops it.`,
+    hidden: false,
+  }).scrollIntoView({ block: "nearest" });
+}
+
+// The two campaigns to compare may be on different pages of the list.
+function rememberPicks(form) {
+  const picked = (side) => sessionStorage.getItem(`compare-${side}`) ?? "";
+  const show = () => {
+    one("#picked").textContent = ["a", "b"].filter(picked).map((side) => `${side.toUpperCase()} is ${picked(side)}`).join(", ");
+  };
+  for (const input of form.querySelectorAll("input")) input.checked = input.value === picked(input.name);
+  form.addEventListener("change", ({ target }) => {
+    sessionStorage.setItem(`compare-${target.name}`, target.value);
+    show();
+  });
+  form.addEventListener("formdata", ({ formData }) => ["a", "b"].forEach((side) => formData.set(side, picked(side))));
+  show();
 }
 
 async function goToCell() {
@@ -84,14 +120,18 @@ async function goToCell() {
   one("#cell").scrollIntoView();
 }
 
-document.addEventListener("click", async ({ target }) => {
+document.addEventListener("click", ({ target }) => {
   if (target.closest("a")?.href === location.href) goToCell();
+  target.closest(".strip")?.classList.toggle("enlarged");
   const campaign = target.dataset?.cancel;
-  if (campaign && confirm(`Cancel ${campaign}? What has finished is kept.`)) {
-    await fetch(`/campaigns/${campaign}/cancel`, { method: "POST", headers: { "X-Quintain": "1" } });
-    location.reload();
-  }
+  if (campaign && confirm(`Cancel ${campaign}? What has finished is kept.`)) cancel(campaign);
 });
+document.addEventListener("keydown", ({ key, target }) => key === "Enter" && target.matches(".strip figure") && target.click());
+// A chart is as wide as the screen was when it was drawn, and paper is narrower.
+matchMedia("print").addEventListener("change", () => {
+  document.querySelectorAll(".js-plotly-plot").forEach((chart) => Plotly.relayout(chart, { autosize: true }));
+});
+if (one("#picks")) rememberPicks(one("#picks"));
 one("#picker")?.addEventListener("change", ({ target }) => {
   history.replaceState(null, "", `#cell-${target.value}`);
   showCell(target.value);

@@ -1,25 +1,24 @@
 """Comparing two campaigns cell by cell, and within a cell sample by sample."""
 
-import math
-import statistics
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-from quintain.core.errors import QuintainError
-from quintain.core.metrics import dependence, difference
+from quintain.core import doubts
+from quintain.core.errors import QuintainError, suggest
 from quintain.core.work import Json
+from quintain.core.worst_case import Scores
 from quintain.db import results
 from quintain.db.artifacts import Artifacts
 from quintain.db.database import Database
-from quintain.db.history import formatting
-from quintain.db.history.lookup import Condition, several
+from quintain.db.history import differences, formatting
+from quintain.db.history.lookup import Condition
 from quintain.db.history.records import Record, flatten, records, resolve
 from quintain.db.history.verdicts import tested_on, verdicts
 from quintain.db.schema import campaigns
 
-_Scores = dict[str, dict[int, float]]
-"""By metric and sample."""
+_Pair = tuple[Record, Record]
+_DOUBTED = "in doubt"
 
 
 @dataclass
@@ -27,13 +26,15 @@ class Comparison:
     a: Json
     b: Json
     """The campaigns, as `records.heads` gives them."""
-    rows: list[Json]
+    judged: tuple[str, ...]
+    """The metrics that can be `worse` or `better`: the headline, and any that was asked for."""
+    rows: list[Json] = field(default_factory=list)
     """One for each metric of each pair of cells. `value` is B − A."""
-    warnings: list[str]
-    changes: dict[str, tuple[str, str]]
+    warnings: list[str] = field(default_factory=list)
+    changes: dict[str, tuple[str, str]] = field(default_factory=dict)
     """The other settings that differ between paired cells."""
-    unjudged: int
-    """Cells that A finished and B did not, which may hide a regression."""
+    objections: list[str] = field(default_factory=list)
+    """Why B would not pass a gate: a regression, a doubt or a missing result."""
 
     @property
     def regressions(self) -> list[Json]:
@@ -49,15 +50,18 @@ class Comparison:
 
     @property
     def sentence(self) -> str:
-        verdicts = [row["verdict"] for row in self.rows if row["metric"] == self.b["headline"]]
-        metric = formatting.words(self.b["headline"])
-        if not verdicts:
+        return " ".join(map(self._sentence, self.judged))
+
+    def _sentence(self, name: str) -> str:
+        found, metric = [row["verdict"] for row in self.rows if row["metric"] == name], formatting.words(name)
+        if not found:
             return f"No pair of cells has a figure for {metric}."
-        said = [f"{word} in {verdicts.count(word)}" for word in ("worse", "better") if word in verdicts]
-        cells = f"{len(verdicts)} cell{'s' * (len(verdicts) > 1)}"
+        said = [f"clearly {word} in {found.count(word)}" for word in ("worse", "better") if word in found]
+        said += [f"different but in doubt in {found.count(_DOUBTED)}"] * (_DOUBTED in found)
+        cells = f"{len(found)} cell{'s' * (len(found) > 1)}"
         if not said:
             return f"B's {metric} does not clearly differ from A's, in {cells}."
-        return f"B's {metric} is clearly {' and '.join(said)} of {cells}."
+        return f"B's {metric} is {' and '.join(said)} of {cells}."
 
 
 def compare(
@@ -68,26 +72,34 @@ def compare(
     in_a: Sequence[str] = (),
     in_b: Sequence[str] = (),
     tolerance: float = 0,
+    metric: str | None = None,
 ) -> Comparison:
-    """B against A. `in_a` and `in_b` choose cells. A headline is `worse` if it surely fell by over `tolerance`."""
+    """B against A. `in_a` and `in_b` choose cells. The headline, and `metric`, may fall by `tolerance`."""
     first, second = _side(database, a, in_a), _side(database, b, in_b)
     heads = first[0].head, second[0].head
     if heads[0]["family"] != heads[1]["family"]:
         raise QuintainError(f"A {heads[0]['family']} campaign cannot be compared with a {heads[1]['family']} one.")
-    pairs = list(dict.fromkeys(_paired_leads(first, second) + _pairs(first, second)))
+    leads = _paired_leads(first, second)
+    pairs = sorted({*leads, *_pairs(first, second)}, key=lambda pair: (pair[1].cell, pair[0].cell))
     if not pairs:
         raise QuintainError(
             "The two have no cell at the same coordinates. Choose the cells to set side by side, "
             "as in --in-a defense=none --in-b defense=sat."
         )
-    pairs.sort(key=lambda pair: pair[1].cell)
+    found = Comparison(*heads, tuple(dict.fromkeys(filter(None, (heads[1]["headline"], metric)))))
     stored = [results.scores(database, artifacts, head["id"]) for head in heads]
-
-    found = Comparison(*heads, [], [], {}, sum(x.state == "done" and y.state != "done" for x, y in pairs))
-    for pair in pairs:
-        if all(cell.state == "done" for cell in pair):
-            scores = [side.get(cell.summary_key, {}) for cell, side in zip(pair, stored, strict=True)]
-            _add(found, *pair, scores, tolerance)
+    measured = [
+        (pair, row)
+        for pair in pairs
+        if all(cell.state == "done" for cell in pair)
+        for row in _rows(
+            found, *pair, *(side.get(cell.summary_key, {}) for cell, side in zip(pair, stored, strict=True))
+        )
+    ]
+    _judge(found, measured, set(leads), tolerance)
+    if metric and metric not in found.by_metric:
+        raise QuintainError(f"The two share no metric '{metric}'. {suggest(metric, found.by_metric)}")
+    _object(found, second)
     for letter, side, paired in zip("AB", (first, second), zip(*pairs, strict=True), strict=True):
         if alone := sorted(set(side) - set(paired), key=lambda cell: cell.cell):
             shown = "; ".join(cell.describe() for cell in alone[:3])
@@ -102,13 +114,13 @@ def _side(database: Database, name: str, conditions: Sequence[str]) -> list[Reco
     found = records(database, campaigns.c.id == resolve(database, name))
     if not found:
         raise QuintainError(f"{name} is a search, which has no cells. Compare the campaigns that it ran.")
-    for condition in several(conditions):
-        if not (found := Condition.parse(condition).select(found)):
-            raise QuintainError(f"No cell of {name} has {condition}.")
+    for condition in Condition.parse_all(conditions):
+        if not (found := condition.select(found)):
+            raise QuintainError(f"No cell of {name} has {condition.key}{condition.relation}{condition.wanted}.")
     return found
 
 
-def _paired_leads(first: list[Record], second: list[Record]) -> list[tuple[Record, Record]]:
+def _paired_leads(first: list[Record], second: list[Record]) -> list[_Pair]:
     """Each defender's worst cases. On a side with one attack, that attack is the worst case."""
 
     def leads(side: list[Record]) -> list[Record]:
@@ -118,7 +130,7 @@ def _paired_leads(first: list[Record], second: list[Record]) -> list[tuple[Recor
     return _pairs(leads(first), leads(second), by_threat=True)
 
 
-def _pairs(first: list[Record], second: list[Record], by_threat: bool = False) -> list[tuple[Record, Record]]:
+def _pairs(first: list[Record], second: list[Record], by_threat: bool = False) -> list[_Pair]:
     """Cells at the same coordinates. One that each side holds fixed, such as its only victim, may differ.
 
     `by_threat` matches cells by their attack's threat, in place of its label.
@@ -143,9 +155,10 @@ def _pairs(first: list[Record], second: list[Record], by_threat: bool = False) -
     return pairs
 
 
-def _add(found: Comparison, a: Record, b: Record, scores: list[_Scores], tolerance: float) -> None:
+def _rows(found: Comparison, a: Record, b: Record, of_a: dict[str, Scores], of_b: dict[str, Scores]) -> Iterator[Json]:
+    """A row for each metric that both cells have. What else differs between them is added to `found`."""
     differing = _differences(a.protocol, b.protocol)
-    warnings = []
+    warnings = found.warnings
     for subject, is_threat in (("The data differ", False), ("The threat differs", True)):
         said = [f"{key} {x} → {y}" for key, (x, y) in differing.items() if key.startswith("threat") == is_threat]
         warnings += [f"{subject}: {'; '.join(said)}."] * bool(said)
@@ -160,46 +173,49 @@ def _add(found: Comparison, a: Record, b: Record, scores: list[_Scores], toleran
         earlier = a.metrics.get(name)
         if earlier is None or earlier["value"] is None or later["value"] is None:
             continue
-        paired = _paired(earlier, later, *(side.get(name, {}) for side in scores)) if same_samples else None
-        row = paired or _unpaired(earlier, later)
-        headline = name == b.head["headline"]
-        if headline and paired and row["n"] < max(earlier["n"], later["n"]):
+        scores = (side.get(name, {}) if same_samples else {} for side in (of_a, of_b))
+        row = differences.between(earlier, later, *scores)
+        if name == b.head["headline"] and row["paired"] and row["n"] < max(earlier["n"], later["n"]):
             warnings.append(f"Only the {row['n']} samples that both judged are compared.")
-        verdict = _verdict(row, headline, tolerance)
-        found.rows.append(
-            {**place, "metric": name, **row, "paired": bool(paired), "verdict": verdict, "unit": later["unit"]}
-        )
-    found.warnings += warnings
+        yield {**place, "metric": name, **row, "verdict": "unclear", "unit": later["unit"]}
 
 
-def _paired(earlier: Json, later: Json, a: dict[int, float], b: dict[int, float]) -> Json | None:
-    """None where so few samples are shared that the two whole sets say more."""
-    shared = [sample for sample in a if sample in b]
-    if not shared or 2 * len(shared) < min(len(a), len(b)):
-        return None
-    first, second = [a[sample] for sample in shared], [b[sample] for sample in shared]
-    widening = dependence([(earlier, list(a.values())), (later, list(b.values()))])
-    change = difference("", first, second, widening).model_dump(include={"value", "low", "high", "n"})
-    return {"a": statistics.fmean(first), "b": statistics.fmean(second), **change}
+def _judge(found: Comparison, measured: list[tuple[_Pair, Json]], leads: set[_Pair], tolerance: float) -> None:
+    """Give each row its verdict. The judged metrics share one error, and worst cases get half of each one's."""
+    families = Counter((row["metric"], pair in leads) for pair, row in measured)
+    shares = Counter(name for name, _ in families)
+    fallen: Counter[str] = Counter()
+    for (a, b), row in measured:
+        name, judged = row["metric"], row["metric"] in found.judged
+        tests = families[name, (a, b) in leads] * shares[name] * (len(found.judged) if judged else 1)
+        sign = differences.clear_sign(row, tolerance * judged, tests)
+        row["doubts"] = doubts.about(name, b.doubts)
+        better = b.metrics[name]["better"] or ("higher" if name == b.head["headline"] else None)
+        if judged and better and sign:
+            worse = (sign > 0) == (better == "lower")
+            fallen[name] += worse
+            # To call B worse is to call A better.
+            doubted = bool(doubts.about(name, a.doubts)) and not row["doubts"] if worse else row["doubts"]
+            row["verdict"] = _DOUBTED if doubted else "worse" if worse else "better"
+        elif sign:
+            row["verdict"] = "higher" if sign > 0 else "lower"
+        if judged and not better:
+            found.objections.append(f"Neither a higher nor a lower {formatting.words(name)} is known to be better.")
+        found.rows.append(row)
+    found.objections += [
+        f"B's {formatting.words(name)} is clearly behind A's in {count} cell{'s' * (count > 1)}."
+        for name, count in (+fallen).items()
+    ]
 
 
-def _unpaired(a: Json, b: Json) -> Json:
-    """From the two intervals, by Newcombe's (1998) square-and-add rule."""
-    value, low, high = b["value"] - a["value"], None, None
-    if None not in (a["low"], a["high"], b["low"], b["high"]):
-        low = value - math.hypot(b["value"] - b["low"], a["high"] - a["value"])
-        high = value + math.hypot(b["high"] - b["value"], a["value"] - a["low"])
-    return {"a": a["value"], "b": b["value"], "value": value, "low": low, "high": high, "n": min(a["n"], b["n"])}
-
-
-def _verdict(row: Json, headline: bool, tolerance: float) -> str:
-    """Only the headline is known to be better when higher."""
-    margin = tolerance if headline else 0
-    if row["high"] is not None and row["high"] < -margin:
-        return "worse" if headline else "lower"
-    if row["low"] is not None and row["low"] > margin:
-        return "better" if headline else "higher"
-    return "unclear"
+def _object(found: Comparison, second: list[Record]) -> None:
+    """Add what keeps a regression from being ruled out."""
+    if any(cell.state != "done" for cell in second) or found.judged[-1] not in found.by_metric:
+        found.objections.append("A regression cannot be ruled out, since some results are missing.")
+    for verdict in verdicts(second):
+        cell = verdict.lead or verdict.cells[0]
+        found.objections += [f"B is in doubt ({cell.describe()}): {doubt}" for doubt in verdict.doubts]
+    found.objections = list(dict.fromkeys(found.objections))
 
 
 def _differences(a: Json, b: Json) -> dict[str, tuple[str, str]]:

@@ -19,6 +19,11 @@ def heading(name: str) -> str:
     return written[:1].upper() + written[1:]
 
 
+def measure(name: str) -> str:
+    """What a search's column holds. That of a `max_drop` constraint is the drop, and not the metric."""
+    return f"drop in {name}" if re.search(r"[( ]max_drop \S+\)$", name) else name
+
+
 def place(coordinates: Json, methods: Container[str | None] = ()) -> str:
     """Each value behind its key, but for the coordinates that name `methods`."""
 

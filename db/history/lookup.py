@@ -11,15 +11,19 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from quintain.core import doubts
+from quintain.core.campaign import NOTHING
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.work import Json
 from quintain.db.campaigns import rows
 from quintain.db.database import Database, now
 from quintain.db.history import formatting
 from quintain.db.history.records import Record, Where, flatten, records
+from quintain.db.history.verdicts import verdicts
 from quintain.db.schema import ESTIMATE, campaigns, metrics
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_AND = re.compile(r"(?:[,;]|&&?|\sand\s)(?![^(]*\))(?=\s*[\w.-]+\s*(?:!=|[=<>])|\s*$)", re.IGNORECASE)
 _UNITS = {"h": "hours", "d": "days", "w": "weeks"}
 
 Moment = str | datetime.date | None
@@ -34,13 +38,19 @@ class Condition:
     wanted: str
 
     @classmethod
+    def parse_all(cls, written: str | Sequence[str]) -> list["Condition"]:
+        """One text may join several with a comma, a semicolon or `and`."""
+        return [cls.parse(part) for text in several(written) for part in _AND.split(text) if part.strip()]
+
+    @classmethod
     def parse(cls, written: str) -> "Condition":
-        match = re.fullmatch(r"\s*([^\s=!<>]+)\s*(!=|<=|>=|=|<|>)\s*(.*?)\s*", written, re.DOTALL)
-        if not match:
+        match = re.fullmatch(r"""\s*([^\s=!<>]+)\s*(!=|<=|>=|==?|<|>)\s*(["']?)(.*?)\3\s*""", written, re.DOTALL)
+        # A label such as sat(high=4) has its signs in brackets. Any other is a second condition, or a misspelt sign.
+        if not match or not match[4] or re.search(r"[=<>]| or ", "" if match[3] else re.sub(r"\(.*", "", match[4])):
             raise QuintainError(f"'{written}' is not a condition such as threat.eps=8/255 or data.limit>=100.")
-        if match[2] in _ORDERS and _number(match[3]) is None:
+        if match[2] in _ORDERS and _number(match[4]) is None:
             raise QuintainError(f"'{written}' needs a number after {match[2]}.")
-        return cls(match[1], match[2], match[3])
+        return cls(match[1], match[2].replace("==", "="), match[4])
 
     def select(self, found: list[Record]) -> list[Record]:
         """The cells that pass. One that has no such setting never does."""
@@ -88,6 +98,11 @@ class Filter:
     """Single attacks only, the strongest first."""
     trials: bool = False
     """Include the campaigns that searches ran."""
+    data: str | None = None
+    threat: str | None = None
+    """Parts of the data's name, and of the threat as tables word it."""
+    best: bool = False
+    """Each defender's verdict only, the best first and those in doubt last."""
 
     def scope(self) -> list[Where]:
         """What SQL can say of the campaigns."""
@@ -105,10 +120,16 @@ class Filter:
         tagged = all(any(matches(wanted, tag) for tag in head["tags"]) for wanted in several(self.tag))
         return tagged and (not self.name or matches(self.name, head["name"]))
 
+    def fits(self, record: Record) -> bool:
+        """Whether a cell has the data and the threat."""
+        if self.data and not matches(f"*{self.data}*", record.data):
+            return False
+        return not self.threat or all(matches(f"* {word} *", f" {record.threat} ") for word in self.threat.split())
+
     def conditions(self) -> list[Condition]:
         named = {"victim": self.victim, "attack": self.attack, "defense": self.defense}
         fixed = [Condition(key, "=", wanted) for key, wanted in named.items() if wanted]
-        return [*map(Condition.parse, several(self.where)), *fixed]
+        return [*Condition.parse_all(self.where), *fixed]
 
 
 def find_cells(database: Database, filters: Filter, every_metric: bool = True) -> list[Record]:
@@ -121,7 +142,12 @@ def find_cells(database: Database, filters: Filter, every_metric: bool = True) -
     admitted = {campaign for campaign, head in {r.head["id"]: r.head for r in found}.items() if filters.admits(head)}
     # Each is asked of every cell, so that a key is called unknown only if none has it.
     passed = [set(condition.select(found)) for condition in conditions]
+    leads = {each.lead: each for each in verdicts(found)} if filters.best else {}
     found = [r for r in found if r.metrics and r.head["id"] in admitted and all(r in each for each in passed)]
+    found = list(filter(filters.fits, found))
+    if filters.best:
+        found = [record for record in found if record in leads and record.attacker != NOTHING]
+        found.sort(key=lambda record: (bool(leads[record].doubts), -record.merit))
     if filters.metric and found:
         found = [record for record in found if filters.metric in record.metrics]
         if not found:
@@ -140,7 +166,7 @@ def metric_rows(found: list[Record], metric: str | None = None) -> list[Json]:
         place = {"campaign": head["id"], **{key: head[key] for key in ("name", "family", "tags", "submitted_at")}}
         place |= {**record.coordinates, "knowledge": record.knowledge}
         table += [
-            place | {key: row[key] for key in ESTIMATE}
+            place | {key: row[key] for key in ESTIMATE} | {"doubts": doubts.about(row["metric"], record.doubts)}
             for row in record.metrics.values()
             if metric in (None, row["metric"])
         ]

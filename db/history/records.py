@@ -10,11 +10,11 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic_core import from_json
 
-from quintain.core.campaign import NOTHING, Roles
+from quintain.core.campaign import NOTHING, Roles, is_nothing
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
 from quintain.core.worst_case import is_worst_case, own_threat
-from quintain.db.campaigns import find, rows
+from quintain.db.campaigns import find, rows, supervised
 from quintain.db.database import Database
 from quintain.db.history import formatting
 from quintain.db.schema import ESTIMATE, campaigns, cells, metrics
@@ -36,6 +36,7 @@ class Record:
     coordinates: Json
     _params: str
     _warnings: str | None
+    _doubts: str | None
     metrics: dict[str, Json] = field(default_factory=dict)
 
     @functools.cached_property
@@ -44,7 +45,12 @@ class Record:
 
     @property
     def warnings(self) -> list[str]:
-        return from_json(self._warnings or "[]")  # type: ignore[no-any-return]
+        """Those that are not also among its `doubts`."""
+        return [text for text in from_json(self._warnings or "[]") if text not in self.doubts]
+
+    @functools.cached_property
+    def doubts(self) -> list[str]:
+        return from_json(self._doubts or "[]")  # type: ignore[no-any-return]
 
     @property
     def roles(self) -> Roles:
@@ -76,7 +82,7 @@ class Record:
 
     @property
     def defended(self) -> bool:
-        return bool(self.coordinates.get(self.roles.defense or "", NOTHING) != NOTHING)
+        return not is_nothing(self.roles.defense, self.coordinates, self.params)
 
     def describe(self, coordinates: Json | None = None, only: Container[str] | None = None) -> str:
         """Its coordinates in words: all, or those given, less any whose key is not in `only`."""
@@ -121,6 +127,11 @@ class Record:
                 parts.append(form.format_map({key: formatting.text(value) for key, value in threat.items()}))
         return " ".join(parts)
 
+    @property
+    def data(self) -> str:
+        """The test data as the campaign's file names it."""
+        return _data_name(self.head["data"], self.roles.incidental)
+
     def setting(self, key: str) -> list[Any]:
         """What a dotted key holds: as a coordinate, in the cell's settings, or else in the campaign's.
 
@@ -159,11 +170,22 @@ def _roles(stored: str | None) -> Roles:
     return Roles.model_validate_json(stored or "{}")
 
 
+@functools.lru_cache(maxsize=1024)
+def _data_name(written: str | None, incidental: tuple[str, ...]) -> str:
+    """Its first path or name, of a path the last two parts."""
+    settings = flatten(from_json(written or "null"), "data")
+    names = {key: value[0] if isinstance(value, tuple) else value for key, value in settings.items()}
+    keys = [key for key, value in names.items() if isinstance(value, str) and not key.startswith(incidental)]
+    first = min(keys, key=lambda key: {"test", "path", "name"}.isdisjoint(key.split(".")), default=None)
+    return "/".join([part for part in names[first].split("/") if part.strip(".")][-2:]) if first else ""
+
+
 def heads(database: Database, *where: Where) -> list[Json]:
     """Campaigns, newest first. `settings` holds every setting, at the first point of any sweep."""
     c = campaigns.c
     columns = c["id", "name", "family", "state", "headline", "search_id", "submitted_at", "finished_at", "mlflow_run"]
     query = sa.select(*columns, c.resolved[0].as_string().label("settings"), sa.cast(c.roles, sa.Text).label("roles"))
+    query = query.add_columns(sa.cast(c.document["data"], sa.Text).label("data"), supervised(database))
     found = rows(database, query.where(*where).order_by(c.submitted_at.desc(), c.id))
     for head in found:
         head["settings"] = from_json(head["settings"] or "{}")
@@ -176,18 +198,18 @@ def records(database: Database, *where: Where, metric: Where | None = None) -> l
     owners = {head["id"]: head for head in heads(database, *where)}
     found: dict[str, dict[int, Record]] = {campaign: {} for campaign in owners}
     # As text, since most searches of the history never look at the settings, and many cells have the same coordinates.
-    texts = (sa.cast(cells.c[name], sa.Text) for name in ("coordinates", "params", "warnings"))
+    texts = (sa.cast(cells.c[name], sa.Text) for name in ("coordinates", "params", "warnings", "doubts"))
     parsed = functools.cache(from_json)
     table = sa.select(*cells.c["campaign_id", "cell", "knowledge", "state", "summary_key"], *texts).join(campaigns)
     measured = sa.select(*metrics.c["campaign_id", "cell", *_METRIC])
     measured = measured.join(campaigns, campaigns.c.id == metrics.c.campaign_id).order_by(metrics.c.position)
     with database.read() as connection:
-        for campaign, cell, knowledge, state, key, place, params, warnings in connection.execute(
+        for campaign, cell, knowledge, state, key, place, *rest in connection.execute(
             table.where(*where).order_by(cells.c.cell)
         ).all():
             if campaign in owners:  # One may have been submitted since the first read.
                 head = owners[campaign]
-                found[campaign][cell] = Record(head, cell, knowledge, state, key, parsed(place), params, warnings)
+                found[campaign][cell] = Record(head, cell, knowledge, state, key, parsed(place), *rest)
         chosen = measured.where(*where, sa.true() if metric is None else metric)
         for campaign, cell, *values in connection.execute(chosen).all():
             if campaign in owners and (record := found[campaign].get(cell)):

@@ -1,15 +1,17 @@
-"""How each defense fared at its worst: in one campaign, and across all of them."""
+"""Verdicts: the worst case of each defender, under each threat and condition of a campaign."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from quintain.core.campaign import NOTHING
+from quintain.core.doubts import CellDoubts, of_worst_case
 from quintain.core.work import Json
-from quintain.db.history.records import Record, Stored, flatten
+from quintain.db.history import formatting
+from quintain.db.history.records import Record, flatten
 
 
-@dataclass
+@dataclass(eq=False)
 class Verdict:
     """One defender under one threat and one set of conditions."""
 
@@ -41,13 +43,19 @@ class Verdict:
         return list(dict.fromkeys(warning for cell in self.cells for warning in cell.warnings))
 
     @property
-    def unfinished(self) -> int:
-        return sum(cell.state != "done" for cell in self.attacks)
+    def doubts(self) -> list[str]:
+        """Why the figure of `lead` may flatter the defender."""
+        counted = (cell for cell in self.cells if cell.attacker != NOTHING)
+        return of_worst_case([CellDoubts(cell.is_worst_case, cell.state == "done", cell.doubts) for cell in counted])
 
     @property
-    def untested(self) -> bool:
-        """Whether a defense met no attacker who knew of it."""
-        return self.cells[0].defended and not any(cell.knowledge == "adaptive" and cell.score for cell in self.attacks)
+    def attacked_by(self) -> str:
+        """In words, what the figure of `lead` is the result of."""
+        lead = self.lead
+        if lead and lead.is_worst_case:
+            return f"in the worst case over {len(lead.params.get('attacks', self.attacks))} attacks"
+        others = f", the strongest of {len(self.attacks)}" if self.attacks[1:] else ""
+        return f"under {lead.attacker}{others}" if lead else ""
 
 
 def verdicts(found: Iterable[Record]) -> list[Verdict]:
@@ -66,63 +74,25 @@ def tested_on(record: Record) -> Json:
     return {key: value for key, value in record.protocol.items() if not key.startswith(record.roles.incidental)}
 
 
-@dataclass
-class Standing:
-    """One defender's lowest figure in any campaign."""
-
-    verdict: Verdict
-    lead: Record
-    campaigns: set[str] = field(default_factory=set)
-    untested: bool = True
-
-
-@dataclass
-class Board:
-    """Defenders that met the same test data and threat, and so can be ranked."""
-
-    family: str
-    headline: str
-    protocol: Json
-    conditions: Json
-    """The part of the protocol that is among the cells' coordinates."""
-    standings: list[Standing]
-
-    @property
-    def files(self) -> list[str]:
-        return list(dict.fromkeys(value for value in self.protocol.values() if isinstance(value, Stored)))
-
-
-def leaderboard(found: Iterable[Record]) -> list[Board]:
-    """The most recently used board first, and on each the best defender first."""
-    boards: dict[Hashable, tuple[Board, dict[Hashable, Standing]]] = {}
-    for verdict in verdicts(found):
-        lead = verdict.lead
-        if lead is None or lead.attacker == NOTHING:
-            continue
-        head, threat = lead.head, lead.params.get("threat") or {}
-        # A swept setting is the defender's own affair, unless it is part of the protocol already.
-        conditions = {
-            key: value
-            for key, value in lead.conditions.items()
-            if key not in threat and key.partition(".")[0] not in head["settings"]
-        }
-        protocol = tested_on(lead) | conditions
-        key = (head["family"], head["headline"], frozenset(protocol.items()))
-        if key not in boards:
-            boards[key] = Board(head["family"], head["headline"], protocol, conditions, []), {}
-        standing = boards[key][1].setdefault(_identity(lead), Standing(verdict, lead))
-        standing.campaigns.add(head["id"])
-        standing.untested &= verdict.untested
-        if lead.merit < standing.lead.merit:
-            standing.verdict, standing.lead = verdict, lead
-    for board, standings in boards.values():
-        board.standings = sorted(standings.values(), key=lambda standing: -standing.lead.merit)
-    return [board for board, _ in boards.values()]
-
-
-def _identity(record: Record) -> Hashable:
+def identity(record: Record) -> Json:
     """Two models may share a label, so a defender is known by its settings and by what it was trained on."""
     others = (record.roles.attack, *record.roles.protocol, "attacks", "own_threat", "source", "seed")
     own = {key: value for key, value in record.params.items() if key not in others}
     trained_on = {key: value for key, value in record.protocol.items() if key.startswith("data.train")}
-    return frozenset((flatten(record.defender | own) | trained_on).items())
+    return flatten(record.defender | own) | trained_on
+
+
+def distinctions(found: Iterable[Record], settings: bool = False) -> dict[Record, str]:
+    """What tells each cell's defender from others of its label. With `settings`, all of its defense's too."""
+    alike: dict[Hashable, dict[Record, Json]] = defaultdict(dict)
+    for record in found:
+        alike[record.head["family"], *record.defender.values()][record] = identity(record)
+    described = {}
+    for group in alike.values():
+        keys = {key for own in group.values() for key in own}
+        differing = {key for key in keys if len({own.get(key) for own in group.values()}) > 1}
+        for record, own in group.items():
+            defense = f"{record.roles.defense or record.roles.victim}."
+            whole = {key for key in own if settings and key.startswith(defense) and key != f"{defense}name"}
+            described[record] = formatting.place({key: own[key] for key in own if key in differing | whole})
+    return described

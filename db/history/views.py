@@ -34,11 +34,13 @@ VIEWS = {
         ("campaigns", "cells"),
         f"""SELECT id AS campaign, name, family, submitted_at, cell, {_COORDINATES},
         coordinates::JSON AS coordinates, knowledge, search_id AS search, _cells.state, params::JSON AS settings,
-        coalesce(warnings::JSON::TEXT[], []) AS warnings, error FROM _cells JOIN _campaigns ON id = campaign_id""",
+        coalesce(warnings::JSON::TEXT[], []) AS warnings, coalesce(doubts::JSON::TEXT[], []) AS doubts,
+        error FROM _cells JOIN _campaigns ON id = campaign_id""",
     ),
     "metrics": (
         ("campaigns", "cells", "metrics"),
-        f"""SELECT {_PLACE}, coordinates, knowledge, search, metric, value, low, high, n
+        f"""SELECT {_PLACE}, coordinates, knowledge, search, metric, value, low, high, n,
+        if(starts_with(metric, 'clean_'), [], doubts) AS doubts
         FROM cells JOIN (SELECT campaign_id AS campaign, * FROM _metrics) USING (campaign, cell)""",
     ),
     "samples": (

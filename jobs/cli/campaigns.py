@@ -38,7 +38,8 @@ def _show_results(client: "Client", campaign: str, as_json: bool, winner: Path |
     if client.status(campaign)["family"] == SEARCH:
         return show(client, campaign, as_json, winner)
     if not as_json:
-        return display.cells(client.cells(campaign))
+        display.cells(client.cells(campaign))
+        return display.conclusions(client.verdicts(campaign))
     for error in dict.fromkeys(cell["error"] for cell in client.cells(campaign) if cell["error"]):
         display.say(f"Failed: {error}", "red")
     return display.as_json(metric_rows(client.database, campaign))

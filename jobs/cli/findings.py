@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from quintain.db.history import formatting
 from quintain.jobs.output import display
 
 if TYPE_CHECKING:
@@ -21,8 +22,10 @@ def show(client: "Client", search: str, as_json: bool, winner: Path | None = Non
                 "trial": trial["number"],
                 **trial["params"],
                 "samples": trial["size"],
-                **trial["values"],
-                "state": trial["state"] + ", infeasible" * (trial["feasible"] is False),
+                **{formatting.measure(name): value for name, value in trial["values"].items()},
+                "state": trial["state"]
+                + ", infeasible" * (trial["feasible"] is False)
+                + ", in doubt" * bool(trial["doubts"]),
                 "": "winner" if trial["number"] in front[:1] else peer if trial["number"] in front else "",
             }
             for trial in found["trials"]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from quintain.core.errors import QuintainError, suggest
+from quintain.core.errors import QuintainError
 from quintain.core.work import Json
 from quintain.jobs.cli.options import AsJson, Id, connect
 from quintain.jobs.cli.output import FORMATS, Output, writes_a_table
@@ -38,6 +38,9 @@ def history(
     until: Date = None,
     metric: Annotated[str | None, typer.Option(help="By default tables show the headline, and files all.")] = None,
     strongest: Annotated[bool, typer.Option("--strongest", help="Single attacks, the strongest first.")] = False,
+    best: Annotated[bool, typer.Option("--best", help="Each defender's verdict, the best first.")] = False,
+    data: Annotated[str | None, typer.Option(help="Part of the test data's name.")] = None,
+    threat: Annotated[str | None, typer.Option(help="Words of the threat, such as 'linf 8/255'.")] = None,
     trials: Annotated[bool, typer.Option("--trials", help="Include the campaigns that searches ran.")] = False,
     limit: Annotated[int | None, typer.Option(min=1, help="At most this many cells.")] = None,
 ) -> None:
@@ -48,14 +51,28 @@ def history(
 
     out.check()
     filters = lookup.Filter(
-        family, name, victim, attack, defense, where or (), tag or (), since, until, metric, strongest, trials
+        family,
+        name,
+        victim,
+        attack,
+        defense,
+        where or (),
+        tag or (),
+        since,
+        until,
+        metric,
+        strongest,
+        trials,
+        data,
+        threat,
+        best,
     )
     found = lookup.find_cells(connect().database, filters, every_metric=out.for_programs)
     shown = found[: limit or (None if out.format else _SCREEN)]
     if out.for_programs:
         out.write(lookup.metric_rows(shown, metric), COLUMNS)
     else:
-        out.present(tables.history(shown, metric))
+        out.present(tables.history(shown, metric, best))
     if not found:
         display.say("No finished cell matches.")
     elif not limit and len(shown) < len(found):
@@ -70,37 +87,55 @@ def compare(
     b: Annotated[str, typer.Argument(help="The campaign to judge against A.")],
     in_a: Conditions = None,
     in_b: Conditions = None,
-    metric: Annotated[str | None, typer.Option(help="By default tables show the headline, and files all.")] = None,
+    metric: Annotated[str | None, typer.Option(help="Show this metric, and judge it beside the headline.")] = None,
     fail_on_regression: Annotated[
-        bool, typer.Option("--fail-on-regression", help="Exit with 1 if B's headline is clearly worse in any cell.")
+        bool,
+        typer.Option(
+            "--fail-on-regression",
+            help="Exit with 1 if B is clearly worse, in doubt or unfinished. B~1 is then the last accepted run.",
+        ),
     ] = False,
     tolerance: Annotated[float, typer.Option(min=0, help="A fall that is no regression, such as 0.02.")] = 0,
 ) -> None:
     """Set B against A, cell by cell and sample by sample."""
-    from quintain.db.history import comparison
+    from quintain.db.history import comparison, gate
     from quintain.jobs.output import tables
 
     out.check()
     client = connect()
-    found = comparison.compare(client.database, client.artifacts, a, b, in_a or (), in_b or (), tolerance)
-    known, headline = found.by_metric, found.b["headline"]
-    if metric and metric not in known:
-        raise QuintainError(f"The two share no metric '{metric}'. {suggest(metric, known)}")
-    wanted = metric or (None if out.for_programs or headline not in known else headline)
-    rows = [row for row in found.rows if wanted in (None, row["metric"])]
-    for letter, head in (("A", found.a), ("B", found.b)):
-        display.say(f"{letter}: {head['id']} {head['name']}")
-    if out.for_programs:
-        out.write(rows)
+
+    def compared(a: str, b: str) -> comparison.Comparison:
+        return comparison.compare(client.database, client.artifacts, a, b, in_a or (), in_b or (), tolerance, metric)
+
+    decision = gate.decide(client.database, a, b, compared) if fail_on_regression else gate.Decision(compared(a, b), [])
+    if found := decision.comparison:
+        headline = found.b["headline"]
+        wanted = metric or (None if out.for_programs or headline not in found.by_metric else headline)
+        rows = [row for row in found.rows if wanted in (None, row["metric"])]
+        for letter, head in (("A", found.a), ("B", found.b)):
+            display.say(f"{letter}: {head['id']} {head['name']}")
+        if out.for_programs:
+            out.write(rows)
+        else:
+            out.present(tables.comparison(rows))
+        doubts = dict.fromkeys(f"In doubt: {doubt}" for row in rows for doubt in row["doubts"])
+        for remark in (*doubts, *(f"Warning: {warning}" for warning in found.warnings)):
+            display.say(remark, "yellow")
+        display.say(found.sentence, "red" if found.regressions else "")
     else:
-        out.present(tables.comparison(rows))
-    for warning in found.warnings:
-        display.say(f"Warning: {warning}", "yellow")
-    display.say(found.sentence, "red" if found.regressions else "")
-    if fail_on_regression and (found.unjudged or headline not in known):
-        display.say("A regression cannot be ruled out, since some results are missing.", "red")
-        raise typer.Exit(1)
-    raise typer.Exit(fail_on_regression and bool(found.regressions))
+        out.write([], ("metric", "verdict"))
+        display.say(f"No earlier run of {b} was accepted, so there is nothing to compare it with.")
+    if fail_on_regression:
+        display.say(*(("The gate fails.", "red") if decision.objections else ("The gate passes.", "green")))
+        for objection in decision.objections:
+            display.say(objection, "red")
+    raise typer.Exit(bool(decision.objections))
+
+
+@app.command()
+def accept(campaign: Id) -> None:
+    """Make a run the baseline of `compare --fail-on-regression`, after a change that was meant."""
+    display.say(f"{connect().accept(campaign)} is now the baseline of later runs of its name.")
 
 
 @app.command()
@@ -165,9 +200,13 @@ def collect(
 
 
 @app.command()
-def report(campaign: Id, output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file.")]) -> None:
-    """Write a campaign's page as one self-contained HTML file."""
-    connect().report(campaign, output)
+def report(
+    campaign: Id,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file.")],
+    other: Annotated[str | None, typer.Argument(help="A second campaign, to judge against the first.")] = None,
+) -> None:
+    """Write a campaign's page as one self-contained HTML file, or set two campaigns side by side in one."""
+    connect().report(other or campaign, output, against=other and campaign)
     display.say(f"Wrote {output}.")
 
 

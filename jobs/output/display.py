@@ -18,6 +18,7 @@ from quintain.db.history import formatting
 if TYPE_CHECKING:
     from quintain.db.campaigns import Status
 
+_SENTENCES = 8
 _WIDE = 150
 """The columns from which a figure and its interval fit on one line."""
 
@@ -83,7 +84,7 @@ def cells(found: list[Json]) -> None:
     table(
         {
             **{key: value for key, value in place.items() if key not in constant},
-            "attacker": cell["knowledge"],
+            "attacker": cell["knowledge"] + ", in doubt" * bool(cell["doubts"] and cell["state"] == "done"),
             **({} if cell["state"] == "done" else {"state": cell["state"]}),
             **{metric["metric"]: _figure(metric, wide) for metric in cell["metrics"]},
         }
@@ -92,12 +93,22 @@ def cells(found: list[Json]) -> None:
     console().print("Brackets hold 95% intervals.", style="dim")
     remarks: dict[tuple[str, str], list[str]] = {}
     for cell, place in zip(found, places, strict=True):
-        said = [("Failed", cell["error"])] if cell["error"] else [("Warning", text) for text in cell["warnings"] or ()]
-        for remark in said:
+        doubts = cell["doubts"] or [] if cell["state"] == "done" else []
+        said = [("In doubt", text) for text in doubts]
+        said += [("Warning", text) for text in cell["warnings"] or () if text not in doubts]
+        for remark in [("Failed", cell["error"])] if cell["error"] else said:
             remarks.setdefault(remark, []).append(" / ".join(place.values()))
     for (kind, text), where in remarks.items():
         scope = "every cell" if len(where) == len(found) else "; ".join(where[:3]) + ("; …" if where[3:] else "")
         console().print(f"{kind} ({scope}): {text}", style="red" if kind == "Failed" else "yellow", soft_wrap=True)
+
+
+def conclusions(sentences: list[str]) -> None:
+    if sentences:
+        rest = [f"… and {len(sentences) - _SENTENCES} more, which `quintain report` shows."] * bool(
+            sentences[_SENTENCES:]
+        )
+        console().print("\n".join(["", *sentences[:_SENTENCES], *rest]), style="bold", soft_wrap=True)
 
 
 def _figure(metric: Json, wide: bool) -> str:

@@ -3,13 +3,15 @@
 import datetime
 import itertools
 
+from quintain.core import doubts
 from quintain.core.work import Json
 from quintain.db.history import formatting
 from quintain.db.history.records import Record
+from quintain.db.history.verdicts import distinctions
 
 
-def history(found: list[Record], metric: str | None) -> list[Json]:
-    rows = []
+def history(found: list[Record], metric: str | None, settings: bool = False) -> list[Json]:
+    rows, apart = [], distinctions(found, settings)
     for record in found:
         head, shown = record.head, record.shown(metric)
         submitted = head["submitted_at"].replace(tzinfo=datetime.UTC).astimezone()
@@ -18,12 +20,13 @@ def history(found: list[Record], metric: str | None) -> list[Json]:
                 "campaign": head["id"],
                 "name": head["name"],
                 "date": f"{submitted:%Y-%m-%d}",
-                "defender": record.describe(record.defender),
+                "data": record.data,
+                "defender": record.describe(record.defender) + (f" ({apart[record]})" if apart[record] else ""),
                 "attack": record.attacker,
                 "under": " · ".join(filter(None, (record.threat, formatting.place(record.other_conditions)))),
                 "attacker": record.knowledge,
                 "metric": shown["metric"],
-                "value [95%]": formatting.figure(shown),
+                "value [95%]": formatting.figure(shown) + _mark(doubts.about(shown["metric"], record.doubts)),
                 "n": shown["n"],
             }
         )
@@ -34,7 +37,7 @@ def results(found: list[Record]) -> list[Json]:
     return [
         {
             **_written(record.coordinates),
-            "attacker": record.knowledge,
+            "attacker": record.knowledge + _mark(record.doubts),
             **{formatting.words(name): formatting.figure(row) for name, row in record.metrics.items()},
         }
         for record in found
@@ -49,7 +52,7 @@ def comparison(rows: list[Json]) -> list[Json]:
             **{side.upper(): formatting.number(row["unit"], row[side]) for side in "ab"},
             "B - A [95%]": formatting.figure(row, signed=True),
             "n": f"{row['n']}{'' if row['paired'] else ', unpaired'}",
-            "verdict": row["verdict"],
+            "verdict": row["verdict"] + _mark(row["doubts"]) * (row["verdict"] != "in doubt"),
         }
         for row in rows
     ]
@@ -61,6 +64,10 @@ def split_off_shared(rows: list[Json]) -> tuple[str, list[Json]]:
     shared = {key: rows[0][key] for key in places if all(row.get(key) == rows[0][key] for row in rows)}
     line = ", ".join(f"{key}: {value}" for key, value in shared.items() if value)
     return line, [{key: value for key, value in row.items() if key not in shared} for row in rows]
+
+
+def _mark(found: list[str]) -> str:
+    return ", in doubt" if found else ""
 
 
 def _written(coordinates: Json) -> Json:

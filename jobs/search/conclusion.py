@@ -1,13 +1,16 @@
 """The end of a search: the Pareto front, the winner, and how it does on data that the search never saw."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from quintain.core import metrics
+from quintain.core.campaign import NOTHING
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
-from quintain.db.searches import Trial
+from quintain.core.worst_case import is_worst_case
+from quintain.db.searches import Trial, doubted
 from quintain.jobs.planning.document import overridden
 from quintain.jobs.search import measuring
 from quintain.jobs.search.spec import Objective, Search, SearchConfig
@@ -18,8 +21,10 @@ _NEVER_PATHS = ("name", "family", "tags", "label", "part")
 
 
 def front(search: Search, trials: Sequence[Trial]) -> list[Trial]:
-    """The complete, feasible trials that no other beats in every objective, best in the first objective first."""
+    """The complete, feasible trials in least doubt that no other beats in every objective, best in the first first."""
     fit = [trial for trial in trials if trial.state == "complete" and trial.stages[-1]["feasible"]]
+    fewest = min((doubted(trial.stages[-1]) for trial in fit), default=0)
+    fit = [trial for trial in fit if doubted(trial.stages[-1]) == fewest]
     kept: list[tuple[list[float], Trial]] = []
     for values, trial in sorted(
         ((search.signed_objectives(t.stages[-1]), t) for t in fit), key=lambda x: x[0], reverse=True
@@ -52,12 +57,15 @@ def conclude(runner: TrialRunner, trials: Sequence[Trial]) -> Json:
     broken = [each.title for each in search.constraints if each.excess(values[each.title])]
     sentences = [*map(_sentence, differences, search.objective)]
     sentences += [f"On the test data the winner breaks the constraint on {title}." for title in broken]
+    doubts = measuring.doubts_of(search, cells["winner"])
+    sentences += [f"In doubt: {doubt}" for doubt in doubts]
     value = winner.stages[-1]["values"][search.names[0]]
     return {
         **findings,
         "best": {"number": winner.number, "params": winner.params, "value": value},
         "test": {**started, "differences": differences},
         "campaign": _anchored(overridden(runner.config.campaign, winner.params), runner.config),
+        "doubts": doubts,
         "verdict": " ".join(sentences),
     }
 
@@ -88,15 +96,37 @@ def _difference(name: str, objective: Objective, cells: dict[str, list[Json]]) -
     paired = metrics.difference(name, before, after, widening)
     change = paired.value if shared else winner.value - default.value
     interval = paired.model_dump(include={"metric", "low", "high", "n"})
-    return {**interval, "value": change, "winner": winner.value, "default": default.value}
+    found = {**interval, "value": change, "winner": winner.value, "default": default.value, "attacks": winner.attacks}
+    ahead = winner if objective.sign * (change or 0) > 0 else default
+    return found | {"doubted": bool(ahead.doubts), "worst_case": _beyond(objective, winner, cells["winner"])}
+
+
+def _beyond(objective: Objective, own: measuring.Reading, cells: list[Json]) -> float | None:
+    """The worst case over all of the campaign's attacks, where the objective reads only some."""
+    where = {key: value for key, value in objective.where.items() if key != "attack"}
+    with contextlib.suppress(QuintainError):  # The others failed.
+        whole = measuring.read(cells, objective.replace(where=where), objective.mode == "max")
+        if not any(map(is_worst_case, own.attacks)) and set(whole.attacks) - set(own.attacks):
+            return whole.value
+    return None
 
 
 def _sentence(difference: Json, objective: Objective) -> str:
-    figures = "On the test data {metric} is {winner:.4g} for the winner and {default:.4g} for the default settings"
-    text = figures.format_map(difference)
+    attacks = [each for each in difference["attacks"] if each != NOTHING]
+    several = attacks[1:] or any(map(is_worst_case, attacks))
+    under = " in the worst case over its attacks" if several else f" under {attacks[0]}" if attacks else ""
+    figures = " is {winner:.4g} for the winner and {default:.4g} for the default settings".format_map(difference)
+    text = f"On the test data {difference['metric']}{under}{figures}"
     if difference["low"] is None:
-        return f"{text}. It has no per-sample values to pair, so the difference has no interval."
-    text += ", a paired difference of {value:+.4f} [{low:+.4f}, {high:+.4f}], n={n}. ".format_map(difference)
-    if difference["low"] <= 0 <= difference["high"]:
-        return text + "That is within noise: the search found no setting that is shown to differ."
-    return text + ("The winner is better." if objective.sign * difference["value"] > 0 else "The winner is worse.")
+        text += ". It has no per-sample values to pair, so the difference has no interval."
+    else:
+        text += ", a paired difference of {value:+.4f} [{low:+.4f}, {high:+.4f}], n={n}. ".format_map(difference)
+        if difference["low"] <= 0 <= difference["high"]:
+            text += "That is within noise: the search found no setting that is shown to differ."
+        elif difference["doubted"]:
+            text += "The figure that is ahead is in doubt, so the difference shows nothing."
+        else:
+            text += "The winner is better." if objective.sign * difference["value"] > 0 else "The winner is worse."
+    if difference["worst_case"] is not None:
+        text += f" Over all of the campaign's attacks, the winner's worst case is {difference['worst_case']:.4g}."
+    return text

@@ -5,16 +5,18 @@ Tune's own ASHA only stops trials, so the first few always run in full, and a sh
 
 from collections.abc import Sequence
 
-from quintain.db.searches import Trial
+from quintain.db.searches import Stage, Trial, doubted
 from quintain.jobs.search.spec import Search
 
 
 def _ranked(search: Search, trials: Sequence[Trial], rung: int) -> list[Trial]:
     """The trials that have a result at a rung, best first. Those that break a constraint there come last."""
     reached = [trial for trial in trials if len(trial.stages) > rung and trial.state != "failed"]
-    return sorted(
-        reached, key=lambda t: (search.excess(t.stages[rung]["values"]), -search.signed_objectives(t.stages[rung])[0])
-    )
+
+    def rank(stage: Stage) -> tuple[float, int, float]:
+        return search.excess(stage["values"]), doubted(stage), -search.signed_objectives(stage)[0]
+
+    return sorted(reached, key=lambda trial: rank(trial.stages[rung]))
 
 
 def _waits(trial: Trial, rung: int) -> bool:

@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from quintain.core import doubts
 from quintain.core.errors import QuintainError, SettingError, suggest
 from quintain.core.plan import Plan
 from quintain.core.spec import read_fraction
 from quintain.core.work import Json
-from quintain.core.worst_case import own_threat, worst_scores
+from quintain.core.worst_case import is_worst_case, own_threat, worst_scores
 from quintain.jobs.planning.sweeps import text
 from quintain.jobs.search.spec import Measure, Search
 
@@ -25,6 +26,9 @@ class Reading:
     value: float
     by_sample: dict[int, float]
     """Empty for a metric that is no mean over samples."""
+    doubts: tuple[str, ...] = ()
+    attacks: tuple[str, ...] = ()
+    """The labels of the cells that it is the worst of."""
 
 
 def in_scope(cells: Sequence[Mapping[str, Any]], measure: Measure) -> list[Any]:
@@ -78,7 +82,8 @@ def read(cells: Sequence[Json], measure: Measure, higher_is_better: bool) -> Rea
     worst = [_worst(group, measure.metric, higher_is_better) for group in chosen if group]
     samples = sorted(set.intersection(*(set(each.by_sample) for each in worst)))
     means = {sample: statistics.fmean(each.by_sample[sample] for each in worst) for sample in samples}
-    return Reading(statistics.fmean(each.value for each in worst), means)
+    found = (dict.fromkeys(item for each in worst for item in getattr(each, key)) for key in ("doubts", "attacks"))
+    return Reading(statistics.fmean(each.value for each in worst), means, *map(tuple, found))
 
 
 def _precedence(cell: Json) -> int:
@@ -96,10 +101,19 @@ def _worst(cells: list[Json], metric: str, higher_is_better: bool) -> Reading:
     if not readings:
         failures = (cell["error"] or "Its campaign did not finish." for cell in cells if cell["state"] != "done")
         raise QuintainError(next(failures, f"No sample counts towards {metric}."))
+    labels = [str(cell["coordinates"].get("attack", "")) for cell in cells]
+    members = [
+        doubts.CellDoubts(is_worst_case(label), cell["state"] == "done", cell["doubts"] or ())
+        for label, cell in zip(labels, cells, strict=True)
+    ]
+    behind = tuple(doubts.about(metric, doubts.of_worst_case(members))), tuple(filter(None, labels))
+    # The defender's worst is the same whether the search tunes a defense or an attack.
+    better = next(found["better"] for cell in cells for found in cell["metrics"] if found["metric"] == metric)
+    higher_is_better = better == "higher" if better else higher_is_better
     if not all(each.by_sample for each in readings):
-        return Reading((min if higher_is_better else max)(each.value for each in readings), {})
+        return Reading((min if higher_is_better else max)(each.value for each in readings), {}, *behind)
     scores = worst_scores((each.by_sample for each in readings), higher_is_better)
-    return Reading(statistics.fmean(scores.values()), scores)
+    return Reading(statistics.fmean(scores.values()), scores, *behind)
 
 
 def values_of(search: Search, cells: Sequence[Json]) -> dict[str, float]:
@@ -113,3 +127,9 @@ def values_of(search: Search, cells: Sequence[Json]) -> dict[str, float]:
         reference = constraint.reference
         values[constraint.title] = read(cells, reference, True).value - value if reference else value
     return values
+
+
+def doubts_of(search: Search, cells: Sequence[Json]) -> list[str]:
+    """Those about any objective or constraint."""
+    readings = (read(cells, measure, True) for measure in (*search.objective, *search.constraints))
+    return list(dict.fromkeys(doubt for reading in readings for doubt in reading.doubts))

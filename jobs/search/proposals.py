@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from quintain.core import seeds
 from quintain.core.work import Json
-from quintain.db.searches import Trial
+from quintain.db.searches import Trial, doubted
 from quintain.jobs.search.spec import Range, Search
 
 if TYPE_CHECKING:
@@ -31,7 +31,9 @@ def _draws(search: Search, trials: Sequence[Trial]) -> Iterator[Json]:
 
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     space = {key: _distribution(values) for key, values in search.space.items()}
-    past = [_frozen(search, trial, space) for trial in trials if trial.state in ("complete", "stopped")]
+    scored = [trial for trial in trials if trial.state in ("complete", "stopped")]
+    fewest = min((doubted(trial.stages[-1]) for trial in scored), default=0)
+    past = [_frozen(search, trial, space, fewest) for trial in scored]
     for draw in range(_DRAWS):
         seed = seeds.derive(search.seed, "trial", len(trials), draw) % 2**32
         guided = search.algorithm == "tpe" and draw < _GUIDED_DRAWS
@@ -56,7 +58,7 @@ def _distribution(values: Range) -> "optuna.distributions.BaseDistribution":
     return distributions.FloatDistribution(*values.ends, log=bool(values.loguniform))
 
 
-def _frozen(search: Search, trial: Trial, space: Json) -> "optuna.trial.FrozenTrial":
+def _frozen(search: Search, trial: Trial, space: Json, fewest_doubts: int) -> "optuna.trial.FrozenTrial":
     from optuna.trial import TrialState, create_trial
 
     last, complete = trial.stages[-1], trial.state == "complete"
@@ -69,7 +71,7 @@ def _frozen(search: Search, trial: Trial, space: Json) -> "optuna.trial.FrozenTr
         state=TrialState.COMPLETE if complete else TrialState.PRUNED,
         values=search.signed_objectives(last) if complete else None,
         intermediate_values={} if complete else {len(trial.stages): search.signed_objectives(last)[0]},
-        constraints={"excess": search.excess(last["values"])},
+        constraints={"excess": search.excess(last["values"]), "doubts": doubted(last) - fewest_doubts},
         params=params,
         distributions=space,
     )

@@ -124,7 +124,8 @@ class TrialRunner:
     def measure(self, run: Run) -> Measurement:
         """Wait for a stage and read its values. It returns errors, since Tune would retry them."""
         try:
-            values = measuring.values_of(self.search, self.finish(run["campaign"]))
+            cells = self.finish(run["campaign"])
+            values, doubts = measuring.values_of(self.search, cells), measuring.doubts_of(self.search, cells)
         except Halted:
             return {"halted": True}
         except Unavailable:
@@ -132,4 +133,6 @@ class TrialRunner:
         except QuintainError as error:
             return {"error": str(error), "fatal": isinstance(error, measuring.NoSuchMetric)}
         feasible = not self.search.excess(values)
-        return {"stage": Stage(size=run["size"], campaign=run["campaign"], values=values, feasible=feasible)}
+        return {
+            "stage": Stage(size=run["size"], campaign=run["campaign"], values=values, feasible=feasible, doubts=doubts)
+        }

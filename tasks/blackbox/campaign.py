@@ -26,8 +26,7 @@ from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.images.victims.victim import Victim
-from quintain.tasks.querying.cells import CellGroup, Rows, add_shards, check_entries, shard_rows
-from quintain.tasks.querying.worst_case import AttackRows
+from quintain.tasks.querying.cells import Baseline, CellGroup, Rows, add_shards, check_entries, per_defense, shard_rows
 
 _CHECKED_ROWS = 8
 _LIMITS = ("norm", "eps", "target")
@@ -47,21 +46,24 @@ class Blackbox(Campaign, family="blackbox"):
 
     def expand(self, planner: Planner) -> Iterator[Cell]:
         check_entries(self.victims, self.defenses, self.attacks)
+        rows = self.data.rows(planner, self.seed)
+        for index in range(len(self.victims)):
+            yield from per_defense(self.defenses, functools.partial(self._cells, planner, rows, index))
+
+    def _cells(self, planner: Planner, rows: list[int], index: int, which: int, baseline: Baseline) -> Iterator[Cell]:
+        """One victim's cells behind one defense, under each threat."""
         swept = [key for key in Threat.model_fields if len({getattr(threat, key) for threat in self.threat}) > 1]
         threats = sorted(dict.fromkeys(self.threat), key=lambda threat: threat.eps)
-        rows, budgets = self.data.rows(planner, self.seed), _budgets(threats)
-        for index, victim in enumerate(self.victims):
-            for defense in self.defenses:
-                with blame(f"victims[{index}]"):
-                    setting = self._set_up(planner, victim, defense, rows)
-                smaller: dict[Any, tuple[Ref, ...]] = {}
-                for threat in threats:
-                    values = {key: "none" if (value := getattr(threat, key)) is None else value for key in swept}
-                    group = CellGroup(
-                        planner, victim, setting.defense, {"threat": threat.dump(), "seed": self.seed}, values
-                    )
-                    self._fill(group, dataclasses.replace(setting, threat=threat), budgets[threat], smaller)
-                    yield from group.cells(WorstCase)
+        victim, budgets = self.victims[index], _budgets(threats)
+        with blame(f"victims[{index}]"):
+            setting = self._set_up(planner, victim, self.defenses[which], rows)
+        smaller: dict[Any, tuple[Ref, ...]] = {}
+        for threat in threats:
+            values = {key: "none" if (value := getattr(threat, key)) is None else value for key in swept}
+            params = {"threat": threat.dump(), "seed": self.seed}
+            group = CellGroup(planner, victim, setting.defense, baseline, params, values)
+            self._fill(group, dataclasses.replace(setting, threat=threat), budgets[threat], smaller)
+            yield from group.cells(WorstCase)
 
     def _set_up(self, planner: Planner, victim: Victim, defense: Defense, rows: list[int]) -> Setting:
         deployed = deploy(defense, victim, planner, self.data, self.seed)
@@ -96,20 +98,27 @@ class Blackbox(Campaign, family="blackbox"):
                 group.add(listed, "oblivious", _cost(own, shards, title), shards, None, threat=threat.dump())
                 continue
             series = (listed.title, threat.replace(eps=0.5, norm="l2"), threat.norm)
+            knowledge = _knowledge(attack, defense)
+            rows = group.rows(
+                listed,
+                knowledge,
+                shards=shards,
+                white_box=attack.access == "gradients",
+                budget=threat.budget,
+                smaller_eps=smaller.get(series, ()),
+            )
             step = Summarise(
                 shards=shards,
+                attack=rows,
                 check=setting.check,
-                budget=threat.budget,
                 scale_free=getattr(attack, "loss", None) == "scale-free",
                 preparation=prepared.preparation,
-                smaller_eps=smaller.get(series, ()),
             )
             smaller[series] = shards
             summary = illustrated(own, planner.add(step, f"summarise {title}"), shards)
-            rows = AttackRows.of(shards, white_box=attack.access == "gradients", budget=threat.budget)
             limits = {key: value for key in _LIMITS if (value := getattr(threat, key)) != getattr(setting.threat, key)}
             params = {"attack": attack.dump(), "threat": threat.dump(), "own_threat": limits}
-            group.add(listed, _knowledge(attack, defense), summary, shards, rows, **params)
+            group.add(listed, knowledge, summary, shards, rows, **params)
 
     def _members(self, threat: Threat) -> list[tuple[int, Attack]]:
         """The attacks with every suite expanded, each with its entry's place in the file."""

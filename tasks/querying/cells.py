@@ -1,23 +1,34 @@
 """Planning the cells of a campaign of victims × attacks × defenses, and the shards behind them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from quintain.core.campaign import WORST_CASE, Cell, Knowledge, Planner, check_labels
+from quintain.core.campaign import NOTHING, WORST_CASE, Cell, Knowledge, Planner, check_labels
 from quintain.core.spec import Entry
 from quintain.core.steps import Needs, Ref, Step
 from quintain.core.worst_case import own_threat
-from quintain.tasks.querying.worst_case import AttackRows, WorstCaseOf
+from quintain.tasks.querying.review import AttackRows
+from quintain.tasks.querying.worst_case import WorstCaseOf
 
 Rows = tuple[int, ...]
+Baseline = dict[Hashable, tuple[Ref, ...]]
+"""The shards of each attack on one victim without a defense."""
 
 
 def check_entries(victims: Sequence[Entry], defenses: Sequence[Entry], attacks: Sequence[Entry]) -> None:
     check_labels("victims", victims)
     check_labels("defenses", defenses)
     check_labels("attacks", attacks, reserved=[WORST_CASE])
+
+
+def per_defense(defenses: Sequence[Entry], cells_of: Callable[[int, Baseline], Iterable[Cell]]) -> list[Cell]:
+    """One victim's cells, from each defense's index. `none` is planned first, so that others can be checked by it."""
+    baseline: Baseline = {}
+    order = sorted(range(len(defenses)), key=lambda index: defenses[index].name != NOTHING)
+    found = {index: list(cells_of(index, baseline)) for index in order}
+    return [cell for index in sorted(found) for cell in found[index]]
 
 
 def shard_rows(rows: Sequence[int], first: int, most: int) -> list[Rows]:
@@ -52,6 +63,7 @@ class CellGroup:
     planner: Planner
     victim: Entry
     defense: Entry
+    baseline: Baseline
     params: dict[str, Any]
     """The settings that they share, with the campaign's `threat`."""
     conditions: dict[str, Any] = field(default_factory=dict)
@@ -64,6 +76,12 @@ class CellGroup:
 
     def title(self, attack: str) -> str:
         return f"{attack} on {self.victim.title} + {self.defense.title}"
+
+    def rows(self, attack: Entry, knowledge: Knowledge, **fields: Any) -> AttackRows:
+        """What an attack's summary and the worst case need to know of it."""
+        undefended = self.baseline.get((attack.title, *self.conditions.values()), ())
+        own = () if self.defense.name == NOTHING else undefended
+        return AttackRows(adaptive=knowledge == "adaptive", undefended=own, **fields)
 
     def add(
         self,
@@ -83,6 +101,8 @@ class CellGroup:
         self._cells.append(self._cell(attack.title, knowledge, summary, samples, params))
         if rows:
             self._by_threat[own_threat(params)].append((self._cells[-1], rows))
+            if self.defense.name == NOTHING:
+                self.baseline[attack.title, *self.conditions.values()] = rows.shards
 
     def cells(self, worst_case: type[WorstCaseOf]) -> list[Cell]:
         """Those added, led by a worst case for each threat that several attacks share. The campaign's comes first."""

@@ -69,11 +69,11 @@ class Outcomes:
 
     @property
     def clean_accuracy(self) -> Metric:
-        return metrics.rate("clean_accuracy", int(np.nansum(self.clean)), int(np.isfinite(self.clean).sum()))
+        return metrics.rate("clean_accuracy", int(np.nansum(self.clean)), int(np.isfinite(self.clean).sum()), "higher")
 
     @property
     def success(self) -> Metric:
-        return metrics.rate("success_rate", self.count("success"), self.count("success", "failure"))
+        return metrics.rate("success_rate", self.count("success"), self.count("success", "failure"), "lower")
 
     @property
     def scores(self) -> pa.Table:
@@ -88,12 +88,12 @@ class Outcomes:
         spent = np.sort(self.queries[self.outcome == "success"])
         found = [
             self.clean_accuracy,
-            metrics.rate("robust_accuracy", int(self.robust.sum()), len(self.outcome) - self.count("error")),
+            metrics.rate("robust_accuracy", int(self.robust.sum()), len(self.outcome) - self.count("error"), "higher"),
             self.success,
-            metrics.median("median_queries", spent.tolist(), (0, budget)),
+            metrics.median("median_queries", spent.tolist(), (0, budget), "higher"),
         ]
         if self.count("error"):
-            found.append(metrics.rate("error_rate", self.count("error"), len(self.outcome)))
+            found.append(metrics.rate("error_rate", self.count("error"), len(self.outcome), "lower"))
         x = np.unique(np.geomspace(1, budget, 60).round())
         y = np.searchsorted(spent, x, side="right") / max(1, self.success.n)
         return found, Curve(name="success_by_queries", x_label="queries", x=x.tolist(), y=y.tolist())
@@ -103,7 +103,7 @@ def read_samples(context: Context, shards: tuple[Ref, ...]) -> pa.Table:
     return pa.concat_tables(context.table(shard, "samples") for shard in shards)
 
 
-def error_warning(table: pa.Table, finished: int) -> list[str]:
+def error_doubt(table: pa.Table, finished: int) -> list[str]:
     """What to say of the samples that ended in error. A cell with those, and none that `finished`, has failed."""
     errors = Counter(table["error"].drop_null().to_pylist())
     if not errors:
@@ -112,10 +112,6 @@ def error_warning(table: pa.Table, finished: int) -> list[str]:
     if not finished:
         raise QuintainError(f"Every attacked sample ended in error, most often because {commonest}.")
     return [f"{errors.total()} samples ended in error and count for nothing; mostly {commonest}."]
-
-
-def clearly_above(first: Metric, second: Metric) -> bool:
-    return first.low is not None and second.value is not None and first.low > second.value
 
 
 def exactly(name: str, value: float) -> Metric:

@@ -1,5 +1,6 @@
 """The retrieval family's campaign file, and its expansion into cells and steps."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated
@@ -11,8 +12,7 @@ from quintain.core.errors import QuintainError, SettingError, blame, suggest
 from quintain.core.steps import Needs, Step
 from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.images.purifiers.purifier import Purifier
-from quintain.tasks.querying.cells import CellGroup, add_shards, check_entries, shard_rows
-from quintain.tasks.querying.worst_case import AttackRows
+from quintain.tasks.querying.cells import Baseline, CellGroup, add_shards, check_entries, per_defense, shard_rows
 from quintain.tasks.retrieval.attack import Clean, HashAttack, Target
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.database import Collection, encode
@@ -54,10 +54,7 @@ class Retrieval(Campaign, family="retrieval"):
         for index, victim in enumerate(self.victims):
             with blame(f"victims[{index}]"):
                 target = expansion.target(victim)
-            for place, defense in enumerate(self.defenses):
-                with blame(f"defenses[{place}]"):
-                    prepared = defense.prepare(planner, self.data, target.encoder, self.seed)
-                yield from expansion.cells(victim, target, prepared)
+            yield from per_defense(self.defenses, functools.partial(expansion.cells, victim, target))
 
 
 @dataclass
@@ -90,12 +87,14 @@ class _Expansion:
         self._targets.append((victim, target))
         return target
 
-    def cells(self, victim: Hasher, target: Target, defense: Defense) -> list[Cell]:
+    def cells(self, victim: Hasher, target: Target, which: int, baseline: Baseline) -> list[Cell]:
         """One defense's cells."""
         campaign = self.campaign
+        with blame(f"defenses[{which}]"):
+            defense = campaign.defenses[which].prepare(self.planner, campaign.data, target.encoder, campaign.seed)
         params = {"threat": campaign.threat.dump(), "metric": campaign.metric.dump(), "seed": campaign.seed}
         purifier = defense if isinstance(defense, Purifier) else None
-        group = CellGroup(self.planner, victim, purifier.replace(model=None) if purifier else defense, params)
+        group = CellGroup(self.planner, victim, purifier.replace(model=None) if purifier else defense, baseline, params)
         for index, attack in enumerate(campaign.attacks):
             with blame(f"attacks[{index}]"):
                 self._add(group, victim, target, attack, purifier)
@@ -114,7 +113,11 @@ class _Expansion:
         clean = [Queries(split=target.collection.queries, rows=rows) for rows in cuts]
         share = 0 if isinstance(attack, Clean) else campaign.threat.share
         crafted = self._craft(attack, known, clean, f"{attack.title} on {source.title}") if share else []
+        transferred = known.encoder != target.encoder
+        knowledge: Knowledge = "transfer" if transferred else "adaptive" if known.purifier else "oblivious"
+        rows = group.rows(attack, knowledge)
         step = Score(
+            attack=rows,
             encoder=target.encoder,
             codes=target.codes,
             collection=target.collection,
@@ -127,12 +130,11 @@ class _Expansion:
         )
         seconds = 0.2 + len(self.rows) * (0.002 + 2 * target.encoder.seconds)
         ref = planner.add(step, f"score {title}", Needs(seconds=seconds))
-        transferred = known.encoder != target.encoder
-        knowledge: Knowledge = "transfer" if transferred else "adaptive" if known.purifier else "oblivious"
         samples = (ref, *(shard.step for shard in crafted if shard.step))  # Those hold the `examples`.
-        rows = None if isinstance(attack, Clean) else AttackRows.of([ref])
         params = {"source": transferred and source.dump(), "own_threat": None if attack.bound else {"eps": None}}
-        group.add(attack, knowledge, ref, samples, rows, **params)
+        group.add(
+            attack, knowledge, ref, samples, None if isinstance(attack, Clean) else rows.replace(shards=[ref]), **params
+        )
 
     def _source(self, attack: HashAttack) -> Hasher | None:
         if not isinstance(attack.source, str):

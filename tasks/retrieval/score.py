@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from quintain.core.doubts import NOTHING_TO_TRY
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Output, Step
 from quintain.core.summary import Curve
 from quintain.tasks.images.diffusion.filters import ssim
+from quintain.tasks.querying.review import AttackRows, review
 from quintain.tasks.retrieval.database import Codes, Collection
 from quintain.tasks.retrieval.hasher import Encoder
 from quintain.tasks.retrieval.pictures import ShownQuery, pictures_of
@@ -34,6 +36,7 @@ class Route(Spec):
 
 
 class Score(Step, name="retrieval.score"):
+    attack: AttackRows
     encoder: Encoder
     codes: Codes
     collection: Collection
@@ -69,7 +72,9 @@ class Score(Step, name="retrieval.score"):
             samples.append(sample)
         table = pa.Table.from_pylist(samples, SAMPLES)
         pictures = pictures_of(context, self.collection.database, shown)
-        return {**summarise(table, index.curves(), self._warnings(table, index, own), pictures), "samples": table}
+        found = review(context, [(self.attack, table)])
+        found.warnings += self._warnings(table, index, own)
+        return {**summarise(table, found, index.curves(), pictures), "samples": table}
 
     def _queries(
         self, context: Context, count: int
@@ -98,6 +103,7 @@ class Score(Step, name="retrieval.score"):
                 left = float(np.square(seen[i] - clean[i]).mean())
                 measures: dict[str, Any] = {
                     "distance": float(distance[i]) if mask[i] else None,
+                    "doubt": NOTHING_TO_TRY if mask[i] and not distance[i] else None,
                     "squared_change": float(np.square(sent[i] - clean[i]).mean()) if self.attacked else None,
                     "psnr": -10 * np.log10(left) if left else None,
                     "ssim": float(likeness[i]) if left else None,
@@ -127,8 +133,6 @@ class Score(Step, name="retrieval.score"):
                 f"This attack has no radius: it reached {distance.max():.3g}, against an eps of {self.threat.eps:.3g}. "
                 "Set `bounded: true` to hold it to the threat."
             )
-        if len(distance) and (still := int((distance == 0).sum())):
-            yield f"{still} queries were not changed at all, so this attack may overstate robustness."
         if unmatched := int((~own[:, index.labels.any(axis=0)].any(axis=1)).sum()):
             yield f"{unmatched} queries share a label with no database item, and score 0."
 

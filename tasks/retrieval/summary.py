@@ -1,7 +1,7 @@
 """From per-query rows to metrics."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from operator import itemgetter
 
 import numpy as np
@@ -13,8 +13,9 @@ from quintain.core.steps import Array, Output
 from quintain.core.summary import Curve, Metric, Summary
 from quintain.core.work import Json
 from quintain.core.worst_case import Scores, worst_scores
-from quintain.tasks.querying.outcomes import error_warning
-from quintain.tasks.querying.worst_case import AttackRows, WorstCaseOf
+from quintain.tasks.querying.outcomes import error_doubt
+from quintain.tasks.querying.review import Review
+from quintain.tasks.querying.worst_case import WorstCaseOf
 
 _HIGHER_IS_BETTER = {"map": True, "t_map": False, "i2t_map": True, "i2t_t_map": False}
 _MEANS = (*_HIGHER_IS_BETTER, "psnr", "ssim")
@@ -29,6 +30,7 @@ SAMPLES = pa.schema(
         "attacked": pa.bool_(),
         "target": pa.int64(),
         **dict.fromkeys((*_MEANS, "purify_ms", "squared_change"), pa.float64()),
+        "doubt": pa.string(),
         "error": pa.string(),
     }
 )
@@ -49,35 +51,40 @@ def timing(name: str, values: Array) -> Metric:
     readings, sizes = np.unique(values, return_counts=True)
     centre = float(values.mean())
     spread = metrics.mean(name, (centre + (readings - centre) * sizes / sizes.mean()).tolist())
-    return spread.replace(value=centre, low=spread.low and max(0, spread.low), n=len(values))
+    return spread.replace(value=centre, low=spread.low and max(0, spread.low), n=len(values), better="lower")
 
 
 def summarise(
-    table: pa.Table, curves: Sequence[Curve] = (), warnings: Iterable[str] = (), pictures: Sequence[Picture] = ()
+    table: pa.Table, review: Review, curves: Sequence[Curve] = (), pictures: Sequence[Picture] = ()
 ) -> Output:
-    outcomes, warnings = Counter(table["outcome"].to_pylist()), list(warnings)
+    outcomes = Counter(table["outcome"].to_pylist())
     names = [name for name in _MEANS if table[name].null_count < len(table)]
-    found = [bootstrap(name, table[name].drop_null().to_numpy()) for name in names]
+    found = [
+        bootstrap(name, table[name].drop_null().to_numpy()).replace(
+            better="higher" if _HIGHER_IS_BETTER.get(name, True) else "lower"
+        )
+        for name in names
+    ]
     if len(times := table["purify_ms"].drop_null().to_numpy()):
         found.append(timing("purify_ms", times))
     if judged := outcomes["success"] + outcomes["failure"]:
-        found.append(metrics.rate("success_rate", outcomes["success"], judged))
+        found.append(metrics.rate("success_rate", outcomes["success"], judged, "lower"))
     if len(changes := table["squared_change"].drop_null().to_numpy()):
         squared = bootstrap("perceptibility", changes)
         roots = {key: value and value**0.5 for key in ("value", "low", "high") for value in [getattr(squared, key)]}
         found.append(squared.replace(**roots))
-    warnings += error_warning(table, len(table) - outcomes["error"])
+    review.doubts += error_doubt(table, len(table) - outcomes["error"])
     if outcomes["error"]:
-        found.append(metrics.rate("error_rate", outcomes["error"], len(table)))
-    summary = Summary(metrics=tuple(found), curves=tuple(curves), warnings=tuple(warnings))
+        found.append(metrics.rate("error_rate", outcomes["error"], len(table), "lower"))
+    summary = Summary(metrics=tuple(found), curves=tuple(curves), **vars(review))
     return summary.output(table.select(["sample", *names]), pictures)
 
 
 class WorstCase(WorstCaseOf, name="retrieval.worst-case"):
     """Each query's lowest average precision under any attack, and its highest for the target."""
 
-    def summarise(self, finished: list[tuple[AttackRows, pa.Table]], doubts: list[str]) -> Output:
-        attacks = [table.to_pylist() for _, table in finished]
+    def summarise(self, tables: list[pa.Table], found: Review) -> Output:
+        attacks = [table.to_pylist() for table in tables]
 
         def worst(score: Callable[[Json], float | None], higher_is_better: bool) -> Scores:
             scores = ({row["sample"]: value for row in rows if (value := score(row)) is not None} for rows in attacks)
@@ -91,4 +98,4 @@ class WorstCase(WorstCaseOf, name="retrieval.worst-case"):
             outcome = {1: "success", 0: "failure", -1: "skipped"}[int(broken.get(first["sample"], -1))]
             ending = {"outcome": "error", "error": first["error"]} if row["map"] is None else {"outcome": outcome}
             rows.append({"sample": first["sample"], **row, **ending})
-        return summarise(pa.Table.from_pylist(rows, SAMPLES), warnings=doubts)
+        return summarise(pa.Table.from_pylist(rows, SAMPLES), found)

@@ -1,5 +1,6 @@
 """The text family's campaign file, and its expansion into cells and steps."""
 
+import functools
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -8,8 +9,7 @@ from pydantic import Field
 from quintain.core.campaign import Campaign, Cell, Knowledge, OneOrMore, Planner, Roles
 from quintain.core.errors import blame
 from quintain.core.steps import Model
-from quintain.tasks.querying.cells import CellGroup, check_entries
-from quintain.tasks.querying.worst_case import AttackRows
+from quintain.tasks.querying.cells import Baseline, CellGroup, check_entries, per_defense
 from quintain.tasks.text.attack import Attack
 from quintain.tasks.text.chinese.lexicon import LexiconFiles
 from quintain.tasks.text.data.corpus import TextData
@@ -57,8 +57,7 @@ class Text(Campaign, family="text"):
             setting = Setting(planning, self.lexicon, lexicon, threat, victim, self.shard)
             with blame(f"victims[{index}]"):
                 _ = setting.plain
-            for place in range(len(self.defenses)):
-                yield from self._cells(setting, place, language)
+            yield from per_defense(self.defenses, functools.partial(self._cells, setting, language))
 
     def _language(self, planning: PlanContext) -> Model | None:
         if self.language_model:
@@ -69,29 +68,30 @@ class Text(Campaign, family="text"):
         planning.planner.note("Perplexity is not measured: it needs training texts, or a `language_model`.")
         return None
 
-    def _cells(self, setting: Setting, which: int, language: Model | None) -> list[Cell]:
+    def _cells(self, setting: Setting, language: Model | None, which: int, baseline: Baseline) -> list[Cell]:
         """One defense's cells, led by the worst case over the attacks."""
         planner, contents = setting.planning.planner, setting.planning.contents
         defense, budget = self.defenses[which], self.threat.budget
         with blame(f"defenses[{which}]"):
             target, standing = defense.deploy(setting)
         params = {"threat": self.threat.dump(), "task": self.task, "seed": self.seed}
-        group = CellGroup(planner, setting.victim, defense, params)
+        group = CellGroup(planner, setting.victim, defense, baseline, params)
         for index, attack in enumerate(self.attacks):
             title = group.title(attack.title)
             with blame(f"attacks[{index}]"):
                 prepared, shards = attack_shards(
                     setting, attack, target, standing, *self.data.attacked(contents), title
                 )
+            knowledge, white_box = _knowledge(attack, defense), attack.gradients and not attack.surrogate
+            rows = group.rows(attack, knowledge, shards=shards, white_box=white_box, budget=budget)
             step = Summarise(
                 shards=shards,
-                budget=budget,
+                attack=rows,
                 classes=contents.classes,
                 language=language,
                 preparation=prepared.preparation,
             )
-            rows = AttackRows.of(shards, white_box=attack.gradients and not attack.surrogate, budget=budget)
-            group.add(attack, _knowledge(attack, defense), planner.add(step, f"summarise {title}"), shards, rows)
+            group.add(attack, knowledge, planner.add(step, f"summarise {title}"), shards, rows)
         return group.cells(WorstCase)
 
 

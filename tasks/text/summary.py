@@ -11,7 +11,8 @@ from quintain.core import metrics
 from quintain.core.pictures import Passage, Passages
 from quintain.core.steps import Array, Context, Model, Output, Ref, Step
 from quintain.core.summary import Metric, Summary
-from quintain.tasks.querying.outcomes import Outcomes, error_warning, exactly, read_samples
+from quintain.tasks.querying.outcomes import Outcomes, error_doubt, exactly, read_samples
+from quintain.tasks.querying.review import AttackRows, review
 from quintain.tasks.querying.worst_case import WorstCaseOf
 from quintain.tasks.text.edits import load_edits
 from quintain.tasks.text.models.loaded import boxed
@@ -21,14 +22,14 @@ _RESAMPLES = 1000
 Row = dict[str, Any]
 
 
-def ratio(name: str, above: Array, below: Array) -> Metric:
+def ratio(name: str, above: Array, below: Array, **fields: Any) -> Metric:
     """Σ above ÷ Σ below, with a percentile bootstrap interval over samples."""
     if not below.sum():
-        return Metric(metric=name, value=None, low=None, high=None, n=len(below))
+        return Metric(metric=name, value=None, low=None, high=None, n=len(below), **fields)
     rng = np.random.default_rng(0)
     draws = (rng.integers(len(below), size=len(below)) for _ in range(_RESAMPLES))
     low, high = np.percentile([above[rows].sum() / max(1, below[rows].sum()) for rows in draws], [2.5, 97.5])
-    return Metric(metric=name, value=above.sum() / below.sum(), low=low, high=high, n=len(below))
+    return Metric(metric=name, value=above.sum() / below.sum(), low=low, high=high, n=len(below), **fields)
 
 
 def _geometric(name: str, logarithms: Array) -> Metric:
@@ -42,14 +43,17 @@ def _extraction(rows: list[Row]) -> Iterator[Metric]:
     for stage, *columns in (("clean", "gold", "clean_prediction"), ("robust", "adversarial_gold", "prediction")):
         answers = [[set(map(tuple, json.loads(row[column]))) for column in columns] for row in rows]
         hits, wanted, given = np.array([(len(a & b), len(a), len(b)) for a, b in answers]).reshape(-1, 3).T
-        yield ratio(f"{stage}_precision", hits, given)
-        yield ratio(f"{stage}_recall", hits, wanted)
-        yield ratio(f"{stage}_f1", 2 * hits, given + wanted)
+        for name, above, below in (
+            ("precision", hits, given),
+            ("recall", hits, wanted),
+            ("f1", 2 * hits, given + wanted),
+        ):
+            yield ratio(f"{stage}_{name}", above, below, unit="fraction", better="higher")
 
 
 class Summarise(Step, name="text.summarise"):
     shards: tuple[Ref, ...]
-    budget: int
+    attack: AttackRows
     classes: tuple[str, ...]
     """Empty in extraction."""
     language: Model | None
@@ -58,19 +62,25 @@ class Summarise(Step, name="text.summarise"):
     def run(self, context: Context) -> Output:
         table = read_samples(context, self.shards)
         outcomes, rows = Outcomes.of(table), table.to_pylist()
-        warnings = error_warning(table, outcomes.success.n)
+        reviewed = review(context, [(self.attack, table)])
+        doubts, warnings = reviewed.doubts + error_doubt(table, outcomes.success.n), reviewed.warnings
         judged = [row for row in rows if row["outcome"] in ("success", "failure")]
         broken = [row for row in judged if row["outcome"] == "success"]
-        found, curve = outcomes.report(self.budget)
+        found, curve = outcomes.report(self.attack.budget)
         if all(row["without_unk"] is not None for row in broken):
             standing = sum(row["without_unk"] for row in broken)
-            found.append(metrics.rate("success_rate_without_unk", standing, len(judged)))
+            found.append(metrics.rate("success_rate_without_unk", standing, len(judged), "lower"))
         calls, gradients = (np.array([row[key] for row in judged], int) for key in ("queries", "gradient_calls"))
         found += [
-            metrics.mean("edit_rate", [row["distance"] for row in broken]),
-            metrics.mean("mean_queries", (calls - gradients).tolist()),
-            metrics.mean("mean_gradient_calls", gradients.tolist()),
-            ratio("success_per_call", np.array([row["outcome"] == "success" for row in judged], int), calls),
+            metrics.mean("edit_rate", [row["distance"] for row in broken], "higher", least=0).replace(unit="fraction"),
+            metrics.mean("mean_queries", (calls - gradients).tolist(), "higher", least=0),
+            metrics.mean("mean_gradient_calls", gradients.tolist(), least=0),
+            ratio(
+                "success_per_call",
+                np.array([row["outcome"] == "success" for row in judged], int),
+                calls,
+                better="lower",
+            ),
             *self._fluency(context, broken),
         ]
         if not self.classes:
@@ -81,14 +91,12 @@ class Summarise(Step, name="text.summarise"):
         clean = outcomes.clean_accuracy
         if self.classes and clean.n >= 20 and (clean.low or 0) <= 1 / len(self.classes):
             warnings.append("Clean accuracy is no better than chance. Check the order of `data.classes`.")
-        if flat := sum(bool(row["zero_gradient"]) for row in judged):
-            warnings.append(f"{flat} samples had a gradient of zero, so this attack may overstate robustness.")
         if rejected := Counter(row["rejected"] for row in judged if row["rejected"]):
             why = rejected.most_common(1)[0][0]
             warnings.append(f"{rejected.total()} examples were not valid and count as failures; mostly {why}.")
         passages = tuple(map(self._passage, broken[:_SHOWN]))
         pictures = [Passages(title="Edits that changed the answer", passages=passages)] if broken else []
-        return Summary(metrics=tuple(found), curves=(curve,), warnings=tuple(warnings)).output(
+        return Summary(metrics=tuple(found), curves=(curve,), warnings=warnings, doubts=doubts).output(
             outcomes.scores, pictures
         )
 

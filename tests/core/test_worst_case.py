@@ -12,10 +12,11 @@ from quintain.core.steps import Ref
 from quintain.core.summary import Summary
 from quintain.db import results
 from quintain.db.history import records, verdicts
+from quintain.db.history.leaderboard import leaderboard
 from quintain.db.schema import campaigns
 from quintain.jobs.search import measuring
 from quintain.jobs.search.spec import Measure
-from quintain.tasks.querying.worst_case import AttackRows
+from quintain.tasks.querying.review import AttackRows
 from quintain.tasks.retrieval.summary import SAMPLES, WorstCase
 
 FAMILY = Path(__file__).parents[1] / "scripted_family.py"
@@ -37,7 +38,7 @@ def figures(client, campaign, baseline):
     scores = results.scores(client.database, client.artifacts, campaign)
     cells = [{**cell, "scores": scores.get(cell["summary_key"], {})} for cell in client.cells(campaign)]
     rows = {row["attack"]: row for row in client.results(campaign).to_pylist() if row["metric"] == "robust_accuracy"}
-    [board] = [each for each in verdicts.leaderboard(found) if each.protocol["threat.eps"] == 0.1]
+    [board] = [each for each in leaderboard(found) if each.protocol["threat.eps"] == 0.1]
     shown = {
         "table": rows.get("worst-case") or rows["a0"],
         "verdict": verdicts.verdicts(found)[0].lead.score,
@@ -104,7 +105,9 @@ def test_attacks_under_another_threat_have_a_worst_case_of_their_own(client):
 def test_adding_an_attack_on_retrieval_never_raises_map_and_never_changes_n(first, others):
     def row(sample, value):
         return (
-            {"sample": sample, "map": value, "outcome": "failure"} if value is not None else error | {"sample": sample}
+            {"sample": sample, "map": value, "outcome": "failure", "queries": 1}
+            if value is not None
+            else error | {"sample": sample}
         )
 
     error, attacks = {"outcome": "error", "error": "it crashed"}, [first, *others]
@@ -114,7 +117,7 @@ def test_adding_an_attack_on_retrieval_never_raises_map_and_never_changes_n(firs
         if values
     }
     context = SimpleNamespace(has=lambda ref: ref.key in tables, table=lambda ref, _: tables[ref.key])
-    step = WorstCase(attacks=[AttackRows.of([Ref(key=str(index))]) for index in range(len(attacks))])
+    step = WorstCase(attacks=[AttackRows(shards=[Ref(key=str(index))]) for index in range(len(attacks))])
     found = Summary.model_validate_json(step.run(context)["summary"]).metrics[0]
     lowest = [min(v for v in column if v is not None) for column in zip(*filter(None, attacks), strict=True)]
     assert (found.metric, found.value, found.n) == ("map", pytest.approx(sum(lowest) / 4), 4)

@@ -7,7 +7,7 @@ from quintain.core.errors import QuintainError
 from quintain.db import schema
 from quintain.jobs import Client
 
-NES = ("nes", "sat")
+NES = ("nes-adaptive", "sat")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
@@ -86,8 +86,10 @@ def test_samples_that_are_not_independent_widen_the_interval(past):
 
 
 def test_cells_of_one_campaign(past):
-    one = store(past, {("nes", "none"): held(5), ("pgd", "none"): held(1), NES: held(60), ("pgd", "sat"): held(2)})
+    one = store(
+        past, {("nes-adaptive", "none"): held(5), ("pgd", "none"): held(1), NES: held(60), ("pgd", "sat"): held(2)}
+    )
     rows = headline(past.compare(one, one, "defense=none", ["defense=sat"]))
-    assert [(row["attack"], row["verdict"]) for row in rows] == [("nes", "better"), ("pgd", "unclear")]
+    assert [(row["attack"], row["verdict"]) for row in rows] == [("nes-adaptive", "better"), ("pgd", "unclear")]
     with pytest.raises(QuintainError, match="no cell at the same coordinates"):
-        past.compare(one, store(past, {("zoo", "sat"): held(1)}))
+        past.compare(one, store(past, {("zoo", "aaa"): held(1), ("zoo", "jpeg"): held(1)}))

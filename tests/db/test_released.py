@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 from history_kit import cli
 
+from quintain.db.history.records import records
+from quintain.db.history.verdicts import verdicts
+from quintain.db.schema import campaigns
 from quintain.jobs import Client
 
 
@@ -58,7 +61,7 @@ def test_metrics_gain_a_unit_and_a_direction(stored):
         ("median_queries", "number", "higher"),
     ]
     assert stored.results("digits").column_names == [
-        *("campaign", "victim", "attack", "defense", "knowledge", "metric", "value", "low", "high", "n")
+        *("campaign", "victim", "attack", "defense", "knowledge", "metric", "value", "low", "high", "n", "doubts")
     ]
 
 
@@ -71,7 +74,22 @@ def test_other_families_keep_their_roles(tmp_path):
     )
     client = Client(home=tmp_path)
     shown = cli(client, "history", "--attack", "hill", "--defense", "mil-gcn", "--metric", "precision_at_0.5").stdout
-    assert "defender: mil-gcn, attack: hill" in shown and "payload 0.4" in shown and "50.0% [15.0, 85.0]" in shown
+    assert "mil-gcn" in shown and "attack: hill" in shown and "payload 0.4" in shown and "50.0% [15.0, 85.0]" in shown
+
+
+def test_cells_gain_their_doubts_and_their_own_threats(tmp_path):
+    unpack(
+        tmp_path,
+        """UPDATE cells SET warnings = '["2 samples had a gradient of zero, so this attack may overstate robustness.",
+            "The model was in training mode."]' WHERE cell = 0;
+        UPDATE cells SET params = json_set(params, '$.threat.eps', 0.3),
+            coordinates = json_set(coordinates, '$.defense', 'none', '$.attack', 'wide') WHERE cell = 1;""",
+    )
+    client = Client(home=tmp_path)
+    first, second = client.cells("digits")
+    assert first["doubts"] == first["warnings"][:1] and "No adaptive attack" in second["doubts"][0]
+    found = verdicts(records(client.database, campaigns.c.name == "digits"))
+    assert [[cell.own_threat for cell in each.cells] for each in found] == [[""], ["eps=0.3"]]
 
 
 def test_the_search(stored):

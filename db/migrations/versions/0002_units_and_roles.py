@@ -1,4 +1,4 @@
-"""A metric's unit and direction, the roles of a campaign's coordinates, and which cells have a threat of their own.
+"""A metric's unit and direction, the roles of a campaign's coordinates, a cell's own threat and doubts, and gates.
 
 Schema 0001 left these to be read from names. Rows that were stored under it get here what their names meant.
 """
@@ -21,10 +21,14 @@ _STEGO = {**_ROLES, "victim": "detector", "attack": "embedder", "defense": None}
 _FRACTIONS = {"rate", "accuracy", "precision", "recall", "f1"}
 _HIGHER = {"accuracy", "precision", "recall", "f1", "map", "psnr", "ssim", "queries"}
 _LOWER = {"success", "seen", "control", "false", "t", "rank", "ms", "milliseconds", "seconds", "overhead"}
+_DOUBTFUL = ("ended in error", "may overstate robustness", "probably masked", "at a smaller eps", "a random search")
+_NO_ADAPTIVE_ATTACK = "No adaptive attack met this defense, so the figure may overstate it."
 
 
 def upgrade() -> None:
     op.add_column("campaigns", sa.Column("roles", sa.JSON(none_as_null=True)))
+    op.add_column("campaigns", sa.Column("gate", sa.Text()))
+    op.add_column("cells", sa.Column("doubts", sa.JSON(none_as_null=True)))
     op.add_column("metrics", sa.Column("unit", sa.Text(), nullable=False, server_default="number"))
     op.add_column("metrics", sa.Column("better", sa.Text()))
 
@@ -51,13 +55,29 @@ def upgrade() -> None:
 def _mark_cells() -> None:
     connection = op.get_bind()
     campaigns = sa.table("campaigns", *map(sa.column, ("id", "family")), sa.column("resolved", sa.JSON()))
-    texts = (sa.column(name, sa.JSON()) for name in ("coordinates", "params"))
-    cells = sa.table("cells", *map(sa.column, ("campaign_id", "cell")), *texts)
+    texts = (sa.column(name, sa.JSON()) for name in ("coordinates", "params", "warnings", "doubts"))
+    cells = sa.table("cells", *map(sa.column, ("campaign_id", "cell", "knowledge")), *texts)
     for campaign, family, resolved in connection.execute(sa.select(campaigns)).all():
-        for cell in connection.execute(sa.select(cells).where(cells.c.campaign_id == campaign)).all():
+        table = connection.execute(sa.select(cells).where(cells.c.campaign_id == campaign)).all()
+        places = {frozenset(cell.coordinates.items()): cell for cell in table}
+        for cell in table:
+            changes: dict[str, Any] = {}
             if own := _own_threat(family, resolved[0], cell):
-                params = {**cell.params, "threat": cell.params["threat"] | own, "own_threat": own}
-                connection.execute(cells.update().filter_by(campaign_id=campaign, cell=cell.cell).values(params=params))
+                changes["params"] = {**cell.params, "threat": cell.params["threat"] | own, "own_threat": own}
+            if doubts := _doubts(cell, places):
+                changes["doubts"] = doubts
+            if changes:
+                connection.execute(cells.update().filter_by(campaign_id=campaign, cell=cell.cell).values(changes))
+
+
+def _doubts(cell: sa.Row[Any], places: dict[frozenset[Any], sa.Row[Any]]) -> list[str]:
+    """Among its warnings, and for a worst case among those of its attacks."""
+    place = cell.coordinates
+    members = (places.get(frozenset((place | {"attack": name}).items())) for name in cell.params.get("attacks", ()))
+    warnings = (text for each in (cell, *members) if each for text in each.warnings or ())
+    found = list(dict.fromkeys(text for text in warnings if any(part in text for part in _DOUBTFUL)))
+    methods = (cell.params.get(key, {}).get("name", place.get(key, "none")) for key in ("attack", "defense"))
+    return found + [_NO_ADAPTIVE_ATTACK] * (cell.knowledge != "adaptive" and "none" not in methods)
 
 
 def _own_threat(family: str, settings: dict[str, Any], cell: sa.Row[Any]) -> dict[str, Any]:

@@ -53,11 +53,11 @@ class Cost(Step, name="blackbox.cost"):
 
         found = [clean]
         if system.random:
-            found.append(metrics.rate("one_draw_accuracy", correct, answered))
+            found.append(metrics.rate("one_draw_accuracy", correct, answered, "higher"))
         found += [distance.metric(), *self._timings(context, system)]
         if trained := self.network.parts(Trained):
             seconds = sum(float(context.data(part.weights, "seconds")) for part in trained)
-            found.append(metrics.mean("training_seconds", [seconds]))
+            found.append(metrics.mean("training_seconds", [seconds], "lower"))
         return Summary(metrics=tuple(found), warnings=(*findings.mended, *chance_warning(clean, findings))).output()
 
     def _batches(self, context: Context) -> Iterator[tuple[Array, Array, Array]]:
@@ -81,8 +81,8 @@ class Cost(Step, name="blackbox.cost"):
                 (system, bare)[index].scores(x, row_seeds)
                 seconds[turn, index] = clock() - start
         return [
-            metrics.median("inference_ms", (1000 * seconds[:, 0] / len(x)).tolist(), (0, math.inf)),
-            metrics.median("inference_overhead", (seconds[:, 0] / seconds[:, 1] - 1).tolist(), (-1, math.inf)),
+            metrics.median("inference_ms", (1000 * seconds[:, 0] / len(x)).tolist(), (0, math.inf), "lower"),
+            metrics.median("inference_overhead", (seconds[:, 0] / seconds[:, 1] - 1).tolist(), (-1, math.inf), "lower"),
         ]
 
 

@@ -19,6 +19,8 @@ class AdversarialTraining(Defense, name="adv-train"):
     Equation 7 of the DiffuAdv paper. The adversarial texts are crafted once, against the undefended victim.
     """
 
+    in_gradient = True  # The defense is the weights.
+
     attacks: Annotated[tuple[Attack, ...], OneOrMore] = ()
     """What crafts them. By default the attacks that DiffuAdv learns from."""
     pairs: int = Field(PAIRS, ge=1)
