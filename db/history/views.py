@@ -34,8 +34,8 @@ VIEWS = {
         ("campaigns", "cells"),
         f"""SELECT id AS campaign, name, family, submitted_at, cell, {_COORDINATES},
         coordinates::JSON AS coordinates, knowledge, search_id AS search, _cells.state, params::JSON AS settings,
-        coalesce(warnings::JSON::TEXT[], []) AS warnings, coalesce(doubts::JSON::TEXT[], []) AS doubts,
-        error FROM _cells JOIN _campaigns ON id = campaign_id""",
+        coalesce(warnings::JSON::TEXT[], []) AS warnings, error,
+        coalesce(doubts::JSON::TEXT[], []) AS doubts FROM _cells JOIN _campaigns ON id = campaign_id""",
     ),
     "metrics": (
         ("campaigns", "cells", "metrics"),
