@@ -97,7 +97,7 @@ def test_a_slight_fall_in_one_of_many_cells_is_no_regression_and_a_large_one_is(
 @pytest.mark.parametrize("cells", [1, 12, 120])
 def test_equally_good_models_fail_the_gate_about_once_in_forty_however_many_cells(cells):
     n, chance = 30, 0
-    for rose, fell in ((rose, fell) for fell in range(n + 1) for rose in range(min(fell, n - fell + 1))):
+    for rose, fell in ((up, down) for down in range(n + 1) for up in range(min(down, n - down + 1))):
         same = n - rose - fell
         change = metrics.difference("", [0] * rose + [1] * fell + [0] * same, [1] * rose + [0] * (n - rose))
         if differences.clear_sign(change.dump() | {"paired": True}, tests=cells) < 0:

@@ -83,7 +83,9 @@ def test_every_format_holds_the_same_rows_and_keeps_text_as_text(past, tmp_path)
     assert HOSTILE in cli(past, "history", "--attack", HOSTILE, "--tag", HOSTILE, "--name", HOSTILE).stdout
     assert "7.0% [3.4, 13.7]" in cli(past, "history", "--markdown").stdout
     cli(past, "export", "old", tmp_path / "a.tex")
-    assert r"cnn & nes & sat & oblivious, in doubt & 99.0\% {[}94.6, 99.8{]} & 10.0\%" in (tmp_path / "a.tex").read_text()
+    assert (
+        r"cnn & nes & sat & oblivious, in doubt & 99.0\% {[}94.6, 99.8{]} & 10.0\%" in (tmp_path / "a.tex").read_text()
+    )
 
 
 def test_the_screen_shows_the_first_samples_and_a_file_all(past):
