@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from quintain.tasks.blackbox.attack import Attack as Attack
     from quintain.tasks.blackbox.attack import QueryAttack as QueryAttack
     from quintain.tasks.blackbox.attack import ScoreAttack as ScoreAttack
+    from quintain.tasks.blackbox.detection import DetectionDefense as DetectionDefense
     from quintain.tasks.images.defense import Defense as Defense
     from quintain.tasks.images.purifiers.purifier import Purifier as Purifier
     from quintain.tasks.retrieval.attack import HashAttack as HashAttack
@@ -36,6 +37,7 @@ _MODULES = {
     "Client": "quintain.jobs.client",
     "Cnn": "quintain.tasks.stego.cnn",
     "Defense": "quintain.tasks.images.defense",
+    "DetectionDefense": "quintain.tasks.blackbox.detection",
     "Detector": "quintain.tasks.stego.detector",
     "Embedder": "quintain.tasks.stego.embedder",
     "Evaluation": "quintain.result",

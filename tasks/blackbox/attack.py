@@ -1,10 +1,12 @@
 """The contracts of an attack: free to use the meter, a search on labels, and a search on a loss."""
 
-from typing import Any, ClassVar, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, ValidationError
 from torch import Tensor
 
+from quintain.core.campaign import OneOrMore
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Entry
 from quintain.core.steps import Array, Context, Ref
@@ -17,6 +19,7 @@ from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.threat import ACCESS, Access, Norm, Threat
+from quintain.tasks.images.victims.victim import Victim
 
 
 class Attack(Entry):
@@ -32,6 +35,8 @@ class Attack(Entry):
     """Keys of the campaign's threat to change for this attack alone."""
     adaptive: bool = Field(False, exclude=True)
     """Let each defense change this attack's settings into those known to work against it."""
+    surrogate: Annotated[tuple[Victim, ...], OneOrMore] = Field((), exclude=True)
+    """Craft the examples on this model, or on several together, and only judge them on the victim."""
 
     @property
     def access(self) -> Access:
@@ -62,6 +67,11 @@ class Attack(Entry):
         """Whether the budget may change its queries. If not, a sweep of budgets costs those of the largest alone."""
         return True
 
+    @property
+    def evades_detectors(self) -> bool:
+        """Whether it steers by what is rejected. An attack on labels does, for a rejection is no success to it."""
+        return self.access == "label"
+
     def members(self, threat: Threat) -> list["Attack"]:
         """The attacks that this entry stands for. A suite has several."""
         return [self]
@@ -91,6 +101,10 @@ class Attack(Entry):
 
         A field that only this method fills is marked `repr=False`, which keeps it out of `quintain methods`.
         """
+        return self
+
+    def for_rows(self, rows: Sequence[int]) -> "Attack":
+        """The prepared attack, without what only other shards than this one read."""
         return self
 
     def craft(self, meter: Meter, context: Context) -> list[Array | None]:

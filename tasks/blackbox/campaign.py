@@ -16,19 +16,20 @@ from quintain.tasks.blackbox.defense import deploy
 from quintain.tasks.blackbox.preflight import preflight
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.shard_sizes import is_large, shard_sizes
-from quintain.tasks.blackbox.steps.checks import Check
+from quintain.tasks.blackbox.steps.calibration import calibrated
+from quintain.tasks.blackbox.steps.checks import add_check
 from quintain.tasks.blackbox.steps.cost import Cost
 from quintain.tasks.blackbox.steps.pictures import illustrated
 from quintain.tasks.blackbox.steps.shard import Shard
 from quintain.tasks.blackbox.steps.summary import Summarise, WorstCase
 from quintain.tasks.blackbox.steps.sweep import Excerpt, Sweep
 from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.blackbox.transfer import Transfer
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.images.victims.victim import Victim
 from quintain.tasks.querying.cells import Baseline, CellGroup, Rows, add_shards, check_entries, per_defense, shard_rows
 
-_CHECKED_ROWS = 8
 _LIMITS = ("norm", "eps", "target")
 """The keys of a threat that say what counts as an adversarial example."""
 
@@ -69,15 +70,9 @@ class Blackbox(Campaign, family="blackbox"):
         deployed = deploy(defense, victim, planner, self.data, self.seed)
         defense = defense.prepare(planner, self.data, deployed, self.seed)
         test = self.data.split(planner, "test", deployed.frame, deployed.classes)
-        check = Check(
-            network=deployed.network,
-            output=deployed.output,
-            split=test,
-            rows=tuple(rows[:_CHECKED_ROWS]),
-            scaling=deployed.own_scaling,
-        )
-        ref = planner.add(check, f"check {victim.title}", Needs(resident=True))
-        return Setting(planner, self.data, self.seed, deployed, ref, defense, self.threat[0], test, rows)
+        check = add_check(planner, deployed, test, rows, victim.title)
+        setting = Setting(planner, self.data, self.seed, deployed, check, defense, self.threat[0], test, rows)
+        return dataclasses.replace(setting, check=calibrated(setting))
 
     def _fill(
         self, group: CellGroup, setting: Setting, budgets: list[int], smaller: dict[Any, tuple[Ref, ...]]
@@ -125,7 +120,7 @@ class Blackbox(Campaign, family="blackbox"):
         members = []
         for index, entry in enumerate(self.attacks):
             with blame(f"attacks[{index}]"):
-                members += [(index, member) for member in entry.members(threat)]
+                members += [(index, member) for member in Transfer.of(entry).members(threat)]
         check_labels("attacks", [member for _, member in members])
         return members
 
@@ -142,7 +137,7 @@ class Blackbox(Campaign, family="blackbox"):
                 network=victim.network,
                 check=setting.check,
                 defense=Undefended() if attack.access == "label" and setting.defense.keeps_labels else setting.defense,
-                attack=attack,
+                attack=attack.for_rows(rows),
                 threat=threat.replace(budget=budget),
                 split=setting.test,
                 rows=rows,

@@ -1,5 +1,7 @@
 """Defenses in black-box campaigns: a base for those that add noise, and how any has its victim made."""
 
+from collections.abc import Callable
+
 from quintain.core import seeds
 from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
@@ -23,7 +25,11 @@ def deploy(defense: Defense, victim: Victim, planner: Planner, data: ImageData, 
     made = []
     for index, member in enumerate((victim, *defense.companions(victim))):
         own = seeds.derive(seed, "companion", index) if index else seed
+        if member.reject != victim.reject:
+            raise QuintainError("The members of an ensemble must have the same `reject`.")
         if isinstance(member, Trainable) and member.checkpoint is None:
+            if member.reject is not None:
+                raise QuintainError("A victim that is trained here has no output to `reject` with.")
             made.append(member.deploy(planner, data, own, defense.hardening))
         elif defense.needs_training:
             raise QuintainError(
@@ -31,5 +37,21 @@ def deploy(defense: Defense, victim: Victim, planner: Planner, data: ImageData, 
                 "Use a trainable victim, such as resnet18 with `data.train`, or leave this defense out."
             )
         else:
-            made.append(member.deploy(planner, data, own))
+            made.append(member.deploy(planner, _WithReject.of(data, member), own).replace(reject=member.reject))
     return ensemble_of(made) if len(made) > 1 else made[0]
+
+
+class _WithReject(ImageData):
+    """The data, for a victim one of whose outputs is no class."""
+
+    reject: int
+
+    @classmethod
+    def of(cls, data: ImageData, victim: Victim) -> ImageData:
+        return data if victim.reject is None else cls(**vars(data), reject=victim.reject)
+
+    def classes_of(
+        self, planner: Planner, own: tuple[str, ...] | None, outputs: Callable[[], int]
+    ) -> tuple[str, ...] | None:
+        names = own and tuple(name for place, name in enumerate(own) if place != self.reject % len(own))
+        return super().classes_of(planner, names, lambda: outputs() - 1)

@@ -26,13 +26,18 @@ class Outcomes:
     """1 if the clean sample is answered correctly, 0 if not, NaN if the model gave no answer."""
     robust: Array
     """Whether it is still answered correctly."""
+    rejected: Array
+    """1 if the clean sample is turned away, 0 if not, NaN if the model cannot do that or gave no answer."""
 
     @classmethod
     def of(cls, table: pa.Table) -> Self:
         outcome = table["outcome"].to_numpy()
         clean = table["clean_correct"].cast(pa.float64()).to_numpy()
         robust = (clean == 1) & ~np.isin(outcome, ["success", "error"]) & cls._kept(table)
-        return cls(table["sample"].to_numpy(), outcome, table["queries"].to_numpy(), clean, robust)
+        rejected = np.full(len(table), np.nan)
+        if "clean_rejected" in table.column_names:
+            rejected = table["clean_rejected"].cast(pa.float64()).to_numpy()
+        return cls(table["sample"].to_numpy(), outcome, table["queries"].to_numpy(), clean, robust, rejected)
 
     @staticmethod
     def _kept(table: pa.Table) -> Array:
@@ -58,7 +63,9 @@ class Outcomes:
         broken = column(lambda cell: (cell.outcome == "success", cell.judged), higher_is_better=False)
         outcome = np.select([broken == 1, broken == 0, robust >= 0], ["success", "failure", "skipped"], "error")
         queries = column(lambda cell: (cell.queries, cell.outcome == "success"))
-        return cls(samples, outcome, queries, column(lambda cell: (cell.clean, cell.clean >= 0)), robust == 1)
+        clean = column(lambda cell: (cell.clean, cell.clean >= 0))
+        rejected = column(lambda cell: (cell.rejected, cell.rejected >= 0), higher_is_better=False)
+        return cls(samples, outcome, queries, clean, robust == 1, rejected)
 
     @property
     def judged(self) -> Array:
@@ -72,6 +79,12 @@ class Outcomes:
         return metrics.rate("clean_accuracy", int(np.nansum(self.clean)), int(np.isfinite(self.clean).sum()), "higher")
 
     @property
+    def clean_rejection(self) -> list[Metric]:
+        """The rate, for a model that can reject."""
+        n = int(np.isfinite(self.rejected).sum())
+        return [metrics.rate("clean_rejection_rate", int(np.nansum(self.rejected)), n, "lower")] if n else []
+
+    @property
     def success(self) -> Metric:
         return metrics.rate("success_rate", self.count("success"), self.count("success", "failure"), "lower")
 
@@ -82,6 +95,8 @@ class Outcomes:
             "robust_accuracy": pa.array(self.robust.astype(float), mask=self.outcome == "error"),
             "success_rate": pa.array((self.outcome == "success").astype(float), mask=~self.judged),
         }
+        if self.clean_rejection:
+            columns["clean_rejection_rate"] = pa.array(self.rejected, from_pandas=True)
         return pa.table({"sample": self.sample, **columns})
 
     def report(self, budget: int) -> tuple[list[Metric], Curve]:
@@ -89,6 +104,7 @@ class Outcomes:
         found = [
             self.clean_accuracy,
             metrics.rate("robust_accuracy", int(self.robust.sum()), len(self.outcome) - self.count("error"), "higher"),
+            *self.clean_rejection,
             self.success,
             metrics.median("median_queries", spent.tolist(), (0, budget), "higher"),
         ]

@@ -9,6 +9,7 @@ import numpy as np
 from quintain.core.steps import Array
 from quintain.tasks.blackbox.harness.batch import Searching
 from quintain.tasks.blackbox.harness.meter import Meter
+from quintain.tasks.blackbox.harness.rejection import REJECTED
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.querying.driver import Driver
@@ -91,7 +92,7 @@ class _Driver(Driver[Array, Array]):
         def mean(values: Any) -> Any:
             return None if values is None else values.reshape(-1, k, *values.shape[1:]).mean(axis=1)
 
-        labels = np.array([np.bincount(votes).argmax() for votes in reply.labels.reshape(-1, k)])
+        labels = np.array([np.bincount(votes - REJECTED).argmax() + REJECTED for votes in reply.labels.reshape(-1, k)])
         return labels, mean(reply.fooled) > 0.5, mean(scores), mean(loss), mean(reply.hits) > 0.5
 
     def _believe(self, owner: int, candidate: Array) -> bool:

@@ -1,7 +1,7 @@
 """The system under attack: a victim behind its defense."""
 
-from collections.abc import Callable
-from typing import Any, Literal
+import functools
+from typing import Literal
 
 import numpy as np
 import torch
@@ -12,12 +12,16 @@ from quintain.core.batching import Batcher
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Ref
+from quintain.tasks.blackbox.detection import DetectionDefense
 from quintain.tasks.blackbox.harness.losses import FLOOR
-from quintain.tasks.images.defense import Defense, TensorScorer
+from quintain.tasks.blackbox.harness.rejection import REJECTED, detector_scores, split_reject
+from quintain.tasks.images.defense import Defense, Differentiable
 from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.nn.forward import joined, tensor_forward
 from quintain.tasks.querying.faults import NOT_FINITE, bisect_faults
+
+_UNANSWERED = -2
 
 
 class Findings(Spec):
@@ -26,6 +30,10 @@ class Findings(Spec):
     random: bool
     """Whether the victim has randomness of its own."""
     mended: tuple[str, ...] = ()
+    reject: int | None = None
+    """The victim's output that stands for rejection. It is not among the `classes`."""
+    thresholds: tuple[float, ...] = ()
+    """Those of the defense's detectors."""
 
     @staticmethod
     def read(context: Context, check: Ref) -> "Findings":
@@ -34,10 +42,13 @@ class Findings(Spec):
 
 def fools(labels: Array, goals: Array | int, targeted: bool) -> Array:
     """Whether each label is a success for the attacker. `goals` holds the class to leave or, if targeted, to reach."""
-    return (labels == goals) == targeted  # type: ignore[no-any-return]
+    return ((labels == goals) == targeted) & (labels != REJECTED)  # type: ignore[no-any-return]
 
 
 class System:
+    full_strength = False
+    """Whether no answer is a success, so that an attack uses all its steps. A surrogate is such a system."""
+
     def __init__(
         self, context: Context, network: Network, findings: Findings, defense: Defense, edits: bool = False
     ) -> None:
@@ -47,31 +58,70 @@ class System:
         """Whether one input can get two labels."""
         self.edits, self.remote = edits, not isinstance(context.forward(network), Batcher)
         """Whether the model is in another process."""
-        forward = tensor_forward(context, network)
+        self.detectors = defense.parts(DetectionDefense)
+        self.rejects = bool(self.detectors) or findings.reject is not None
+        """Whether it can turn an input away. A defense that adds an output for that shows so by its first answer."""
+        self._forward = tensor_forward(context, network)
+        self._scorers = {
+            original: defense.around(functools.partial(self._victim, original=original), context)
+            for original in (False, True)
+        }
+        self._blank = torch.zeros(1, findings.classes, dtype=torch.float64, device=context.device), None
 
-        def victim(original: bool) -> TensorScorer:
-            def score(x: Tensor, row_seeds: Array) -> Tensor:
-                own = seeds.mix(row_seeds, 2**32) if findings.random else None
-                return forward(x, own, output=findings.output, original=original, edits=edits)
+    def _victim(self, x: Tensor, row_seeds: Array, original: bool) -> Tensor:
+        own = seeds.mix(row_seeds, 2**32) if self.findings.random else None
+        return self._forward(x, own, output=self.findings.output, original=original, edits=self.edits)
 
-            return defense.around(score, context)
+    def split(self, outputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The classes' logits, and the lead of any output that rejects."""
+        return split_reject(
+            outputs, self.findings.classes, -1 if self.findings.reject is None else self.findings.reject
+        )
 
-        self._scorers = {original: victim(original) for original in (False, True)}
-        self._blank = torch.zeros(1, findings.classes, dtype=torch.float64, device=context.device)
+    def detect(self, x: Tensor, row_seeds: Array, original: bool = False) -> Tensor:
+        """Each detector's score, (N, detectors)."""
+
+        def victim(images: Tensor) -> Tensor:
+            return self.split(self._victim(images, np.resize(row_seeds, len(images)), original))[0]
+
+        def load(network: Network) -> Differentiable:
+            forward = tensor_forward(self.context, network)
+            return lambda images: forward(images, None, output="raw", original=original)
+
+        return detector_scores(self.detectors, victim, load, x)
+
+    def _ask(self, x: Tensor, row_seeds: Array, original: bool) -> tuple[Tensor, Tensor | None]:
+        """The logits, and whether each row is rejected. A detector that fails must not pass for either answer."""
+        logits, excess = self.split(self._scorers[original](x, row_seeds))
+        if self.detectors:
+            excess = self._excess(self.detect(x, row_seeds, original), excess)
+        if excess is None:
+            return logits, None
+        self.rejects = True
+        return logits.masked_fill(excess.isnan()[:, None], torch.nan), excess > 0
+
+    def _excess(self, scores: Tensor, lead: Tensor | None) -> Tensor:
+        excess = (scores - scores.new_tensor(self.findings.thresholds)).amax(1)
+        return excess if lead is None else torch.maximum(excess, lead)
 
     def answer(self, x: Tensor, row_seeds: Array, original: bool = False) -> tuple[Tensor, Array, dict[int, str]]:
-        """Log-probabilities (N, classes) on the device, the labels, and why any rows have no answer."""
-        scorer, version = self._scorers[original], x._version
+        """Log-probabilities (N, classes) on the device, the labels or `REJECTED`, and why any rows have no answer."""
+        version = x._version
         with torch.no_grad():
-            parts, faults = bisect_faults(lambda rows: scorer(x[rows], row_seeds[rows]), self._blank, len(x))
+            parts, faults = bisect_faults(
+                lambda rows: self._ask(x[rows], row_seeds[rows], original), self._blank, len(x)
+            )
         if x._version != version:
             raise QuintainError(f"The defense {self.defense.title} changes its input in place. Work on a copy.")
-        scores = joined(parts).double().log_softmax(1)
+        scores = joined([logits for logits, _ in parts]).double().log_softmax(1)
         top, found = scores.max(1)
-        labels = found.masked_fill_(top.isnan(), -1).cpu().numpy()
-        if labels.min() < 0:
-            faults |= dict.fromkeys(np.flatnonzero(labels < 0).tolist(), NOT_FINITE)
-            scores, labels = scores.nan_to_num(), labels.clip(0)
+        if self.rejects:
+            rejected = [logits.new_zeros(len(logits), dtype=torch.bool) if no is None else no for logits, no in parts]
+            found.masked_fill_(joined(rejected), REJECTED)
+        labels = found.masked_fill_(top.isnan(), _UNANSWERED).cpu().numpy()
+        if labels.min() == _UNANSWERED:
+            faults |= dict.fromkeys(np.flatnonzero(labels == _UNANSWERED).tolist(), NOT_FINITE)
+            scores, labels = scores.nan_to_num(), np.where(labels == _UNANSWERED, 0, labels)
         return scores.clamp_min_(FLOOR), labels, faults  # A masked class has the logit −inf, which is no fault.
 
     def scores(self, x: Array, row_seeds: Array, original: bool = False) -> tuple[Array, dict[int, str]]:
@@ -81,11 +131,26 @@ class System:
         )
         return scores.cpu().numpy(), faults
 
-    def differentiable(self, through_defense: bool) -> Callable[[Tensor], Tensor]:
+    def differentiable(self, through_defense: bool) -> Differentiable:
         """The victim's logits as a torch function, with or without the defense's stand-in around it."""
-        classifier: Any = self.context.load(self.network)
+        outputs = self._outputs(through_defense)
+        return lambda x: self.split(outputs(x))[0]
 
-        def victim(x: Tensor) -> Tensor:
-            return classifier.differentiable(x, self.findings.output)  # type: ignore[no-any-return]
+    def rejection(self) -> Differentiable:
+        """How far each image is beyond being rejected, (N,), as a torch function. At 0 and below it is accepted."""
+        outputs, victim = self._outputs(True), self.differentiable(False)
 
+        def load(network: Network) -> Differentiable:
+            return functools.partial(self.context.load(network).differentiable, output="raw")
+
+        def excess(x: Tensor) -> Tensor:
+            lead = self.split(outputs(x))[1] if self.findings.reject is not None or not self.detectors else None
+            if self.detectors:
+                return self._excess(detector_scores(self.detectors, victim, load, x), lead)
+            return x.new_zeros(len(x), dtype=torch.float64) if lead is None else lead
+
+        return excess
+
+    def _outputs(self, through_defense: bool) -> Differentiable:
+        victim = functools.partial(self.context.load(self.network).differentiable, output=self.findings.output)
         return self.defense.differentiable(victim, self.context) if through_defense else victim

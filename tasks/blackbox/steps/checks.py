@@ -6,18 +6,19 @@ import numpy as np
 from scipy import special
 
 from quintain.core.batching import Batcher
+from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError, blames_sample
-from quintain.core.steps import Array, Context, Output, Step
+from quintain.core.steps import Array, Context, Needs, Output, Ref, Step
 from quintain.tasks.blackbox.harness.system import Findings
 from quintain.tasks.images.data.classes import beyond_outputs
 from quintain.tasks.images.data.split import Split
 from quintain.tasks.images.victims.classifier import Classifier, read_output
 from quintain.tasks.images.victims.layers import IMAGENET
-from quintain.tasks.images.victims.victim import Network
+from quintain.tasks.images.victims.victim import Deployed, Network
 from quintain.tasks.nn.accelerate.fusion import random_state
 from quintain.tasks.nn.seeding import seeded
 
-_SCALING_ROWS = 64
+_CHECKED_ROWS, _SCALING_ROWS = 8, 64
 
 
 class Check(Step, name="blackbox.check"):
@@ -29,6 +30,7 @@ class Check(Step, name="blackbox.check"):
     rows: tuple[int, ...]
     scaling: bool = False
     """Whether to look for signs that the victim expects another range of pixels."""
+    reject: int | None = None
 
     def run(self, context: Context) -> Output:
         classifier: Classifier = context.load(self.network)
@@ -39,6 +41,10 @@ class Check(Step, name="blackbox.check"):
 
         output = read_output(classifier.module, raw) if self.output == "auto" else self.output
         classes = max(2, raw.shape[1])
+        if self.reject is not None:
+            if classes < 3 or not -classes <= self.reject < classes:
+                raise QuintainError(f"`reject` is {self.reject}, but the victim has {raw.shape[1]} outputs.")
+            classes -= 1
         labels = self.split.labels(context)
         if labels.max() >= classes:
             raise QuintainError(f"The data {beyond_outputs(labels, classes)}")
@@ -52,7 +58,7 @@ class Check(Step, name="blackbox.check"):
             mended.append("The model returns probabilities; their logarithms were used as logits.")
         if raw.shape[1] == 1:
             mended.append("The model has one output, which was read as the score of class 1 against class 0.")
-        findings = Findings(classes=classes, output=output, random=random, mended=tuple(mended))
+        findings = Findings(classes=classes, output=output, random=random, mended=tuple(mended), reject=self.reject)
         return {"findings": findings.model_dump_json().encode()}
 
     def _check_scaling(self, context: Context, classifier: Classifier, output: str) -> None:
@@ -64,7 +70,8 @@ class Check(Step, name="blackbox.check"):
             context.progress(0)
             try:
                 with seeded(0):
-                    return np.asarray(Batcher(classifier)(x, output=output, original=True).argmax(axis=1) == labels)
+                    logits = Batcher(classifier)(x, output=output, original=True)
+                return np.asarray(np.delete(logits, [] if self.reject is None else self.reject, 1).argmax(1) == labels)
             except Exception as error:
                 if not blames_sample(error):
                     raise
@@ -97,6 +104,18 @@ class Check(Step, name="blackbox.check"):
         if not answers:
             raise QuintainError(f"The victim answers none of {len(images)} images of shape {images.shape[1:]}: {why}")
         return np.stack(answers)
+
+
+def add_check(planner: Planner, victim: Deployed, test: Split, rows: list[int], title: str) -> Ref:
+    step = Check(
+        network=victim.network,
+        output=victim.output,
+        split=test,
+        rows=tuple(rows[:_CHECKED_ROWS]),
+        scaling=victim.own_scaling,
+        reject=victim.reject,
+    )
+    return planner.add(step, f"check {title}", Needs(resident=True))
 
 
 def _scalings(images: Array) -> dict[str, tuple[Array | float, Array | float]]:

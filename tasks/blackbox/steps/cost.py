@@ -38,7 +38,8 @@ class Cost(Step, name="blackbox.cost"):
     def run(self, context: Context) -> Output:
         findings = Findings.read(context, self.check)
         system = System(context, self.network, findings, self.defense)
-        clean = Outcomes.of(read_samples(context, self.shards)).clean_accuracy
+        outcomes = Outcomes.of(read_samples(context, self.shards))
+        clean = outcomes.clean_accuracy
         if not clean.n:
             raise QuintainError("The defended victim answers none of the images.")
 
@@ -51,7 +52,7 @@ class Cost(Step, name="blackbox.cost"):
                 answered += 1
             context.progress(answered / len(self.rows))
 
-        found = [clean]
+        found = [clean, *outcomes.clean_rejection]
         if system.random:
             found.append(metrics.rate("one_draw_accuracy", correct, answered, "higher"))
         found += [distance.metric(), *self._timings(context, system)]

@@ -11,6 +11,7 @@ from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.harness.judge import Judge
 from quintain.tasks.blackbox.harness.meter import Meter
+from quintain.tasks.blackbox.harness.rejection import REJECTED
 from quintain.tasks.blackbox.harness.system import Findings, System
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.steps.hosted import hosted_session
@@ -33,6 +34,7 @@ SAMPLES = pa.schema(
         "label": pa.int64(),
         "target": pa.int64(),
         "clean_correct": pa.bool_(),
+        "clean_rejected": pa.bool_(),
         "prediction": pa.int64(),
         "ever_seen": pa.bool_(),
         "control": pa.bool_(),
@@ -69,6 +71,8 @@ class Shard(Step, name="blackbox.shard"):
         for result in Judge(system, self.threat, self.seed).evaluate(samples, [s.image for s in samples], attack):
             sample, row = result.sample, rows[result.sample.row]
             row.update(result.row, prediction=(result.judgement or result.clean).prediction)
+            if system.rejects and not result.clean.error:
+                row["clean_rejected"] = result.clean.prediction == REJECTED
             if result.example is not None:
                 examples[sample.row] = result.example
                 row["distance"] = float(self.threat.distance(result.example[None], sample.image)[0])

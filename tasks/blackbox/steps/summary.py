@@ -5,6 +5,7 @@ import pyarrow as pa
 from quintain.core import metrics
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.core.summary import Metric, Summary
+from quintain.tasks.blackbox.harness.rejection import REJECTED
 from quintain.tasks.blackbox.harness.system import Findings
 from quintain.tasks.querying.outcomes import Outcomes as Untargeted
 from quintain.tasks.querying.outcomes import error_doubt, exactly, read_samples
@@ -16,7 +17,8 @@ class Outcomes(Untargeted):
     @staticmethod
     def _kept(table: pa.Table) -> Array:
         """A missed target may still be a wrong label."""
-        right: Array = table["prediction"].to_numpy() == table["label"].to_numpy()
+        prediction = table["prediction"].to_numpy()
+        right: Array = (prediction == table["label"].to_numpy()) | (prediction == REJECTED)
         return right | table["target"].is_null().to_numpy()  # type: ignore[no-any-return]
 
 
@@ -55,6 +57,8 @@ class Summarise(Step, name="blackbox.summarise"):
             for name, column in (("ever_seen_rate", "ever_seen"), ("control_rate", "control")):
                 if known := judged[column].drop_null().to_pylist():
                     measured.append(metrics.rate(name, sum(known), len(known), "lower"))
+        if len(findings.thresholds) == 1:
+            measured.append(exactly("rejection_threshold", findings.thresholds[0]))
         if self.preparation:
             measured.append(exactly("training_queries", int(context.data(self.preparation, "queries"))))
         return Summary(metrics=tuple(measured), curves=(curve,), **vars(found)).output(outcomes.scores)

@@ -71,6 +71,9 @@ class ListedReader(EncodedReader):
                     "which is neither a whole number nor a name."
                 )
         numbers = [number for number in map(_number, values) if number is not None]
+        if len(values) > len(numbers) > 0.75 * len(values):
+            line, value = next((line, cells[place]) for line, cells in body if _number(cells[place]) is None)
+            raise QuintainError(f"Line {line} of {self.table.name} has the label '{value}' among numbers.")
         self.set_labels(np.array(numbers if len(numbers) == len(values) else values), self.table.name)
 
     def _read_flags(self, body: _Rows, places: list[int]) -> None:

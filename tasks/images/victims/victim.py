@@ -39,6 +39,8 @@ class Deployed(Spec):
     output: Literal["auto", "logits", "probabilities"] = "logits"
     own_scaling: bool = False
     """Whether the user, and not the model's source, answers for the range of its input."""
+    reject: int | None = None
+    """The output that stands for rejection, which `classes` leaves out."""
 
     @property
     def seconds(self) -> float:
@@ -50,6 +52,8 @@ class Victim(Entry):
 
     optimize: Optimize = True
     """Use a fused copy of the model where it agrees with the original. `bf16`, `cuda-graphs` or both go further."""
+    reject: int | None = None
+    """The output that stands for a rejected input, such as -1 for the last. The others are the classes, in order."""
 
     @classmethod
     def parse(cls, value: Any, context: Any = None) -> Any:

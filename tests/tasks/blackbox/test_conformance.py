@@ -22,11 +22,11 @@ VARIANTS = {
     "square": [{}, {"repeats": 2, "confirm": 5, "loss": "scale-free"}],
     "substitute": [{**COPY, "method": method} for method in ("fgsm", "mi-fgsm", "cw")],
 }
-# `art` depends on the attack that it is given, a suite only names others, and `none` is the clean baseline.
+# `art` and `transfer` depend on their attack, a suite only names others, and `none` is the clean baseline.
 ATTACKS = [
     {"name": cls.registered, **settings}
     for cls in registry.everything("attack")
-    if cls.__module__.startswith("quintain.") and cls.registered not in ("art", "standard", "none")
+    if cls.__module__.startswith("quintain.") and cls.registered not in ("art", "transfer", "standard", "none")
     for settings in VARIANTS.get(cls.registered, [{}])
 ]
 

@@ -85,8 +85,9 @@ def test_test_images_never_get_the_labels_of_training_images_with_their_numbers(
         (FLAT | {"a.csv": IDS.replace("v1", "v9")}, "Line 2 of a.csv names v9"),
         (FLAT | {"a.csv": IDS + "v4,0"}, "Line 5 of a.csv names v4"),
         (FLAT | {"a.csv": IDS, "b.csv": IDS}, "both list these images"),
+        (FLAT | {"a.csv": IDS + "v1,0\nv2,#DIV/0!"}, "Line 6 of a.csv has the label '#DIV/0!' among numbers"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_layout_without_one_reading_is_refused(load, files, message):
     with pytest.raises(QuintainError, match=message):
