@@ -25,6 +25,10 @@ class Threat(Spec):
     """The most that any attack may see. By default each sees what it needs."""
     top_k: int = Field(1, ge=1)
     """How many classes `top-k` access shows."""
+    digits: int | None = Field(None, ge=1, le=15)
+    """The decimals to which the probabilities that an attacker sees are rounded."""
+    levels: int | None = Field(None, ge=2, le=4096)
+    """The values that a pixel can take, in every query and example; 256 means 8-bit images."""
     target: Literal["next", "random"] | int | None = None
     """The class that a targeted attack must reach: the one after the true class, a seeded draw, or a number."""
     draws: int = Field(21, ge=1)
@@ -38,7 +42,14 @@ class Threat(Spec):
             raise ValueError("under l0, eps is a whole number of pixels.")
         if isinstance(self.target, int) and self.target < 0:
             raise ValueError("a target class counts from 0.")
+        if self.norm != "l0" and self.radius < self.level:
+            raise ValueError(f"with {self.levels} levels the least change is {self.level:g}, which is more than eps.")
         return self
+
+    @property
+    def level(self) -> float:
+        """The least change of a pixel; 0 if there is no least."""
+        return 1 / (self.levels - 1) if self.levels else 0
 
     def distance(self, x: Array, image: Array) -> Array:
         """From `image` to each row of `x` (N, C, H, W)."""

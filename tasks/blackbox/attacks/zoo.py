@@ -29,7 +29,7 @@ class Zoo(ScoreAttack, name="zoo"):
     coordinates: int = Field(128, ge=1)
     """Coordinates per step, at two queries each."""
     h: Number = Field(1e-4, gt=0)
-    """The step of the difference quotient."""
+    """The step of the difference quotient; at least one of `threat.levels`."""
     rate: Number = Field(1, gt=0)
     """Adam's learning rate, as a share of eps spread evenly over the coordinates that the budget reaches."""
     penalty: Number = Field(0, ge=0)
@@ -44,6 +44,7 @@ class Zoo(ScoreAttack, name="zoo"):
         image, threat = sample.image, sample.threat
         down, across = (stretch(min(self.side, size), size) for size in image.shape[1:])
         z = np.zeros((len(image), down.shape[1], across.shape[1]), np.float32)
+        step = max(self.h, threat.level)
         reached = min(z.size, max(1, threat.budget // self.repeats // 2))
         reach = threat.eps if threat.norm == "linf" else threat.eps / (reached * image.size / z.size) ** 0.5
 
@@ -51,7 +52,7 @@ class Zoo(ScoreAttack, name="zoo"):
             """x + h·e and x − h·e for each chosen coordinate e, in turn."""
             index = np.arange(rows.start, rows.stop)
             plane, row, column = np.unravel_index(chosen[index // 2], z.shape)
-            h = np.where(index % 2, -self.h, self.h).astype(np.float32)[:, None, None]
+            h = np.where(index % 2, -step, step).astype(np.float32)[:, None, None]
             block = x.repeat(len(index), axis=0)
             moved = x[0, plane] + h * down.T[row, :, None] * across.T[column, None, :]
             block[index - rows.start, plane] = moved.clip(0, 1)
@@ -65,7 +66,7 @@ class Zoo(ScoreAttack, name="zoo"):
                 # The last step is cut short, so that its result can still be asked about.
                 chosen = order[start : start + min(self.coordinates, max(1, (left - 1) // 2))]
                 loss = yield from probes.losses(2 * len(chosen), image, functools.partial(pairs, x, chosen))
-                gradient = (loss[::2] - loss[1::2]) / (2 * self.h) + 2 * self.penalty * flat[chosen]
+                gradient = (loss[::2] - loss[1::2]) / (2 * step) + 2 * self.penalty * flat[chosen]
                 flat[chosen] -= self.rate * reach * adam.step(gradient, chosen)
                 if threat.norm == "linf":
                     z.clip(-threat.eps, threat.eps, out=z)

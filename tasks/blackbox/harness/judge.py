@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from quintain.core.steps import Array
+from quintain.tasks.blackbox.harness.quantisation import nearest_level, quantised
 from quintain.tasks.blackbox.harness.system import System, fools
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Threat
@@ -31,6 +33,26 @@ class Judge(BaseJudge[Sample, Array]):
         threat, distance = sample.threat, sample.threat.distance(example[None], sample.image)[0]
         outside = f"the attack returned an image at {distance:g}, outside the radius {threat.eps:g}"
         return outside if distance > threat.radius else None
+
+    def sendable(self, sample: Sample, example: Array) -> Array:
+        """An example as the meter would have sent it."""
+        if not sample.threat.levels or self.flaw(sample, example):
+            return example
+        return quantised(torch.tensor(example[None]), torch.tensor(sample.image[None]), sample.threat)[0].numpy()
+
+    def as_png(self, samples: Sequence[Sample], examples: Sequence[Array]) -> list[str | None]:
+        """What becomes of each success when it is saved with 8 bits: it `survives`, is `undone`, or lies `outside`."""
+        saved = [nearest_level(example, 256) for example in examples]
+        found: list[str | None] = ["survives"] * len(samples)
+        changed = [row for row, example in enumerate(examples) if np.abs(saved[row] - example).max() > 1e-6]
+        judgements = self.ask([samples[row] for row in changed], [saved[row] for row in changed], "png")
+        for row, judgement in zip(changed, judgements, strict=True):
+            threat, clean = samples[row].threat, nearest_level(samples[row].image, 256)
+            if not judgement.fooled:
+                found[row] = None if judgement.error else "undone"
+            elif threat.distance(saved[row][None], clean)[0] > threat.radius:
+                found[row] = "outside"
+        return found
 
     def _predict(
         self, samples: Sequence[Sample], examples: Sequence[Array], row_seeds: Array

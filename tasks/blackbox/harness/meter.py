@@ -114,7 +114,7 @@ class Meter(QueryCounter):
             raise PermissionError("This attack did not declare access to gradients.")
         if not self._validate(owners, x.detach().float()).all():
             raise ValueError("The attack asked for a gradient outside the pixel range.")
-        inputs = x.detach().requires_grad_()
+        inputs = self.oracle.sent(owners, x).detach().requires_grad_()
         with seeded(int(np.bitwise_xor.reduce(self.charge(owners)) >> np.uint64(1))), torch.enable_grad():
             logits = self.system.differentiable(through_defense)(inputs)
             total = loss(logits, to_device(self.goals[owners], self.device)).sum()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from quintain.core.steps import Array
+from quintain.tasks.blackbox.harness.quantisation import quantised, rounded_scores
 from quintain.tasks.blackbox.harness.system import System, fools
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Access, Threat
@@ -52,8 +53,15 @@ class Oracle:
         """The clean images (N, C, H, W) on the device."""
         return to_device(np.stack([sample.image for sample in self.samples]), self.device)
 
+    def sent(self, owners: Array, x: Tensor) -> Tensor:
+        """The rows as they reach the model. The same row always comes out the same."""
+        if not self.threat.levels:
+            return x
+        return quantised(x.detach(), self.images[to_device(owners, self.device)], self.threat)
+
     def answer(self, owners: Array, x: Tensor, row_seeds: Array) -> Response:
         """Query the model with rows that `in_range` has passed."""
+        x = self.sent(owners, x)
         scores, labels, faults = self.system.answer(x, row_seeds)
         fooled = fools(labels, self.goals[owners], self.threat.target is not None)
         errors = {int(owners[row]): why for row, why in reversed(faults.items())}
@@ -64,10 +72,11 @@ class Oracle:
     def _shown(self, scores: Tensor) -> Tensor | None:
         if self.access == "label":
             return None
+        shown = rounded_scores(scores, self.threat.digits)
         if self.access == "top-k" and self.threat.top_k < scores.shape[1]:
             hidden = scores.argsort(dim=1, descending=True, stable=True)[:, self.threat.top_k :]
-            return scores.scatter(1, hidden, -torch.inf)
-        return scores
+            return shown.scatter(1, hidden, -torch.inf)
+        return shown
 
     def _distances(self, owners: Array, x: Tensor, fooled: Array) -> Array:
         distances = np.full(len(x), np.inf)

@@ -8,6 +8,7 @@ import numpy as np
 from quintain.core import seeds
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array, Context
+from quintain.tasks.blackbox.harness.quantisation import nearest_level
 from quintain.tasks.blackbox.harness.system import System
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Threat
@@ -19,6 +20,7 @@ def load_samples(system: System, split: Split, rows: Sequence[int], threat: Thre
     if isinstance(threat.target, int) and threat.target >= classes:
         raise QuintainError(f"The target is class {threat.target}, but the victim has {classes} classes.")
     images, labels = split.load(context, rows)
+    images = nearest_level(images, threat.levels) if threat.levels else images
     images.flags.writeable = False
     samples = []
     for row, image, label in zip(rows, images, labels.tolist(), strict=True):

@@ -43,6 +43,7 @@ SAMPLES = pa.schema(
         "doubt": pa.string(),
         "note": pa.string(),
         "stage": pa.string(),
+        "as_png": pa.string(),
     }
 )
 
@@ -67,8 +68,8 @@ class Shard(Step, name="blackbox.shard"):
     def attack_on(self, system: System) -> Output:
         samples = load_samples(system, self.split, self.rows, self.threat, self.seed)
         rows: Rows = {sample.row: {"label": sample.label, "target": sample.target} for sample in samples}
-        attack, examples = functools.partial(self._attack, system, rows), {}
-        for result in Judge(system, self.threat, self.seed).evaluate(samples, [s.image for s in samples], attack):
+        judge, examples = Judge(system, self.threat, self.seed), {}
+        for result in judge.evaluate(samples, [s.image for s in samples], functools.partial(self._attack, judge, rows)):
             sample, row = result.sample, rows[result.sample.row]
             row.update(result.row, prediction=(result.judgement or result.clean).prediction)
             if system.rejects and not result.clean.error:
@@ -76,9 +77,14 @@ class Shard(Step, name="blackbox.shard"):
             if result.example is not None:
                 examples[sample.row] = result.example
                 row["distance"] = float(self.threat.distance(result.example[None], sample.image)[0])
+        if not self.threat.levels:
+            broken = [sample for sample in samples if rows[sample.row]["outcome"] == "success"]
+            for sample, fate in zip(broken, judge.as_png(broken, [examples[s.row] for s in broken]), strict=True):
+                rows[sample.row]["as_png"] = fate
         return {"samples": pa.Table.from_pylist(list(rows.values()), SAMPLES), "examples": self._store(examples)}
 
-    def _attack(self, system: System, rows: Rows, samples: list[Sample]) -> tuple[Meter, dict[int, Array]]:
+    def _attack(self, judge: Judge, rows: Rows, samples: list[Sample]) -> tuple[Meter, dict[int, Array]]:
+        system = judge.system
         meter = Meter(system, samples, self.threat, self.attack.access, self.seed)
         if system.remote:
             meter.host = functools.partial(hosted_session, self.split, self.seed)
@@ -100,7 +106,7 @@ class Shard(Step, name="blackbox.shard"):
             lucky = self._control(meter)
             for owner in np.flatnonzero(compared).tolist():
                 rows[samples[owner].row]["control"] = bool(lucky[owner])
-        return meter, examples
+        return meter, {owner: judge.sendable(samples[owner], example) for owner, example in examples.items()}
 
     def _control(self, attacked: Meter) -> Array:
         """Whether resubmitting each clean image also fools the model, given the chances that the attack had."""
