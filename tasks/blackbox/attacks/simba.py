@@ -12,7 +12,7 @@ from torch import Tensor
 from quintain.core.spec import Number
 from quintain.core.steps import Array
 from quintain.tasks.blackbox.attack import TopKAttack
-from quintain.tasks.blackbox.harness.batch import Batch, BatchSearch, Edit, read, write
+from quintain.tasks.blackbox.harness.batch import Batch, BatchSearch, Edit, Runs
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.nn import streams
 from quintain.tasks.nn.devices import to_device
@@ -56,39 +56,34 @@ class Simba(TopKAttack, name="simba"):
 
     def search_batch(self, batch: Batch) -> BatchSearch:
         threat, (_, channels, height, width) = batch.threat, batch.images.shape
+        eps, pixels = threat.eps, height * width
         down, across = (
             to_device(cosines(size)[: self.frequencies or min(28, -(-size // 2))], batch.images.device)
             for size in (height, width)
         )
-        count = channels * (len(down) * len(across) if self.basis == "dct" else height * width)
+        count = channels * (len(down) * len(across) if self.basis == "dct" else pixels)
         shuffled = (streams.bits(part, 0, count) for part in batch.streams.split(max(1, 2**22 // count)))
         batch.order = torch.cat([keys.topk(min(count, threat.budget)).indices for keys in shuffled])
         batch.position, batch.back = batch.full(0), batch.full(False)
 
-        def moved(direction: Tensor, length: Tensor) -> tuple[Tensor, Tensor, int | None]:
-            """The places that a step changes, their new values, and the length of their runs."""
+        def moved(direction: Tensor, length: Tensor) -> tuple[Runs, Tensor]:
+            """The places that a step changes, and their new values."""
             if self.basis == "pixel":
-                return direction, read(batch.best, direction).add_(length), None
-            plane, wave = direction % channels, direction[:, 0] // channels
-            values = read(batch.best, plane, height * width)
-            rows, columns = down[wave // len(across)] * length, across[wave % len(across)]
-            values.view(-1, height, width).addcmul_(rows[:, :, None], columns[:, None])
-            return plane, values, height * width
+                pixel = Runs(batch, direction)
+                return pixel, pixel.read(batch.best).add_(length[:, None])
+            plane, wave = Runs(batch, direction % channels * pixels, pixels), direction[:, 0] // channels
+            values, rows, columns = plane.read(batch.best), down[wave // len(across)], across[wave % len(across)]
+            values.view(-1, height, width).addcmul_((rows * length)[:, :, None], columns[:, None])
+            return plane, values
 
         yield batch.images
         while True:
             direction = batch.order.gather(1, batch.position[:, None] % batch.order.shape[1])
-            places, values, run = moved(
-                direction, self.length(threat, height * width) * (1 - 2.0 * batch.back[:, None])
-            )
+            runs, values = moved(direction, self.length(threat, pixels) * (1 - 2.0 * batch.back[:, None]))
             if threat.norm == "linf":
-                clean = read(batch.images, places, run)
-                answers = yield Edit(
-                    places, values.sub_(clean).clamp_(-threat.eps, threat.eps).add_(clean).clamp_(0, 1)
-                )
+                clean = runs.read(batch.images)
+                answers = yield Edit(runs, values.sub_(clean).clamp_(-eps, eps).add_(clean).clamp_(0, 1))
             else:
-                answers = yield project(
-                    write(batch.best.clone(), places, values.clamp_(0, 1)), batch.images, threat.eps, "l2"
-                )
+                answers = yield project(runs.write(batch.best.clone(), values.clamp_(0, 1)), batch.images, eps, "l2")
             batch.position += answers.kept | batch.back
             batch.back = ~(answers.kept | batch.back)

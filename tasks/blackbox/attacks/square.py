@@ -14,7 +14,7 @@ from torch.nn import functional
 from quintain.core.spec import Number
 from quintain.core.steps import Array
 from quintain.tasks.blackbox.attack import TopKAttack
-from quintain.tasks.blackbox.harness.batch import Batch, BatchSearch, Edit, read, write
+from quintain.tasks.blackbox.harness.batch import Batch, BatchSearch, Edit, Runs
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.nn import streams
 from quintain.tasks.nn.devices import to_device
@@ -65,23 +65,23 @@ class Square(TopKAttack, name="square"):
     def in_cube(self, batch: Batch) -> BatchSearch:
         """L∞: each channel of the square moves to a corner of the ball."""
         eps, (_, channels, _, width) = batch.threat.eps, batch.images.shape
-        squares = _Squares(batch.images)
+        squares = _Squares(batch)
         choices = np.array(list(itertools.product((-eps, eps), repeat=channels)), np.float32)
         corners = to_device(choices[:, :, None], batch.images.device)  # (2^C, C, 1)
 
         yield (batch.images + eps * streams.signs(batch.streams, 0, channels, 1, width)).clamp_(0, 1)  # stripes
         for side, draws in self.schedule(batch, 4):
-            places = squares.at(draws[:, :2], side)
-            clean = read(batch.images, places).view(len(batch), channels, -1)
+            square = squares.at(draws[:, :2], side)
+            clean = square.read(batch.images).view(len(batch), channels, -1)
             choice, other = (draws[:, 2] * len(corners)).long(), (draws[:, 3] * (len(corners) - 1)).long() + 1
-            change = (clean + corners[choice]).clamp_(0, 1).flatten(1).sub_(read(batch.best, places))
-            choice ^= other * (change.abs_().amax(1) == 0)
-            yield Edit(places, clean.add_(corners[choice]).clamp_(0, 1).flatten(1))
+            first = (clean + corners.index_select(0, choice)).clamp_(0, 1).view(len(batch), -1, side)
+            choice ^= other * (first.sub_(square.read(batch.best)).abs_().amax((1, 2)) == 0)
+            yield Edit(square, clean.add_(corners.index_select(0, choice)).clamp_(0, 1).view_as(first))
 
     def on_sphere(self, batch: Batch) -> BatchSearch:
         """L2: the mass of one square moves to another, as two bumps of opposite sign."""
         eps, (_, channels, height, width) = batch.threat.eps, batch.images.shape
-        squares = _Squares(batch.images)
+        squares = _Squares(batch)
         etas = functools.cache(lambda side: to_device(bumps(side), batch.images.device))
 
         def place(delta: Tensor) -> Tensor:
@@ -98,30 +98,27 @@ class Square(TopKAttack, name="square"):
             gains, gives = squares.at(draws[:, :2], side), squares.at(draws[:, 2:4], side)
             delta = batch.best - batch.images
             spare = (eps**2 - lengths(delta, "l2") ** 2).clamp_min(0) / channels  # What clipping cut off.
-            old = read(delta, gains).view(len(batch), channels, -1)
-            held, nothing = _mass(old), torch.zeros_like(old).flatten(1)
+            old = gains.read(delta).view(len(batch), channels, -1)
+            held, nothing = _mass(old), torch.zeros_like(old)
             bump = etas(side).flatten(1)[(draws[:, 4] < 0.5).long(), None]
             new = torch.where(draws[:, 5:, None] < 0.5, bump, -bump) + old / (held + 1e-24).sqrt()
-            write(delta, gains, nothing)  # First, so that an overlap counts once.
-            free = held + _mass(read(delta, gives).view_as(old)) + spare[:, None, None]
-            write(delta, gives, nothing)
-            yield place(write(delta, gains, (new * (free / (_mass(new) + 1e-24)).sqrt()).flatten(1)))
+            gains.write(delta, nothing)  # First, so that an overlap counts once.
+            free = held + _mass(gives.read(delta).view_as(old)) + spare[:, None, None]
+            gives.write(delta, nothing)
+            yield place(gains.write(delta, new * (free / (_mass(new) + 1e-24)).sqrt()))
 
 
 class _Squares:
-    """The places of squares in flattened images, in every channel."""
+    """The places of squares, in every channel."""
 
-    def __init__(self, images: Tensor) -> None:
-        self._index = torch.arange(images[0].numel(), device=images.device).view(images.shape[1:])
-        self._side = 0
+    def __init__(self, batch: Batch) -> None:
+        self._batch, (_, channels, self._height, self._width) = batch, batch.images.shape
+        self._lines = torch.arange(channels * self._height, device=batch.images.device).view(channels, -1) * self._width
 
-    def at(self, draws: Tensor, side: int) -> Tensor:
-        """(N, C·side²) places, for squares that (N, 2) uniform values put anywhere inside the image."""
-        _, height, width = self._index.shape
-        if side != self._side:
-            self._side, self._first = side, self._index[:, :side, :side].flatten()
-        top, left = (draws[:, :1] * (height - side + 1)).long(), (draws[:, 1:] * (width - side + 1)).long()
-        return left.add_(top, alpha=width) + self._first
+    def at(self, draws: Tensor, side: int) -> Runs:
+        """Squares that (N, 2) uniform values put anywhere inside the images."""
+        top, left = (draws[:, :1] * (self._height - side + 1)).long(), (draws[:, 1:] * (self._width - side + 1)).long()
+        return Runs(self._batch, left.add_(top, alpha=self._width) + self._lines[:, :side].flatten(), side)
 
 
 @functools.cache

@@ -57,14 +57,33 @@ class Batch:
         def __setattr__(self, name: str, value: Any) -> None: ...
 
 
+class Runs:
+    """Some places in each image of a batch: runs of `length` values, from (N, M) `starts` in the flattened image."""
+
+    def __init__(self, batch: Batch, starts: Tensor, length: int = 1) -> None:
+        size = batch.images.shape[1:].numel()
+        self._index = (starts + torch.arange(0, len(batch) * size, size, device=starts.device)[:, None]).flatten()
+        self._shape = (*starts.shape, length)
+
+    def read(self, x: Tensor) -> Tensor:
+        """A copy (N, M, length) of the values of `x` in these places."""
+        return self._windows(x).index_select(0, self._index).view(self._shape)
+
+    def write(self, x: Tensor, values: Tensor) -> Tensor:
+        """Put (N, M, length) values in `x`, in place."""
+        self._windows(x).index_copy_(0, self._index, values.reshape(-1, self._shape[2]))
+        return x
+
+    def _windows(self, x: Tensor) -> Tensor:
+        return x.view(-1).unfold(0, self._shape[2], 1)
+
+
 @dataclass(slots=True)
 class Edit:
     """A proposal that is `batch.best` with some values changed. It costs the harness no more than those values."""
 
-    places: Tensor
-    """(N, M) indices into each flattened image, or into its runs of L values."""
+    runs: Runs
     values: Tensor
-    """(N, M), or (N, M, L)."""
 
 
 @dataclass(slots=True)
@@ -111,25 +130,3 @@ class Searching(Protocol):
     def measure(self, scores: Tensor, goals: Tensor, targeted: bool) -> Tensor: ...
 
     def search_batch(self, batch: Batch) -> BatchSearch: ...
-
-
-def read(x: Tensor, places: Tensor, run: int | None = None) -> Tensor:
-    """The values of each image at the `places` of an `Edit`, whose runs have the length `run`."""
-    if run is None:
-        return x.flatten(1).gather(1, places)
-    return x.view(-1, run).index_select(0, _runs(x, places, run)).view(*places.shape, run)
-
-
-def write(x: Tensor, places: Tensor, values: Tensor) -> Tensor:
-    """Apply an `Edit` to `x` in place."""
-    if values.ndim == 2:
-        x.view(len(x), -1).scatter_(1, places, values)
-    else:
-        run = values.shape[2]
-        x.view(-1, run).index_copy_(0, _runs(x, places, run), values.flatten(0, 1))
-    return x
-
-
-def _runs(x: Tensor, places: Tensor, run: int) -> Tensor:
-    # Gathering the indices refuses a place that would lie in another image.
-    return torch.arange(x.numel() // run, device=x.device).view(len(x), -1).gather(1, places).flatten()

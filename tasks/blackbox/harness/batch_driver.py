@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from quintain.core.steps import Array
+from quintain.tasks.blackbox.harness.asking import Report
 from quintain.tasks.blackbox.harness.batch import Searching
 from quintain.tasks.blackbox.harness.meter import Meter
-from quintain.tasks.blackbox.harness.session import Report, Session
+from quintain.tasks.blackbox.harness.session import Session
 from quintain.tasks.nn.devices import sized_by
 
 

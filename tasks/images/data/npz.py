@@ -1,5 +1,6 @@
 """NumPy's .npz archives."""
 
+import itertools
 import math
 import tempfile
 import weakref
@@ -84,8 +85,10 @@ class NpzReader(Reader):
         )
 
     def images(self, rows: Sequence[int]) -> Iterator[Picture]:
-        for row in rows:
-            values = np.array(self._map()[row])  # A map that stayed open would keep every page it had read.
+        at_once = max(1, 2**22 // math.prod(self._layout["shape"][1:]))
+        # A map that stayed open would keep every page it had read.
+        blocks = (np.array(self._map()[list(rows[at : at + at_once])]) for at in range(0, len(rows), at_once))
+        for row, values in zip(rows, itertools.chain.from_iterable(blocks), strict=True):
             if self._bytes:
                 yield Image.fromarray(values[0] if len(values) == 1 else values.transpose(1, 2, 0))
                 continue

@@ -113,5 +113,7 @@ class Split(Spec):
     def load(self, fetcher: Fetcher, rows: Sequence[int]) -> tuple[Array, Array]:
         """Images as (N, C, H, W) floats in [0, 1], and their labels, for rows in any order."""
         unique, back = np.unique(rows, return_inverse=True)
-        images = [x / np.float32(255 if x.dtype == np.uint8 else 1) for x in self._fitted(fetcher, unique.tolist())]
-        return np.ascontiguousarray(np.stack(images)[back]), self.labels(fetcher)[list(rows)]
+        images = np.empty((len(unique), *self.frame.shape), np.float32)
+        for image, x in zip(images, self._fitted(fetcher, unique.tolist()), strict=True):
+            np.divide(x, np.float32(255 if x.dtype == np.uint8 else 1), out=image)
+        return images if np.array_equal(unique, rows) else images[back], self.labels(fetcher)[list(rows)]

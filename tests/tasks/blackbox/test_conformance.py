@@ -9,7 +9,7 @@ from quintain.core import registry
 from quintain.tasks.blackbox import conformance
 from quintain.tasks.blackbox.attack import Attack, ScoreAttack
 from quintain.tasks.blackbox.attacks.square import Square
-from quintain.tasks.blackbox.harness.batch import Edit
+from quintain.tasks.blackbox.harness.batch import Edit, Runs
 from quintain.tasks.blackbox.threat import Threat
 
 PLUGIN = Path(__file__).parents[3] / "examples" / "plugin"
@@ -93,7 +93,7 @@ class Crashing(Untargeted):
 
 class UnclippedEdit(Untargeted):
     def search_batch(self, batch):
-        yield Edit(batch.full(0)[:, None], batch.full(1.5)[:, None])
+        yield Edit(Runs(batch, batch.full(0)[:, None]), batch.full(1.5)[:, None, None])
 
 
 class UnclippedProposal(Untargeted):
@@ -104,7 +104,7 @@ class UnclippedProposal(Untargeted):
 class Smuggling(Untargeted):
     def search_batch(self, batch):
         batch.best += 5
-        yield Edit(batch.full(0)[:, None], batch.full(0.5)[:, None])
+        yield Edit(Runs(batch, batch.full(0)[:, None]), batch.full(0.5)[:, None, None])
 
 
 class Uphill(Untargeted):
