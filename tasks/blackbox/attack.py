@@ -30,6 +30,10 @@ class Attack(Entry):
     can_target: ClassVar[bool] = True
     transfers: ClassVar[bool] = False
     """Whether it crafts its examples on another model."""
+    adapts_itself: ClassVar[bool] = False
+    """Whether it finds its own counter to any defense, which marks its cells adaptive."""
+    minimises: ClassVar[bool] = False
+    """Whether a row's `distance` is the least that it could find, inside the radius or not."""
 
     threat: dict[str, Any] = Field(default_factory=dict, exclude=True)
     """Keys of the campaign's threat to change for this attack alone."""
@@ -72,6 +76,11 @@ class Attack(Entry):
         """Whether it steers by what is rejected. An attack on labels does, for a rejection is no success to it."""
         return self.access == "label"
 
+    @property
+    def effort(self) -> int | None:
+        """The budget that it takes where none is set, if that is not the threat's default."""
+        return None
+
     def members(self, threat: Threat) -> list["Attack"]:
         """The attacks that this entry stands for. A suite has several."""
         return [self]
@@ -79,7 +88,8 @@ class Attack(Entry):
     def own_threat(self, threat: Threat) -> Threat:
         """The campaign's threat with this attack's changes."""
         try:
-            return threat.replace(**self.threat)
+            chosen = {"budget": self.effort} if self.effort and "budget" not in threat.model_fields_set else {}
+            return threat.replace(**chosen | self.threat)
         except ValidationError as error:
             raise QuintainError(f"its threat: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from error
 

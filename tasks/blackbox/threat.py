@@ -1,6 +1,6 @@
 """The threat model: what the attacker may change, ask and see."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -20,7 +20,7 @@ class Threat(Spec):
     eps: Number = Field(gt=0)
     """The radius, for pixels in [0, 1]."""
     budget: int = Field(1000, ge=1, le=10**8)
-    """Queries per image. A gradient counts as one."""
+    """Queries per image. A gradient counts as one. Left out, `auto`, `autoattack` and `fmn` choose their own."""
     access: Access | None = None
     """The most that any attack may see. By default each sees what it needs."""
     top_k: int = Field(1, ge=1)
@@ -50,6 +50,10 @@ class Threat(Spec):
     def level(self) -> float:
         """The least change of a pixel; 0 if there is no least."""
         return 1 / (self.levels - 1) if self.levels else 0
+
+    def replace(self, **changes: Any) -> Self:
+        """The copy still knows which keys were set."""
+        return type(self)(**{key: getattr(self, key) for key in self.model_fields_set} | changes)
 
     def distance(self, x: Array, image: Array) -> Array:
         """From `image` to each row of `x` (N, C, H, W)."""

@@ -91,6 +91,16 @@ class Defense(Entry):
         """What an adaptive gradient attack descends. It may draw from torch's global generator."""
         return victim
 
+    @property
+    def has_stand_in(self) -> bool:
+        """Whether `differentiable` stands for all that it does to labels. If not, `auto` differentiates it unaided."""
+        own = {
+            name
+            for name in ("defend", "wrap", "differentiable")
+            if getattr(type(self), name) is not getattr(Defense, name)
+        }
+        return self.keeps_labels or not own or "differentiable" in own
+
     def adapt(self, attack: Any) -> Any:
         """The attack as someone who knows this defense would set it. By default, it averages over any noise."""
         return at_least(attack, bpda=True, eot=8, repeats=2, confirm=10) if self.randomises_labels else attack

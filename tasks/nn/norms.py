@@ -37,3 +37,8 @@ def project(x: Tensor, images: Tensor, radius: float | Tensor, norm: str) -> Ten
     else:
         delta.clamp_(-radius, radius)
     return delta.add_(images).clamp_(0, 1)
+
+
+def pixel_step(eps: float, norm: str, values: int) -> float:
+    """The change to each of so many values that reaches the edge of the ball."""
+    return eps if norm == "linf" else eps / float(values**0.5)

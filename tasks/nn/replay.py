@@ -21,6 +21,9 @@ _ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix"}
 _STEPS = {"sign", "sgn", "floor_divide", "heaviside", "gt", "ge", "lt", "le"}
 _REMAINDERS = {"remainder", "fmod", "frac"}
 """x − x mod q is a rounding, so the remainder counts as a constant."""
+_WAVES = {"sin", "cos"}
+_MANY_TURNS = 100
+"""A wave whose argument spreads over more radians than this has, on average, no slope."""
 _ALIASES = {"detach", "alias"}
 _LAYERS = {"addmm", "mm", "bmm", "linear", "matmul", "convolution", "conv2d"}
 _AFFINE = {"add", "sub", "mul", "div", "neg", "to", "_to_copy", "clone", "view", "reshape", "contiguous", *_ALIASES}
@@ -180,6 +183,10 @@ class _Player:
     def _run(self, call: _Call, args: Any, kwargs: Any) -> Any:
         if call.name in _ALIASES:
             return args[0]
+        if call.name in _WAVES and args[0].requires_grad:
+            fast = args[0].detach().std(tuple(range(1, args[0].ndim)), keepdim=True) > _MANY_TURNS
+            result = getattr(torch, call.name)(torch.where(fast, args[0].detach(), args[0]))
+            return args[0].copy_(result) if call.operator._schema.is_mutable else result
         stepped = call.name in _ROUNDINGS | _STEPS | _REMAINDERS or kwargs.get("rounding_mode")
         if not stepped or not isinstance(args[0], Tensor) or not args[0].requires_grad:
             return call.operator(*args, **kwargs)

@@ -90,6 +90,10 @@ class Chain(Defense, name="chain"):
             victim = member.differentiable(victim, context)
         return victim
 
+    @property
+    def has_stand_in(self) -> bool:
+        return all(member.has_stand_in for member in self.of)
+
     def adapt(self, attack: Attack) -> Attack:
         for member in self._outwards():
             attack = member.adapt(attack)

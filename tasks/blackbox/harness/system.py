@@ -19,6 +19,7 @@ from quintain.tasks.images.defense import Defense, Differentiable
 from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.nn.forward import joined, tensor_forward
+from quintain.tasks.nn.replay import Replay
 from quintain.tasks.querying.faults import NOT_FINITE, bisect_faults
 
 _UNANSWERED = -2
@@ -154,3 +155,14 @@ class System:
     def _outputs(self, through_defense: bool) -> Differentiable:
         victim = functools.partial(self.context.load(self.network).differentiable, output=self.findings.output)
         return self.defense.differentiable(victim, self.context) if through_defense else victim
+
+    def replayed(self) -> tuple[Differentiable, Replay]:
+        """`differentiable` with straight-through derivatives, and the replay that gives them."""
+        victim = functools.partial(self.context.load(self.network).logits, output=self.findings.output)
+        if self.defense.has_stand_in:
+            replay = Replay(victim)
+            outputs = self.defense.differentiable(replay, self.context)
+        else:
+            defended = self.defense.around(lambda x, _: victim(x), self.context)
+            outputs = replay = Replay(lambda x: defended(x, np.random.randint(2**63, size=len(x), dtype=np.uint64)))
+        return lambda x: self.split(outputs(x))[0], replay

@@ -58,6 +58,7 @@ MASKS = {
     "round": lambda x: NET((x * 255).round() / 255),
     "floor division": lambda x: NET((x * 510 + 1) // 2 / 255),
     "remainder": lambda x: NET(x + 1e-4 - (x + 1e-4) % (1 / 255)),
+    "wave": lambda x: NET(x + 1e-5 * torch.sin(1e7 * x)),
     "bytes": lambda x: NET((x * 255 + 0.5).to(torch.uint8) / 255),
     "table": lambda x: NET(LEVELS[(x * 255 + 0.5).long()]),
     "buckets": lambda x: NET(torch.bucketize(x, LEVELS + 0.002).float() / 255),

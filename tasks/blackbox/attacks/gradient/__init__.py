@@ -1,0 +1,1 @@
+"""Attacks that descend the gradient, on one batched loop."""
