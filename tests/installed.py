@@ -65,9 +65,9 @@ def use(folder, borrow):
     quintain("init")
     rows = json.loads(quintain("run", "campaign.yaml", "--json"))
     success = {(row["attack"], row["defense"]): row for row in rows if row["metric"] == "success_rate"}
-    assert success["square", "sat"]["high"] < success["square-adaptive", "sat"]["low"]
+    assert success["square", "sat"]["high"] < success["auto", "sat"]["low"]
     quintain("report", rows[0]["campaign"], "-o", "report.html")
-    assert "square-adaptive" in (folder / "report.html").read_text()
+    assert "worst-case" in (folder / "report.html").read_text()
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -1,4 +1,4 @@
-# SAT against a plain and an adaptive attacker. It runs as it is, with no download.
+# SAT against `square`, which it stops, and `auto`, which adapts to it. It runs as it is, with no download.
 name: sat-on-digits
 family: blackbox
 data:
@@ -9,8 +9,8 @@ data:
 victims:
   # Or timm/resnet50.a1_in1k, or {name: factory, call: "model.py:build"}.
   - {name: small-cnn, width: 16, epochs: 8, threads: 1}
-threat: {norm: linf, eps: 0.15, budget: 300}
-attacks:
-  - square
-  - {name: square, adaptive: true, label: square-adaptive}
+# Without `access`, the attacker also has gradients. Without `budget`, `auto` chooses its own effort.
+threat: {norm: linf, eps: 0.15, access: scores, budget: 300}
+# Without `attacks`, a campaign runs `auto` alone.
+attacks: [auto, square]
 defenses: [none, sat]

@@ -22,6 +22,13 @@ TensorScorer = Callable[[Tensor, Array], Tensor]
 Differentiable = Callable[[Tensor], Tensor]
 AnyAttack = TypeVar("AnyAttack", bound=Entry)
 
+_AGAINST_NOISE: dict[str, dict[str, float]] = {
+    "nes": {"sigma": 0.05, "momentum": 0.97},
+    "square": {"horizon": 20_000},
+    "tiled-nes": {},
+}
+"""Where an attack's probes can be enlarged, that does more than asking twice."""
+
 
 class Defense(Entry):
     """Changes how the victim is made, what it is shown, what it answers, or all three."""
@@ -103,7 +110,9 @@ class Defense(Entry):
 
     def adapt(self, attack: Any) -> Any:
         """The attack as someone who knows this defense would set it. By default, it averages over any noise."""
-        return at_least(attack, bpda=True, eot=8, repeats=2, confirm=10) if self.randomises_labels else attack
+        if not self.randomises_labels:
+            return attack
+        return at_least(attack, bpda=True, eot=8, confirm=10, **_AGAINST_NOISE.get(attack.name, {"repeats": 2}))
 
     def countered_by(self, attack: Any) -> bool:
         """Whether the attack's settings take this defense into account, which marks a cell adaptive."""
@@ -135,4 +144,4 @@ def _on_tensors(scorer: Scorer) -> TensorScorer:
 def at_least(attack: AnyAttack, **settings: float) -> AnyAttack:
     """The attack with each of these settings that it has raised to the given value. True is above False."""
     fields = type(attack).model_fields
-    return attack.replace(**{key: max(getattr(attack, key), value) for key, value in settings.items() if key in fields})
+    return attack.replace(**{key: max(value, getattr(attack, key) or 0) for key, value in settings.items() if key in fields})

@@ -2,6 +2,7 @@
 
 from quintain.core.errors import QuintainError
 from quintain.tasks.blackbox.attack import Attack
+from quintain.tasks.blackbox.attacks.auto.attack import Auto
 from quintain.tasks.blackbox.attacks.hopskipjump import HopSkipJump
 from quintain.tasks.blackbox.attacks.nes import Nes
 from quintain.tasks.blackbox.attacks.one_pixel import OnePixel
@@ -13,7 +14,7 @@ from quintain.tasks.blackbox.threat import Threat
 
 
 class Standard(Attack, name="standard"):
-    """A suite: the strongest attacks that the threat allows, each plain and adaptive, led by their worst case.
+    """A suite: `auto`, and the best-known attacks that the threat allows, plain and adaptive, led by their worst case.
 
     With scores, `square` and `nes` under L∞, `square` and `simba` under L2, and `one-pixel` under L0; with only
     the top k, `square` and `nes`; with labels, `rays`, or `hopskipjump` where `rays` cannot run; with gradients,
@@ -30,7 +31,8 @@ class Standard(Attack, name="standard"):
         ]
         if not allowed:
             raise QuintainError(f"No attack of the suite works under {threat.norm} with {threat.access} access.")
-        return [
+        auto = Auto(label=f"{self.title}/auto", threat=self.threat).members(threat)
+        return auto + [
             attack.replace(label=f"{self.title}/{attack.name}{suffix}", adaptive=bool(suffix), threat=self.threat)
             for attack in allowed
             for suffix in ("", "-adaptive")

@@ -59,13 +59,9 @@ class Sat(Defense, name="sat"):
     def adapt(self, attack: Attack) -> Attack:
         if "answers" in type(attack).model_fields:  # A substitute learns from the labels, which SAT keeps.
             return attack.replace(answers="label")
-        return (
-            attack.replace(loss="scale-free")
-            if isinstance(attack, ScoreAttack) and attack.access == "scores"
-            else attack
-        )
+        return attack.replace(loss="scale-free") if isinstance(attack, ScoreAttack) else attack
 
     def countered_by(self, attack: Attack) -> bool:
         if isinstance(attack, ScoreAttack):
-            return attack.loss == "scale-free" and attack.access == "scores"
+            return attack.loss == "scale-free"
         return attack.access == "gradients"  # It descends the logits behind the transformation.

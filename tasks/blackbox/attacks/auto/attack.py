@@ -28,6 +28,10 @@ class Auto(Attack, name="auto"):
         return self.sees
 
     @property
+    def batched(self) -> bool:
+        return True
+
+    @property
     def effort(self) -> int:
         return 100_000 if self.sees == "gradients" else 10_000
 

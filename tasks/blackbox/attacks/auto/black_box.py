@@ -16,8 +16,8 @@ from quintain.tasks.blackbox.attacks.square import Square
 from quintain.tasks.blackbox.attacks.tiled_nes import TiledNes
 from quintain.tasks.blackbox.harness.meter import Meter
 
-_FIRST_SEARCH = 5000
-"""Queries beyond these go to a second search, of another kind."""
+_DIVIDED_FROM, _SHARES = 5000, (0.7, 0.3)
+"""From this budget on, a search gains little from its last queries, so they go to another of a different kind."""
 _CONFIRMATIONS = 10
 _SLOW_SCHEDULE = 20
 """Against noise, Square is paced for this many times the budget, so that its squares stay large enough to show."""
@@ -38,17 +38,17 @@ def attack_with_queries(meter: Meter, context: Context) -> list[Array | None]:
         groups[searches].append(owner)
     for searches, members in groups.items():
         owners = np.array(members)
-        for search in searches:
-            last = search is searches[-1]
-            budget = meter.threat.budget - (0 if last or meter.threat.budget < 2 * _FIRST_SEARCH else _FIRST_SEARCH)
-            owners = owners[meter.remaining()[owners] >= (1 if search is searches[0] else _FIRST_SEARCH // 2)]
-            owners = owners[[meter.random or owner not in meter.seen for owner in owners]] if len(owners) else owners
+        for turn, search in enumerate(searches):
+            divided = len(searches) > 1 and meter.threat.budget >= _DIVIDED_FROM
+            budget = int(meter.threat.budget * _SHARES[turn]) if divided else meter.threat.budget
+            unbroken = np.isin(owners, [] if meter.random else list(meter.seen), invert=True)
+            owners = owners[unbroken & (meter.remaining()[owners] > 0)]
             if not len(owners):
                 break
             with meter.stage(owners, budget, search.access, search.name) as part:
                 found = search.craft(part, context)
             for owner, example in zip(owners.tolist(), found, strict=True):
-                if example is not None and (examples[owner] is None or not meter.random):
+                if example is not None and (examples[owner] is None or owner in meter.seen and not meter.random):
                     examples[owner], meter.stages[owner] = example, search.name
     return [example if meter.random else meter.seen.get(owner, example) for owner, example in enumerate(examples)]
 
@@ -62,20 +62,24 @@ def _choose(meter: Meter) -> list[tuple[QueryAttack, ...]]:
     on_labels: QueryAttack = (HopSkipJump if Rays().objection(threat) else Rays)(confirm=confirm)
     if meter.access == "label":
         return [(on_labels,)] * count
-    if meter.remaining().min() < 3 * MOST_QUERIES:
-        return [_on_scores(meter, Scores.SOUND, False, True)] * count
 
-    probe, chosen = Probe(meter), []
-    meter.stages.update(dict.fromkeys(meter.seen, "probes"))
-    for owner, (scores, scale_free) in enumerate(zip(map(Scores, probe.scores), probe.scale_free, strict=True)):
-        searches = _on_scores(meter, scores, scale_free, probe.goal_shown[owner])
+    chosen = [_on_scores(meter, Scores.SOUND, False, True)] * count
+    owners = np.flatnonzero(meter.remaining() >= 3 * MOST_QUERIES)
+    if not len(owners):
+        return chosen
+    with meter.stage(owners, MOST_QUERIES, meter.access, "probes") as part:
+        probe = Probe(part)
+        part.stages.update(dict.fromkeys(part.seen, "probes"))
+    for row, owner in enumerate(owners.tolist()):
+        scores, scale_free = Scores(probe.scores[row]), bool(probe.scale_free[row])
+        searches = _on_scores(meter, scores, scale_free, probe.goal_shown[row])
         if scores == Scores.USELESS:
             searches, scale_free = (on_labels, searches[0]), False
         elif threat.norm == "linf" and threat.target is None and not meter.random:
             searches = (searches[0], on_labels)
-        if findings := [*[_SCALE_FREE] * bool(scale_free), *filter(None, [_NOTES.get(scores)])]:
+        if findings := [*[_SCALE_FREE] * scale_free, *filter(None, [_NOTES.get(scores)])]:
             meter.notes[owner] = "; ".join(findings)
-        chosen.append(searches)
+        chosen[owner] = searches
     return chosen
 
 

@@ -161,9 +161,8 @@ class WhiteBox:
         if not len(owners):
             return
         with meter.stage(owners, min(_QUERIES, meter.threat.budget), "scores", "queries") as part:
-            part.limits = np.maximum(
-                np.minimum(part.limits, meter.remaining()[owners] - 1), 0
-            )  # One is kept to compare.
+            # One query is kept, to compare what they find with what the gradient did.
+            part.limits = np.minimum(part.limits, meter.remaining()[owners] - 1).clip(0)
             found = attack_with_queries(part, self.context)
             findings, part.notes = part.notes, {}
         for index, (owner, example) in enumerate(zip(owners.tolist(), found, strict=True)):

@@ -28,6 +28,10 @@ class GradientAttack(Attack):
     def access(self) -> Access:
         return "gradients"
 
+    @property
+    def batched(self) -> bool:
+        return True
+
     def descend(self, loop: Loop) -> None:
         raise NotImplementedError
 
