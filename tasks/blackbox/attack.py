@@ -81,6 +81,10 @@ class Attack(Entry):
         """The budget that it takes where none is set, if that is not the threat's default."""
         return None
 
+    def usual_queries(self, budget: int) -> float:
+        """For estimates of time. About half the budget is spent, since skipped and broken samples stop early."""
+        return budget / 2
+
     def members(self, threat: Threat) -> list["Attack"]:
         """The attacks that this entry stands for. A suite has several."""
         return [self]

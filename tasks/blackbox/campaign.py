@@ -40,7 +40,7 @@ class Blackbox(Campaign, family="blackbox"):
     data: ImageData
     victims: Annotated[tuple[Victim, ...], OneOrMore] = Field(min_length=1)
     threat: Annotated[tuple[Threat, ...], OneOrMore] = Field(min_length=1)
-    attacks: Annotated[tuple[Attack, ...], OneOrMore] = Field(min_length=1)
+    attacks: Annotated[tuple[Attack, ...], OneOrMore] = Field(("auto",), min_length=1)  # type: ignore[assignment]
     defenses: Annotated[tuple[Defense, ...], OneOrMore] = Field((Undefended(),), min_length=1)
     shard: int | None = Field(None, ge=1, le=4096)
     """Images per step. By default 1 to 8 for a large model on CPUs, more for a smaller one, and hundreds on GPUs."""
@@ -107,6 +107,8 @@ class Blackbox(Campaign, family="blackbox"):
                 attack=rows,
                 check=setting.check,
                 scale_free=getattr(attack, "loss", None) == "scale-free",
+                shown=threat.top_k if attack.access == "top-k" else None,
+                minimum_norm=attack.minimises,
                 preparation=prepared.preparation,
             )
             smaller[series] = shards
@@ -143,8 +145,7 @@ class Blackbox(Campaign, family="blackbox"):
                 rows=rows,
                 seed=self.seed,
             )
-            # About half the budget is spent, since skipped and broken samples stop early.
-            seconds = len(rows) * budget * setting.seconds / 2
+            seconds = len(rows) * attack.usual_queries(budget) * setting.seconds
             resident = attack.resident or (attack.batched and bool(smaller))  # A sweep's memory is beside its search.
             return step, Needs(seconds=seconds, large=is_large(setting), resident=resident, batched=attack.batched)
 
@@ -190,4 +191,4 @@ def _threat_for(attack: Attack, threat: Threat) -> Threat:
 def _knowledge(attack: Attack, defense: Defense) -> Knowledge:
     if attack.transfers:
         return "transfer"
-    return "adaptive" if defense.countered_by(attack) else "oblivious"
+    return "adaptive" if attack.adapts_itself or defense.countered_by(attack) else "oblivious"

@@ -7,6 +7,7 @@ from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.core.summary import Metric, Summary
 from quintain.tasks.blackbox.harness.rejection import REJECTED
 from quintain.tasks.blackbox.harness.system import Findings
+from quintain.tasks.blackbox.steps.radii import by_radius
 from quintain.tasks.querying.outcomes import Outcomes as Untargeted
 from quintain.tasks.querying.outcomes import error_doubt, exactly, read_samples
 from quintain.tasks.querying.review import AttackRows, review
@@ -36,6 +37,9 @@ class Summarise(Step, name="blackbox.summarise"):
     attack: AttackRows
     check: Ref
     scale_free: bool = False
+    shown: int | None = None
+    """How many scores the attack saw, if not all."""
+    minimum_norm: bool = False
     preparation: Ref | None = None
     """The step in which the attack queried the victim beforehand."""
 
@@ -45,13 +49,17 @@ class Summarise(Step, name="blackbox.summarise"):
         findings = Findings.read(context, self.check)
         found = review(context, [(self.attack, table)])
         found.doubts += error_doubt(table, outcomes.success.n)
-        if self.scale_free and findings.classes < 3:
-            found.doubts.append("With two classes the scale-free loss is constant, so this is a random search.")
+        if self.scale_free and min(findings.classes, self.shown or 3) < 3:
+            found.doubts.append("The scale-free loss needs the scores of three classes, so here it counters nothing.")
         found.warnings += [*findings.mended, *chance_warning(outcomes.clean_accuracy, findings)]
         if aimless := int((table["target"].to_numpy() == table["label"].to_numpy()).sum()):
             found.warnings.append(f"{aimless} samples were skipped because the target is their true label.")
 
         measured, curve = outcomes.report(self.attack.budget)
+        curves = [curve]
+        if self.minimum_norm:
+            median, accuracy = by_radius(table)
+            measured, curves = [*measured, median], [curve, accuracy]
         judged = table.filter(pa.array(outcomes.judged))
         if judged["control"].drop_null():
             for name, column in (("ever_seen_rate", "ever_seen"), ("control_rate", "control")):
@@ -61,7 +69,7 @@ class Summarise(Step, name="blackbox.summarise"):
             measured.append(exactly("rejection_threshold", findings.thresholds[0]))
         if self.preparation:
             measured.append(exactly("training_queries", int(context.data(self.preparation, "queries"))))
-        return Summary(metrics=tuple(measured), curves=(curve,), **vars(found)).output(outcomes.scores)
+        return Summary(metrics=tuple(measured), curves=tuple(curves), **vars(found)).output(outcomes.scores)
 
 
 class WorstCase(WorstCaseOf, name="blackbox.worst-case"):

@@ -152,15 +152,15 @@ def test_what_leaves_torch_is_still_attacked_and_in_doubt(mask):
     assert set(np.flatnonzero(~meter.broken)) <= meter.doubts.keys()
 
 
-class Reversed(Defense):
-    """Turns the image over, and offers no stand-in."""
+class Rounding(Defense):
+    """Rounds the image, and offers no stand-in."""
 
     def defend(self, victim, context):
-        return lambda x, seeds: victim(((1 - x) * 255).round().neg().add(255).div(255).flip(3).flip(3), seeds)
+        return lambda x, seeds: victim((x * 255).round() / 255, seeds)
 
 
 def test_a_defense_without_a_stand_in_is_differentiated_as_it_is():
-    meter = run("auto", defense=Reversed.model_construct())
+    meter = run("auto", defense=Rounding.model_construct())
     assert meter.broken[least_distances("linf") < 0.95 * EPS["linf"]].all()
     assert not meter.doubts
 

@@ -35,6 +35,9 @@ class Auto(Attack, name="auto"):
     def effort(self) -> int:
         return 100_000 if self.sees == "gradients" else 10_000
 
+    def usual_queries(self, budget: int) -> float:
+        return min(budget / 2, 200) if self.sees == "gradients" else budget / 2
+
     def members(self, threat: Threat) -> list[Attack]:
         threat = self.own_threat(threat)
         sees = threat.access or "gradients"

@@ -1,6 +1,6 @@
 """`auto` with scores or labels: choose for each image the searches that its answers can guide."""
 
-from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,72 +31,73 @@ _NOTES = {
 _SCALE_FREE = "the scores carry a random factor, so a scale-free loss was used"
 
 
+class _Finding(NamedTuple):
+    scores: Scores = Scores.SOUND
+    scale_free: bool = False
+    goal_shown: bool = True
+
+
 def attack_with_queries(meter: Meter, context: Context) -> list[Array | None]:
-    examples: list[Array | None] = [None] * len(meter.samples)
-    groups = defaultdict(list)
-    for owner, searches in enumerate(_choose(meter)):
-        groups[searches].append(owner)
-    for searches, members in groups.items():
-        owners = np.array(members)
-        for turn, search in enumerate(searches):
-            divided = len(searches) > 1 and meter.threat.budget >= _DIVIDED_FROM
-            budget = int(meter.threat.budget * _SHARES[turn]) if divided else meter.threat.budget
+    """Each image's success or, failing that, the best point of its first search."""
+    examples: dict[int, Array] = {}
+    for finding, owners in _probed(meter).items():
+        searches = _searches(meter, finding)
+        divided = len(searches) > 1 and meter.threat.budget >= _DIVIDED_FROM
+        for search, share in zip(searches, _SHARES if divided else (1, 1), strict=False):
             unbroken = np.isin(owners, [] if meter.random else list(meter.seen), invert=True)
-            owners = owners[unbroken & (meter.remaining()[owners] > 0)]
-            if not len(owners):
+            if not len(owners := owners[unbroken & (meter.remaining()[owners] > 0)]):
                 break
-            with meter.stage(owners, budget, search.access, search.name) as part:
+            with meter.stage(owners, int(meter.threat.budget * share), search.access, search.name) as part:
                 found = search.craft(part, context)
-            for owner, example in zip(owners.tolist(), found, strict=True):
-                if example is not None and (examples[owner] is None or owner in meter.seen and not meter.random):
-                    examples[owner], meter.stages[owner] = example, search.name
-    return [example if meter.random else meter.seen.get(owner, example) for owner, example in enumerate(examples)]
+                part.stages.update(dict.fromkeys(part.seen, search.name))
+            examples = {owner: x for owner, x in zip(owners.tolist(), found, strict=True) if x is not None} | examples
+    # One answer of a random system proves nothing, so there a search's own choice comes first.
+    examples = meter.seen | examples if meter.random else examples | meter.seen
+    return [examples.get(owner) for owner in range(len(meter.samples))]
 
 
-def _choose(meter: Meter) -> list[tuple[QueryAttack, ...]]:
-    """For each image, the search to run, and any to run after it."""
-    count, threat = len(meter.samples), meter.threat
-    confirm = _CONFIRMATIONS * meter.random
+def _probed(meter: Meter) -> dict[_Finding, Array]:
+    """The images, by what their scores are good for. Those whose budget is too small to ask are taken on trust."""
+    findings = [_Finding()] * len(meter.samples)
+    owners = np.flatnonzero(meter.remaining() >= 3 * MOST_QUERIES)
+    if len(owners) and meter.access != "label" and meter.threat.norm != "l0":
+        with meter.stage(owners, MOST_QUERIES, meter.access, "probes") as part:
+            probe = Probe(part)
+            part.stages.update(dict.fromkeys(part.seen, "probes"))
+        for row, owner in enumerate(owners.tolist()):
+            scores = Scores(probe.scores[row])
+            scale_free = bool(probe.scale_free[row]) and scores != Scores.USELESS
+            findings[owner] = _Finding(scores, scale_free, bool(probe.goal_shown[row]))
+            if note := "; ".join(filter(None, [_SCALE_FREE * scale_free, _NOTES.get(scores)])):
+                meter.notes[owner] = note
+    return {each: np.flatnonzero([own == each for own in findings]) for each in dict.fromkeys(findings)}
+
+
+def _searches(meter: Meter, finding: _Finding) -> tuple[QueryAttack, ...]:
+    """The search to run, and any to run after it."""
+    threat, confirm = meter.threat, _CONFIRMATIONS * meter.random
     if threat.norm == "l0":
-        return [(OnePixel(confirm=confirm),)] * count
+        return (OnePixel(confirm=confirm),)
     on_labels: QueryAttack = (HopSkipJump if Rays().objection(threat) else Rays)(confirm=confirm)
     if meter.access == "label":
-        return [(on_labels,)] * count
+        return (on_labels,)
 
-    chosen = [_on_scores(meter, Scores.SOUND, False, True)] * count
-    owners = np.flatnonzero(meter.remaining() >= 3 * MOST_QUERIES)
-    if not len(owners):
-        return chosen
-    with meter.stage(owners, MOST_QUERIES, meter.access, "probes") as part:
-        probe = Probe(part)
-        part.stages.update(dict.fromkeys(part.seen, "probes"))
-    for row, owner in enumerate(owners.tolist()):
-        scores, scale_free = Scores(probe.scores[row]), bool(probe.scale_free[row])
-        searches = _on_scores(meter, scores, scale_free, probe.goal_shown[row])
-        if scores == Scores.USELESS:
-            searches, scale_free = (on_labels, searches[0]), False
-        elif threat.norm == "linf" and threat.target is None and not meter.random:
-            searches = (searches[0], on_labels)
-        if findings := [*[_SCALE_FREE] * scale_free, *filter(None, [_NOTES.get(scores)])]:
-            meter.notes[owner] = "; ".join(findings)
-        chosen[owner] = searches
-    return chosen
-
-
-def _on_scores(meter: Meter, scores: Scores, scale_free: bool, goal_shown: bool) -> tuple[QueryAttack, ...]:
-    threat = meter.threat
     settings = {
-        "confirm": _CONFIRMATIONS * meter.random,
-        "loss": "scale-free" if scale_free else None,
+        "confirm": confirm,
+        "loss": "scale-free" if finding.scale_free else None,
         "partial": meter.access == "top-k",
     }
     square, simba, nes, tiled = (kind.model_validate(settings) for kind in (Square, Simba, Nes, TiledNes))
-    if not goal_shown:  # Only `nes` starts from an image of a class that does not show.
+    if finding.scores == Scores.USELESS and finding.goal_shown:
+        return (on_labels,) if meter.random else (on_labels, square)
+    if not finding.goal_shown:  # Only `nes` starts from an image of a class that does not show.
         return (nes,)
-    if scores == Scores.NOISY and threat.norm == "linf":
+    if finding.scores == Scores.NOISY and threat.norm == "linf":
         return (square.replace(horizon=_SLOW_SCHEDULE * threat.budget),)
-    if scores in (Scores.NOISY, Scores.DROWNED):
+    if finding.scores != Scores.SOUND:
         return (tiled,)
     if threat.norm == "linf":
-        return square, tiled
-    return (simba, square) if meter.images[0, 0].numel() <= _SMALL_IMAGE else (square, simba)
+        first, second = square, on_labels if threat.target is None else tiled
+    else:
+        first, second = (simba, square) if meter.images[0, 0].numel() <= _SMALL_IMAGE else (square, simba)
+    return (first,) if meter.random else (first, second)

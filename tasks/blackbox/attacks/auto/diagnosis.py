@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from quintain.core.steps import Array
+from quintain.tasks.blackbox.attacks.gradient.loop import logits_at
 from quintain.tasks.blackbox.harness.gradients import GradientMeter, jittered
 from quintain.tasks.blackbox.harness.losses import loss_of
 from quintain.tasks.blackbox.harness.meter import Meter
@@ -28,7 +29,7 @@ _SOFTNESS = 0.1
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """The logits of some clean images, and the direction in which their margins rise."""
+    """The logits of some clean images, and the direction in which each goal's logit rises."""
 
     logits: Tensor
     direction: Tensor
@@ -56,7 +57,7 @@ def read(gradients: GradientMeter, owners: Array, nearby: bool = False) -> Readi
     if nearby:
         x = jittered(x, _streams(meter, owners) + gradients.draws, _spread(meter) / 4)
     with seeded(int(nearby)), SoftenedRelu(_SOFTNESS):
-        values, gradient = _evaluate(gradients, owners, x, True)
+        values, gradient = gradients.evaluate(owners, x, to_device(meter.goals[owners, None], meter.device), _lead)
     assert gradient is not None
     return Reading(values[:, 1:], steepest(gradient.nan_to_num(0, 0, 0), "l2").flatten(1))
 
@@ -109,19 +110,15 @@ def chance_gain(gradients: GradientMeter, owners: Array) -> Array:
 
 
 def margins_at(gradients: GradientMeter, owners: Array, x: Tensor) -> Array:
-    return _evaluate(gradients, owners, x.clamp(0, 1), False)[0][:, 0].cpu().numpy()
-
-
-def _evaluate(gradients: GradientMeter, owners: Array, x: Tensor, differentiate: bool) -> tuple[Tensor, Tensor | None]:
     meter = gradients.meter
+    logits = torch.from_numpy(logits_at(gradients, owners, x.clamp(0, 1)))
+    return loss_of("margin", logits, torch.from_numpy(meter.goals[owners]), meter.threat.target is not None).numpy()
 
-    def objective(logits: Tensor, goals: Tensor) -> Tensor:
-        return torch.cat(
-            [loss_of("margin", logits, goals[:, 0], meter.threat.target is not None)[:, None], logits.detach()], 1
-        )
 
-    goals = to_device(meter.goals[owners, None], meter.device)
-    return gradients.evaluate(owners, x, goals, objective, differentiate)
+def _lead(logits: Tensor, goals: Tensor) -> Tensor:
+    """The goal's lead over the mean, and then the logits. A margin's gradient would jump where two rivals tie."""
+    lead = logits.gather(1, goals) - logits.nan_to_num(0, 0, 0).mean(1, keepdim=True)
+    return torch.cat([lead, logits.detach()], 1)
 
 
 def _spread(meter: Meter) -> float:

@@ -22,7 +22,8 @@ class Fmn(GradientAttack, name="fmn"):
 
     Pintor, Roli, Brendel and Biggio, "Fast minimum-norm adversarial attacks through adaptive norm constraints",
     NeurIPS 2021, algorithm 1. Beside the paper's run there is one against each of the nearest `classes`, since the
-    highest rival is not always the nearest. The search goes beyond the threat's radius, which decides only what
+    highest rival is not always the nearest. A step is clipped before it is projected, or it could stall short of the
+    boundary. The search goes beyond the threat's radius, which decides only what
     counts as a success.
     """
 
@@ -83,5 +84,5 @@ class _Steps(Descent):
         radius = torch.where(fooled, torch.minimum(self.radius * (1 - shrink), self.least), wider)
         self.radius = radius.nan_to_num(0).clamp_(max=1 if self.threat.norm == "linf" else self.x[0].numel() ** 0.5)
 
-        moved = self.x.sub(steepest(gradient, "l2"), alpha=size)
+        moved = self.x.sub(steepest(gradient, "l2"), alpha=size).clamp_(0, 1)
         self.x = project(moved, self.images, self.radius.flatten(), self.threat.norm)

@@ -218,7 +218,7 @@ class Loop:
         chosen, first = np.unique(owners[rows], return_index=True)
         self.merits[chosen] = merits[rows[first]]
         self.points[to_device(chosen, points.device)] = points[to_device(rows[first], points.device)]
-        self.meter.stages.update(dict.fromkeys(chosen.tolist(), name))  # The judge may yet call it a success.
+        self.meter.stages.update(dict.fromkeys(chosen[self.merits[chosen] < 0].tolist(), name))
 
 
 def _places(owners: Array) -> Array:
