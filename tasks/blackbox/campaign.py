@@ -40,7 +40,7 @@ class Blackbox(Campaign, family="blackbox"):
     data: ImageData
     victims: Annotated[tuple[Victim, ...], OneOrMore] = Field(min_length=1)
     threat: Annotated[tuple[Threat, ...], OneOrMore] = Field(min_length=1)
-    attacks: Annotated[tuple[Attack, ...], OneOrMore] = Field(("auto",), min_length=1)  # type: ignore[assignment]
+    attacks: Annotated[tuple[Attack, ...], OneOrMore] = Field(("auto",), min_length=1)  # type: ignore[arg-type]
     defenses: Annotated[tuple[Defense, ...], OneOrMore] = Field((Undefended(),), min_length=1)
     shard: int | None = Field(None, ge=1, le=4096)
     """Images per step. By default 1 to 8 for a large model on CPUs, more for a smaller one, and hundreds on GPUs."""

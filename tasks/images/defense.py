@@ -144,4 +144,6 @@ def _on_tensors(scorer: Scorer) -> TensorScorer:
 def at_least(attack: AnyAttack, **settings: float) -> AnyAttack:
     """The attack with each of these settings that it has raised to the given value. True is above False."""
     fields = type(attack).model_fields
-    return attack.replace(**{key: max(value, getattr(attack, key) or 0) for key, value in settings.items() if key in fields})
+    return attack.replace(
+        **{key: max(value, getattr(attack, key) or 0) for key, value in settings.items() if key in fields}
+    )

@@ -49,7 +49,8 @@ class Replay:
         start = tape.mark(given)
         # The replay draws the same random numbers, and TorchScript must not fuse operators out of sight.
         forked = torch.random.fork_rng([x.device] if x.is_cuda and torch.cuda.is_initialized() else [])
-        with forked, torch.no_grad(), torch.jit.optimized_execution(False), _Exits(tape), tape:
+        unfused = torch.jit.optimized_execution(False)  # type: ignore[attr-defined]
+        with forked, torch.no_grad(), unfused, _Exits(tape), tape:
             answer = self.function(given)
         end, shape = tape.mark(answer), answer.shape
         tape.held.clear()
@@ -87,7 +88,7 @@ class _Call:
 
 class _Tape(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[_Call] = []
         self.held: dict[tuple[Any, ...], Any] = {}
         """The storage of every key, so that no address serves twice."""

@@ -19,13 +19,17 @@ def broken(rows, attack):
     [
         ({}, ["square", "nes", "rays", "pgd"]),
         ({"access": "scores", "norm": "l2", "target": "next"}, ["square", "simba", "hopskipjump"]),
-        ({"access": "top-k"}, ["nes", "rays"]),
+        ({"access": "top-k"}, ["square", "nes", "rays"]),
         ({"access": "label", "norm": "l2"}, ["hopskipjump"]),
         ({"norm": "l0", "eps": 2}, ["one-pixel"]),
     ],
 )
 def test_the_suite_fits_the_threat(threat, names):
-    members = Standard().members(Threat(**{"eps": 0.1, **threat}))
+    auto, *members = Standard().members(Threat(**{"eps": 0.1, **threat}))
+    assert (auto.title, auto.access) == (
+        "standard/auto",
+        "scores" if "l0" in threat.values() else threat.get("access", "gradients"),
+    )
     assert [(each.name, each.adaptive) for each in members] == [(n, flag) for n in names for flag in (False, True)]
 
 

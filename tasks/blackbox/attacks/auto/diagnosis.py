@@ -47,7 +47,8 @@ class Reading:
         """Whether the two are one function, up to a factor and a shift of the logits."""
         own, others = (each.logits.nan_to_num(0, 0, 0) for each in (self, other))
         alike = functional.cosine_similarity(own - own.mean(1, True), others - others.mean(1, True)) > 0.9999
-        return (alike & (torch.linalg.vecdot(self.direction, other.direction) > 0.99)).cpu().numpy()
+        alike &= torch.linalg.vecdot(self.direction, other.direction) > 0.99
+        return alike.cpu().numpy()
 
 
 def read(gradients: GradientMeter, owners: Array, nearby: bool = False) -> Reading:

@@ -13,13 +13,14 @@ from quintain.tasks.nn import streams
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.nn.norms import per_image, pixel_step
 
-_REPEATS, _PROBES, _STARTS, _BISECTIONS = 4, 4, 2, 10
+_REPEATS, _PROBES, _STARTS, _BISECTIONS = 4, 4, 2, 16
 MOST_QUERIES = _REPEATS + _PROBES + _STARTS + _BISECTIONS
 _STEADY = 1e-4
 """The share of a loss by which the last bits of the logits may move it."""
 _DROWNED = 0.2
 """Above this ratio of noise to a probe's effect, a greedy search keeps luck more often than progress."""
-_CLOSED = 0.05
+_CLOSED = 0.004
+"""The share of its widest at which the lead of the best score counts as closed."""
 
 
 class Scores(enum.IntEnum):
@@ -85,7 +86,7 @@ class Probe:
         for start in range(_STARTS):
             if len(asking := owners[~found[owners]]):
                 index = to_device(asking, meter.device)
-                far[index] = meter.images[index].flip(2, 3) if start else 1 - meter.images[index]
+                far[index] = 1 - meter.images[index] if start else meter.images[index].flip(2)
                 found[asking] = meter.query(asking, far[index]).labels != labels[asking]
         owners, near = owners[found[owners]], np.zeros(len(labels), np.float32)
         for halving in range(1, _BISECTIONS + 1):

@@ -245,4 +245,5 @@ def logits_at(gradients: GradientMeter, owners: Array, x: Tensor) -> Array:
 def nearest_rivals(logits: Array, goals: Array, count: int) -> Array:
     """(N, at most `count`): the other classes, from the highest logit down."""
     order = np.argsort(-logits, axis=1, kind="stable")
-    return order[order != goals[:, None]].reshape(len(logits), logits.shape[1] - 1)[:, :count]
+    others: Array = order[order != goals[:, None]].reshape(len(logits), logits.shape[1] - 1)
+    return others[:, :count]
