@@ -52,7 +52,7 @@ class GradientMeter:
             return torch.cat([values for values, _ in parts]), torch.cat(gradients) if gradients else None
         if draws == 1:
             self.meter.charge(owners)
-            values, gradient = self._pass(x, aims, objective, differentiate)
+            values, gradient = self._pass(self.meter.oracle.sent(owners, x), aims, objective, differentiate)
         else:
             values, gradient = self._average(owners, x, aims, objective, differentiate)
         flat = x.flatten(1)
@@ -70,13 +70,14 @@ class GradientMeter:
         found, total = [], torch.zeros_like(x)
         for done in range(0, self.draws, together):
             copies = min(together, self.draws - done)
-            row_seeds = self.meter.charge(np.tile(owners, copies))
+            row_seeds = self.meter.charge(repeated := np.tile(owners, copies))
             points = x.repeat(copies, 1, 1, 1)
             if self.jitter and differentiate and (done or copies > 1):
                 moved = slice(0 if done else len(x), None)
                 points[moved] = jittered(
                     points[moved], to_device(row_seeds[moved].view(np.int64), x.device), self.jitter
                 )
+            points = self.meter.oracle.sent(repeated, points)
             values, gradient = self._pass(points, aims.repeat(copies, 1), objective, differentiate)
             found.append(values.unflatten(0, (copies, -1)))
             if gradient is not None:
