@@ -26,12 +26,12 @@ def shard_sizes(setting: Setting, attack: Attack, gpu: bool) -> tuple[int, int]:
         return max(1, most // 4), most
     if is_large(setting):
         return 4 if attack.edits_locally(setting.threat) else 1, 8  # Recomputing edits locally pays only in a batch.
-    most = 128 if setting.seconds < _CHEAP_SECONDS and frame.height * frame.width <= 64**2 else 32
+    small = frame.height * frame.width <= 64**2
     if not attack.batched:
-        return 32, most
+        return 32, 128 if small and setting.seconds < _CHEAP_SECONDS else 32
     row = setting.seconds - row_seconds(0, frame) + values * _VALUE_SECONDS
     first = max(32, _power_of_two(min(1024, _STEP_SECONDS / row)))
-    return first, max(first, most)
+    return first, max(first, _power_of_two(min(256, 10 * _STEP_SECONDS / row)) if small else 0)
 
 
 def _power_of_two(limit: float) -> int:

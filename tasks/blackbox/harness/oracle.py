@@ -81,10 +81,17 @@ class Oracle:
     def _distances(self, owners: Array, x: Tensor, fooled: Array) -> Array:
         distances = np.full(len(x), np.inf)
         if fooled.any():
-            rows, images = to_device(np.stack([np.flatnonzero(fooled), owners[fooled]]), self.device)
-            delta = x.index_select(0, rows).sub_(self.images.index_select(0, images))
+            delta = _rows(x, np.flatnonzero(fooled)) - _rows(self.images, owners[fooled])
             distances[fooled] = lengths(delta, self.threat.norm).cpu().numpy()
         return distances
+
+
+def _rows(x: Tensor, rows: Array) -> Tensor:
+    """These rows, to be read and to broadcast: without a copy if they are one row repeated, or adjacent."""
+    steps = np.diff(rows)
+    if not steps.any() or (steps == 1).all():
+        return x[rows[0] : rows[-1] + 1]
+    return x.index_select(0, to_device(rows, x.device))
 
 
 def in_range(values: Tensor) -> Array:

@@ -31,7 +31,7 @@ _CLOSE_CALL = 0.05
 
 def rows_per_call(values: int, device: str) -> int:
     """How many images of this many values suit one call: what a CPU's cache holds, or what keeps a GPU busy."""
-    return max(_FEWEST_ROWS, min(LANES, 2**19 // values) if device == "cpu" else 2**25 // values)
+    return max(_FEWEST_ROWS, min(LANES, 2**20 // values) if device == "cpu" else 2**25 // values)
 
 
 class Classifier:

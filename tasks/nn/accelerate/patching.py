@@ -6,75 +6,26 @@ tells whether the last edit was kept. What to recompute always comes from compar
 lane costs time and changes no answer. ZOO and One-pixel send many edits of one image at once, which share its lane.
 """
 
+import functools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor, fx
 
 from quintain.core.steps import Array
 from quintain.tasks.nn.accelerate.fusion import Unfusable
+from quintain.tasks.nn.accelerate.lanes import Patch, Store
 from quintain.tasks.nn.accelerate.locality import Layer, Reach, local_layers
 
-_BYTES = 2**30
-LANES = 128
+_BYTES = 2**29
+LANES = 256
 _MARKS = 64
 """The values by which a query finds its lane."""
 _LAYER_COST, _VALUE_COST = 2.5e7, 80
 """What patching adds for a sliding layer in each call, and for each value of that layer, in multiplications."""
-
-
-@dataclass
-class _Patch:
-    """A window of the same size on each row's activations, outside which they are those of its lane."""
-
-    values: Tensor
-    """(N, C, h, w)"""
-    corner: Array
-    """(N, 2)"""
-
-    @property
-    def size(self) -> Array:
-        return np.array(self.values.shape[2:])
-
-
-class _Store:
-    """One layer's activations in every lane, a row per position. Room for a call's patches and the padding follows."""
-
-    def __init__(self, shape: torch.Size, lanes: int, dtype: torch.dtype) -> None:
-        channels, self.height, self.width = shape
-        self._area = self.height * self.width
-        self._scratch = lanes * self._area
-        self._values = torch.empty(2 * self._scratch + 1, channels, dtype=dtype)
-
-    def _places(self, lanes: Array, corner: Array, size: Array) -> tuple[Array, Array, Array]:
-        down, across = (corner[:, axis, None] + np.arange(size[axis]) for axis in (0, 1))
-        return (lanes[:, None] * self._area + down * self.width)[:, :, None] + across[:, None], down, across
-
-    def window(self, lanes: Array, patch: _Patch, corner: Array, size: Array, fill: float) -> Tensor:
-        """(N, C, *size) from `corner` on: the patch where it lies, `fill` beyond the edge, and else the lane."""
-        count, channels, height, width = patch.values.shape
-        scratch = self._values[self._scratch : self._scratch + count * height * width]
-        scratch.view(count, height, width, channels).copy_(patch.values.permute(0, 2, 3, 1))
-        self._values[-1] = fill
-        places, down, across = self._places(lanes, corner, size)
-        row, column = down - patch.corner[:, :1], across - patch.corner[:, 1:]
-        own = (self._scratch + (np.arange(count)[:, None] * height + row) * width)[:, :, None] + column[:, None]
-        np.copyto(places, own, where=_inside(row, column, height, width))
-        places[~_inside(down, across, self.height, self.width)] = len(self._values) - 1
-        found = self._values.index_select(0, torch.from_numpy(places.ravel()))
-        return found.view(*places.shape, channels).permute(0, 3, 1, 2)
-
-    def keep(self, lanes: Array, patch: _Patch, rows: Array) -> None:
-        places = self._places(lanes, patch.corner[rows], patch.size)[0]
-        values = patch.values.permute(0, 2, 3, 1)[torch.from_numpy(rows)]
-        self._values.index_copy_(0, torch.from_numpy(places.ravel()), values.flatten(0, 2))
-
-
-def _inside(down: Array, across: Array, height: int, width: int) -> Array:
-    return ((down >= 0) & (down < height))[:, :, None] & ((across >= 0) & (across < width))[:, None]
 
 
 def _changed(x: Array, y: Array) -> Array:
@@ -114,13 +65,18 @@ class Patcher:
         """The rows that a call needs to gain anything."""
         # A layer that follows one source place by place needs only that source's patch.
         following = {node for node, layer in layers.items() if layer.in_place and len(layer.sources) == 1}
-        stored = [node for node in layers if not following.issuperset(node.users)]
-        values = sum(math.prod(layers[node].shape) for node in stored)
+        margins = {node: self._margins(node) for node in layers if not following.issuperset(node.users)}
+        values = sum(len(fills) * math.prod(layers[node].shape) for node, fills in margins.items())
         self._lane_bytes = example.element_size() * values + 8 * example[0].numel()
-        self._room = min(LANES, _BYTES // self._lane_bytes // 2)
+        self._room = min(LANES, _BYTES // self._lane_bytes)
         if self._room < 2:
             raise Unfusable("its activations are too large to keep")
-        self._stores = {node: _Store(layers[node].shape, self._room, self._dtype) for node in stored}
+        self._stores = {
+            node: {fill: Store(layers[node].shape, self._room, self._dtype, size, fill) for fill, size in fills.items()}
+            for node, fills in margins.items()
+        }
+        self._interpreter = fx.Interpreter(network)
+        self._interpreter.args_iter = iter(())  # Any parameter after the image takes its default.
         self._kept, self._last = np.empty((2, self._room, *self._shape), np.float32)
         self._marked = np.random.default_rng(0).integers(example[0].numel(), size=_MARKS)
         self._marks = np.empty((self._room, _MARKS), np.float32)
@@ -129,10 +85,23 @@ class Patcher:
         self.forget()
         self._check(example)
 
+    def _margins(self, node: fx.Node) -> dict[float, int]:
+        """How far the layers that read a node reach beyond its edge, by what they pad it with."""
+        margins: dict[float, int] = {}
+        for layer in (self._layers[user] for user in node.users if user in self._layers):
+            if reach := layer.reach:
+                span, stride, padding = np.array([reach.span, reach.stride, reach.padding])
+                after = (np.array(layer.shape[1:]) - 1) * stride + span - padding - self._layers[node].shape[1:]
+                if margin := int(max(*padding, *after)):
+                    margins[reach.fill] = max(margin, margins.get(reach.fill, 0))
+        return margins or {0: 0}
+
     def forget(self) -> None:
         """Start again with empty lanes."""
-        self._edits: list[tuple[dict[fx.Node, _Patch], int]] = []
+        self._edits: list[tuple[dict[fx.Node, Patch], int]] = []
         """For each lane, the patches of its last call unless they are kept already, and its row in them."""
+        self._order = np.empty(0, int)
+        """The lanes of the last call."""
 
     def __call__(self, x: Array) -> Any:
         """The network's output, or None if these queries do not fit the lanes."""
@@ -150,17 +119,23 @@ class Patcher:
         if known.any():
             boxes[known] = self._catch_up(x if known.all() else x[known], lanes[known])
         output, patches = self._run(x, lanes, boxes)
+        if len(fresh):
+            for store in (store for stores in self._stores.values() for store in stores.values()):
+                store.clear(slice(len(self._edits), len(self._edits) + len(fresh)))
         self._edits += [({}, 0)] * len(fresh)
-        self.nbytes = max(self.nbytes, 2 * len(self._edits) * self._lane_bytes)
+        self.nbytes = max(self.nbytes, len(self._edits) * self._lane_bytes)
         for row, lane in enumerate(lanes.tolist()):
             self._edits[lane] = patches, row
-        self._last[lanes], self._marks[lanes] = x, marks
+        self._last[lanes], self._marks[lanes], self._order = x, marks, lanes
         self._keep(lanes[~known])
         return output
 
     def _lanes(self, x: Array, marks: Array) -> tuple[Array, Array]:
         """Each row's lane, and whether that is in use already. Only rows that are nearly equal share one."""
-        used = len(self._edits)
+        used, order = len(self._edits), self._order
+        same = len(x) == len(order) == len(set(order.tolist()))
+        if same and np.count_nonzero(marks == self._marks[order], axis=1).min() > 0.75 * _MARKS:
+            return order, np.ones(len(x), bool)
         lanes, known = np.zeros(len(x), int), np.zeros(len(x), bool)
         if used:
             alike = (marks[:, None] == self._marks[:used]).sum(axis=2, dtype=np.uint8)
@@ -186,21 +161,22 @@ class Patcher:
         for group in calls.values():
             rows = np.array([self._edits[lane][1] for lane in group])
             for node, patch in self._edits[group[0]][0].items():
-                self._stores[node].keep(np.array(group), patch, rows)
+                for store in self._stores[node].values():
+                    store.keep(np.array(group), patch, rows)
         for lane in lanes.tolist():
             self._edits[lane] = {}, 0
 
-    def _run(self, x: Array, lanes: Array, boxes: Array) -> tuple[Any, dict[fx.Node, _Patch]]:
-        interpreter = fx.Interpreter(self._network)
-        interpreter.args_iter = iter(())  # Any parameter after the image takes its default.
-        patches: dict[fx.Node, _Patch] = {}
+    def _run(self, x: Array, lanes: Array, boxes: Array) -> tuple[Any, dict[fx.Node, Patch]]:
+        interpreter = self._interpreter
+        patches: dict[fx.Node, Patch] = {}
         values: dict[fx.Node, Any] = {}
 
         def window(node: fx.Node, corner: Array, size: Array, fill: float = 0) -> Tensor:
             patch = patches[node]
             if (patch.size == size).all() and (patch.corner == corner).all():
                 return patch.values
-            return self._stores[node].window(lanes, patch, corner, size, fill)
+            stores = self._stores[node]
+            return stores.get(fill, next(iter(stores.values()))).window(lanes, patch, corner, size)
 
         def whole(node: fx.Node) -> Any:
             if node not in values:
@@ -211,28 +187,30 @@ class Patcher:
         def call(node: fx.Node, fetch: Any) -> Any:
             return getattr(interpreter, node.op)(node.target, *fx.map_arg((node.args, node.kwargs), fetch))
 
-        def patched(node: fx.Node, layer: Layer) -> _Patch:
+        def patched(node: fx.Node, layer: Layer) -> Patch:
             limit = np.array(layer.shape[1:])
             if not layer.sources:
                 corner, size = _covering(boxes[:, 0], boxes[:, 1], limit)
-                ends = zip(x, corner, corner + size, strict=True)
-                cut = np.stack([image[:, top:bottom, left:right] for image, (top, left), (bottom, right) in ends])
-                return _Patch(torch.from_numpy(cut).to(self._dtype, memory_format=torch.channels_last), corner)
-            first = np.min([patches[each].corner for each in layer.sources], axis=0)
-            beyond = np.max([patches[each].corner + patches[each].size for each in layer.sources], axis=0)
+                cut = sliding_window_view(x, tuple(size), (2, 3))[np.arange(len(x)), :, corner[:, 0], corner[:, 1]]
+                return Patch(torch.from_numpy(cut).to(self._dtype, memory_format=torch.channels_last), corner)
+            if len(layer.sources) == 1 and not layer.reach:
+                source = patches[layer.sources[0]]
+                return Patch(call(node, lambda n: source.values if n in patches else values[n]), source.corner)
+            first = functools.reduce(np.minimum, (patches[each].corner for each in layer.sources))
+            beyond = functools.reduce(np.maximum, (patches[each].corner + patches[each].size for each in layer.sources))
             if layer.reach:
                 return slid(node, layer.reach, first, beyond, limit)
             corner, size = _covering(first, beyond, limit)
-            return _Patch(call(node, lambda n: window(n, corner, size) if n in patches else values[n]), corner)
+            return Patch(call(node, lambda n: window(n, corner, size) if n in patches else values[n]), corner)
 
-        def slid(node: fx.Node, reach: Reach, first: Array, beyond: Array, limit: Array) -> _Patch:
+        def slid(node: fx.Node, reach: Reach, first: Array, beyond: Array, limit: Array) -> Patch:
             [source] = self._layers[node].sources
             span, stride, padding = np.array([reach.span, reach.stride, reach.padding])
             corner, size = _covering((first + padding - span) // stride + 1, -((-beyond - padding) // stride), limit)
             if (patches[source].size == self._layers[source].shape[1:]).all():
-                return _Patch(call(node, lambda _: patches[source].values), np.zeros_like(corner))
+                return Patch(call(node, lambda _: patches[source].values), np.zeros_like(corner))
             seen = window(source, corner * stride - padding, (size - 1) * stride + span, reach.fill)
-            return _Patch(reach.unpadded(seen), corner)
+            return Patch(reach.unpadded(seen), corner)
 
         for node in self._network.graph.nodes:
             if layer := self._layers.get(node):
