@@ -31,7 +31,7 @@ _CLOSE_CALL = 0.05
 
 def rows_per_call(values: int, device: str) -> int:
     """How many images of this many values suit one call: what a CPU's cache holds, or what keeps a GPU busy."""
-    return max(_FEWEST_ROWS, min(LANES, 2**20 // values) if device == "cpu" else 2**25 // values)
+    return max(_FEWEST_ROWS, min(128, 2**19 // values) if device == "cpu" else 2**25 // values)
 
 
 class Classifier:
@@ -63,7 +63,9 @@ class Classifier:
 
     def batch_size(self, inputs: Array) -> int:
         values = math.prod(inputs.shape[1:])
-        return rows_per_call(values, self.device) if self._copies else max(_FEWEST_ROWS, min(4096, 2**25 // values))
+        if not self._copies:
+            return max(_FEWEST_ROWS, min(4096, 2**25 // values))
+        return max(rows_per_call(values, self.device), min(LANES, 2**20 // values))  # Local edits need little cache.
 
     def logits(self, x: Tensor, output: str = "logits", fused: bool = False) -> Tensor:
         """(N, classes) logits, whatever form the module answers in."""
