@@ -72,6 +72,8 @@ class Shard(Step, name="blackbox.shard"):
         for result in judge.evaluate(samples, [s.image for s in samples], functools.partial(self._attack, judge, rows)):
             sample, row = result.sample, rows[result.sample.row]
             row.update(result.row, prediction=(result.judgement or result.clean).prediction)
+            if row["outcome"] != "success":
+                row["stage"] = None
             if system.rejects and not result.clean.error:
                 row["clean_rejected"] = result.clean.prediction == REJECTED
             if result.example is not None:

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 Apply = Callable[[Tensor], Tensor]
 
 _ONEDNN = torch.ops.mkldnn
 _LEAST_PRODUCTS = 2**22
 """For less work, setting oneDNN up for a new shape costs more than it saves."""
+_THIN_CHANNELS = 16
 _PLAIN: tuple[Any, ...] = ("none", [], "")
 
 
@@ -94,6 +96,9 @@ class PackedConv2d(nn.Conv2d):
             return self.convolve(input, self.padding)
         if self._takes(input) and self.stride == (1, 1) and self.groups == 1 and min(self._rim) >= 0:
             return _Affine.apply(input, lambda x: self.convolve(x, self.padding), self._transpose)
+        if self._takes(input) and self._thin:
+            spread = functools.partial(self._transpose_strided, input.shape[2:])
+            return _Affine.apply(input, lambda x: self.convolve(x, self.padding), spread)
         return super().forward(input)
 
     def convolve(self, x: Tensor, padding: tuple[int, int]) -> Any:
@@ -118,3 +123,26 @@ class PackedConv2d(nn.Conv2d):
             flipped = self.weight.flip(2, 3).transpose(0, 1).contiguous()
             self._transposed = _ONEDNN._reorder_convolution_weight(flipped, *geometry, x.shape)
         return _ONEDNN._convolution_pointwise(x, self._transposed, None, *geometry, *_PLAIN)
+
+    @property
+    def _thin(self) -> bool:
+        """Whether it is strided and has so few input channels that torch's backward pass leaves most lanes empty."""
+        plain = self.groups == 1 and self.dilation == (1, 1) and 1 < self.stride[0] == self.stride[1]
+        return plain and self.in_channels <= _THIN_CHANNELS and min(self.kernel_size) >= self.stride[0]
+
+    def _transpose_strided(self, size: torch.Size, x: Tensor) -> Tensor:
+        """One unstrided convolution gives each phase of the stride as channels of its own, which are then woven."""
+        stride, (down, across) = self.stride[0], (-(-side // self.stride[0]) for side in self.kernel_size)
+        geometry = (down - 1, across - 1), (1, 1), (1, 1), 1
+        if self._transposed is None:
+            rest = (0, across * stride - self.kernel_size[1], 0, down * stride - self.kernel_size[0])
+            phases = functional.pad(self.weight, rest).unflatten(3, (across, stride)).unflatten(2, (down, stride))
+            flipped = phases.flip(2, 4).permute(3, 5, 1, 0, 2, 4).flatten(0, 2).contiguous()
+            self._transposed = _ONEDNN._reorder_convolution_weight(flipped, *geometry, x.shape)
+        x = x.contiguous(memory_format=torch.channels_last)
+        phases = _ONEDNN._convolution_pointwise(x, self._transposed, None, *geometry, *_PLAIN).permute(0, 2, 3, 1)
+        rows, height, width, _ = phases.shape
+        woven = phases.unflatten(3, (stride, -1)).transpose(2, 3).reshape(rows, height * stride, width * stride, -1)
+        top, left = self.padding
+        edges = (0, 0, -left, size[1] + left - width * stride, -top, size[0] + top - height * stride)
+        return functional.pad(woven, edges).permute(0, 3, 1, 2)

@@ -57,3 +57,13 @@ def test_nothing_is_packed_where_the_operators_are_missing_or_wrong(monkeypatch,
     monkeypatch.setattr(packing, "_ONEDNN", operators)
     monkeypatch.setattr(packing, "_can_pack", packing._can_pack.__wrapped__)
     assert type(agrees(nn.Conv2d(3, 3, 1), [torch.ones(1, 3, 2, 2).to(memory_format=torch.channels_last)])) is nn.Conv2d
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel", "stride", "padding"), [(1, 4, 2, 1), (3, (7, 3), 2, (3, 0)), (3, 4, 4, 0)]
+)
+def test_a_thin_strided_convolution_has_torchs_gradient(channels, kernel, stride, padding):
+    with seeded(0):
+        shapes = ((2, channels, 12, 8), (3, channels, 11, 14))
+        inputs = [torch.randn(shape).to(memory_format=torch.channels_last, copy=True) for shape in shapes]
+        assert agrees(nn.Conv2d(channels, 5, kernel, stride, padding), inputs)._transposed is not None

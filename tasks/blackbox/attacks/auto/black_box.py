@@ -49,7 +49,7 @@ def attack_with_queries(meter: Meter, context: Context) -> list[Array | None]:
                 break
             with meter.stage(owners, int(meter.threat.budget * share), search.access, search.name) as part:
                 found = search.craft(part, context)
-                part.stages.update(dict.fromkeys(part.seen, search.name))
+                part.stages.update(dict.fromkeys(range(len(owners)), search.name))
             examples = {owner: x for owner, x in zip(owners.tolist(), found, strict=True) if x is not None} | examples
     # One answer of a random system proves nothing, so there a search's own choice comes first.
     examples = meter.seen | examples if meter.random else examples | meter.seen

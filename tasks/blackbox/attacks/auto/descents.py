@@ -13,7 +13,7 @@ from quintain.tasks.nn.devices import to_device
 from quintain.tasks.nn.norms import per_image, steepest
 from quintain.tasks.nn.softening import SoftenedRelu
 
-_SOFT_SHARE, _NOISY_SHARE = 0.7, 0.8
+_SOFT_SHARE, _NOISY_SHARE = 0.5, 0.8
 """Of the steps. The last ones follow the true gradient."""
 
 

@@ -31,12 +31,13 @@ class Round:
 
 SCREENING = Round("every class", Recipe(3), _RIVALS + 1)
 ROUNDS = (
-    Round("softened", Recipe(12, softness=0.4), 1),
-    Round("softened again", Recipe(20, softness=0.6, random_start=True), 9, 0.12, 2),
-    Round("annealed", Recipe(30, noise=2, random_start=True), 5, 0.03, 0.6),
-    Round("annealed slowly", Recipe(100, 0.8, noise=1.5, random_start=True), 3, 0.012, 0.3, starts=2),
+    Round("softened", Recipe(14, softness=0.4), 1),
+    Round("softened again", Recipe(20, softness=0.6, random_start=True), 9, 0.15, 2.5),
+    Round("annealed", Recipe(30, noise=2, random_start=True), 3, 0.05, 0.5, starts=2),
+    Round("softened slowly", Recipe(60, 0.7, softness=1, noise=1, random_start=True), 3, -0.02, 0.3),
+    Round("annealed slowly", Recipe(100, 0.8, noise=1.5, random_start=True), 3, 0.02, 0.1, starts=2),
 )
-CORNERS = Round("corners", Recipe(300), 1, 0, 0.3)
+CORNERS = Round("corners", Recipe(300), 1, 0, 0.1)
 
 
 class Pairs:

@@ -35,8 +35,8 @@ class Runs:
     meter: Meter
     owners: Array
     rivals: Array
-    name: str
-    """Which random numbers they draw."""
+    streams: Tensor
+    """For each image of the meter, a random stream that no other stage has."""
 
 
 class Descent:
@@ -51,7 +51,7 @@ class Descent:
         index = to_device(runs.owners, meter.device)
         self.aims = to_device(np.stack([meter.goals[runs.owners], runs.rivals], 1), meter.device)
         self.images = self.x = meter.images[index]
-        self.streams = meter.streams(runs.name)[index] ^ to_device(_places(runs.owners) << 32, meter.device)
+        self.streams = runs.streams[index] ^ to_device(_places(runs.owners) << 32, meter.device)
         if self.threat.norm == "linf":
             self.low = (self.images - self.threat.eps).clamp_(min=0)
             self.high = (self.images + self.threat.eps).clamp_(max=1)
@@ -99,6 +99,7 @@ class Loop:
     def __init__(self, meter: Meter, strict: bool = True) -> None:
         """With `strict`, a gradient that is not finite is its image's error. Otherwise it counts as zero."""
         self.meter, self.strict = meter, strict
+        self._streams = meter.streams("descents")
         self.points = meter.images.clone()
         self.merits = np.full(len(meter.samples), np.inf)
         self.settled = np.zeros(len(meter.samples), bool)
@@ -128,7 +129,7 @@ class Loop:
             rows = going[block]
             # A model that draws from the global generators gets the same numbers for the same runs.
             with seeded(seeds.derive(self.meter.seed, name, self.meter.samples[owners[rows[0]]].row)):
-                descent = make(Runs(self.meter, owners[rows], rivals[rows], name))
+                descent = make(Runs(self.meter, owners[rows], rivals[rows], self._streams ^ seeds.derive(0, name)))
                 lowest[rows] = self._descend(gradients, descent, name, owners[rows])
         return lowest
 
@@ -218,7 +219,7 @@ class Loop:
         chosen, first = np.unique(owners[rows], return_index=True)
         self.merits[chosen] = merits[rows[first]]
         self.points[to_device(chosen, points.device)] = points[to_device(rows[first], points.device)]
-        self.meter.stages.update(dict.fromkeys(chosen[self.merits[chosen] < 0].tolist(), name))
+        self.meter.stages.update(dict.fromkeys(chosen.tolist(), name))  # The judge may yet call it a success.
 
 
 def _places(owners: Array) -> Array:
