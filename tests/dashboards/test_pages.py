@@ -57,13 +57,13 @@ def test_a_campaign_leads_with_the_verdict_and_one_click_finds_the_strongest_att
         assert page.goto(address + path).status == 200
     page.goto(f"{address}/campaigns/{campaign}")
     expect(page.locator("h2").first).to_contain_text("Verdict")
-    expect(page.locator(".alert.error").first).to_contain_text("1 cell failed. attack: ValueError: no gradient")
+    expect(page.locator(".alert.error:visible").first).to_contain_text("1 cell failed. attack: ValueError: no gradient")
     expect(page.locator(".verdict .headline b")).to_have_text(["4.0%", "10.0%", "70.0%"])
     _, sat, rnd = page.locator(".verdict").all()
     expect(sat).to_contain_text("[5.5, 17.4]")
     expect(sat).to_contain_text("nes-adaptive, 12.0%")
     expect(sat.locator(".alert")).to_have_count(0)
-    expect(rnd.locator(".alert")).to_contain_text(["1 did not finish", "No adaptive attack"])
+    expect(rnd.locator(".alert")).to_contain_text(["1 of the 2 attacks did not finish", "No adaptive attack"])
     expect(page.get_by_role("link", name="MLflow")).to_have_attribute("href", "http://127.0.0.1:5000/#/runs/abc")
     assert [trace["y"][-1] for trace in drawn(page)[1]] == pytest.approx([0.9, 0.2, 0.88])
 
@@ -75,7 +75,7 @@ def test_a_campaign_leads_with_the_verdict_and_one_click_finds_the_strongest_att
 
 def test_a_sweep_is_plotted_and_one_click_compares_with_the_run_before(past, serve, page):
     for counts in ((90, 60), (90, 40)):
-        store(past, {("nes", "sat", ("eps", eps)): held(n) for eps, n in zip((0.1, 0.2), counts, strict=True)})
+        store(past, {("nes-adaptive", "sat", ("eps", eps)): held(n) for eps, n in zip((0.1, 0.2), counts, strict=True)})
     page.goto(serve(past) + "/campaigns/study")
     [line] = drawn(page)[0]
     assert (line["x"], line["y"]) == ([0.1, 0.2], [0.9, 0.4])
@@ -152,7 +152,7 @@ def test_users_text_stays_text_on_every_page_and_in_the_report(past, serve, page
     page.goto(f"{address}/history")
     page.get_by_label("settings").fill(HOSTILE.replace(";", ""))
     page.get_by_text("Show").click()
-    expect(page.locator(".alert.error")).to_contain_text(HOSTILE.replace(";", ""))
+    expect(page.locator(".alert.error:visible")).to_contain_text(HOSTILE.replace(";", ""))
     page.goto(f"{address}/campaigns/{a}")
     assert_pictures(page)
 
