@@ -35,6 +35,8 @@ class Comparison:
     """The other settings that differ between paired cells."""
     objections: list[str] = field(default_factory=list)
     """Why B would not pass a gate: a regression, a doubt or a missing result."""
+    unlike: list[str] = field(default_factory=list)
+    """How B was put to another test than A, which may hide a regression."""
 
     @property
     def regressions(self) -> list[Json]:
@@ -100,6 +102,7 @@ def compare(
     if metric and metric not in found.by_metric:
         raise QuintainError(f"The two share no metric '{metric}'. {suggest(metric, found.by_metric)}")
     _object(found, second)
+    found.unlike = list(dict.fromkeys(text for pair in leads for text in _unlike(*pair)))
     for letter, side, paired in zip("AB", (first, second), zip(*pairs, strict=True), strict=True):
         if alone := sorted(set(side) - set(paired), key=lambda cell: cell.cell):
             shown = "; ".join(cell.describe() for cell in alone[:3])
@@ -216,6 +219,15 @@ def _object(found: Comparison, second: list[Record]) -> None:
         cell = verdict.lead or verdict.cells[0]
         found.objections += [f"B is in doubt ({cell.describe()}): {doubt}" for doubt in verdict.doubts]
     found.objections = list(dict.fromkeys(found.objections))
+
+
+def _unlike(a: Record, b: Record) -> Iterator[str]:
+    before, after = (set(cell.params.get("attacks", [cell.attacker])) for cell in (a, b))
+    if dropped := sorted(before - after):
+        yield f"B did not meet {', '.join(dropped)}."
+    for key, (x, y) in _differences(tested_on(a), tested_on(b)).items():
+        if key.startswith("threat") and key in a.protocol.keys() & b.protocol.keys():
+            yield f"{key} went from {x} to {y}."
 
 
 def _differences(a: Json, b: Json) -> dict[str, tuple[str, str]]:

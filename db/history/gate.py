@@ -49,7 +49,10 @@ def accept(database: Database, name: str) -> str:
 
 def _against(baseline: str | None, run: str, compare: Callable[[str, str], Comparison]) -> Decision:
     found = compare(baseline or run, run)  # Against itself, only its own doubts and failures count.
-    return Decision(found if baseline else None, found.objections)
+    changed = [
+        f"{text} If that is meant, `quintain accept {run}` makes this run the baseline." for text in found.unlike
+    ]
+    return Decision(found if baseline else None, found.objections + changed)
 
 
 def _last_accepted(database: Database, run: str, compare: Callable[[str, str], Comparison]) -> str | None:

@@ -94,5 +94,7 @@ def distinctions(found: Iterable[Record], settings: bool = False) -> dict[Record
         for record, own in group.items():
             defense = f"{record.roles.defense or record.roles.victim}."
             whole = {key for key in own if settings and key.startswith(defense) and key != f"{defense}name"}
-            described[record] = formatting.place({key: own[key] for key in own if key in differing | whole})
+            described[record] = formatting.place(
+                {key.removeprefix(defense): own[key] for key in own if key in differing | whole}
+            )
     return described

@@ -57,7 +57,7 @@ class Batch:
     def anchors(self, items: int) -> Tensor:
         """For each query, the code nearest in sum to some items of its target: their majority in each bit."""
         codes = self.target.codes.read(self.context)
-        targets = self.target.collection.targets(self.context, self.rows, items)
+        targets = self.target.collection.targets(self.context, self.rows, items, codes)
         votes = np.stack([(2.0 * codes[chosen] - 1).sum(axis=0) for chosen in targets])
         return sign(torch.tensor(votes).to(self.ball.centre))
 

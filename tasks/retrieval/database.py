@@ -95,8 +95,13 @@ class Collection(Spec):
         """The database's, as (items, classes) booleans."""
         return self.database.label_sets(fetcher, self.classes)
 
-    def targets(self, fetcher: Fetcher, rows: Sequence[int], count: int = 1) -> list[Array]:
-        """For each query, up to `count` items whose labels are exactly its target. The first is the target item."""
+    def targets(
+        self, fetcher: Fetcher, rows: Sequence[int], count: int = 1, content: Array | None = None
+    ) -> list[Array]:
+        """For each query, up to `count` items whose labels are exactly its target.
+
+        `content` holds what an attack reads of each item. They are drawn in its order, and not the database's.
+        """
         sets, members = _groups(np.packbits(self.labels(fetcher), axis=1).tobytes(), self.classes)
         sizes = np.array([len(group) for group in members])
         chosen = []
@@ -111,7 +116,10 @@ class Collection(Spec):
                 raise SettingError("data.database", f"has no labels to serve as a target for query {row}.")
             weights = allowed * (sizes if self.rule == "item" else 1)
             rng = seeds.stream(self.seed, row, "target")
-            chosen.append(rng.permutation(members[rng.choice(len(sets), p=weights / weights.sum())])[:count])
+            group = members[rng.choice(len(sets), p=weights / weights.sum())].tolist()
+            if content is not None:
+                group.sort(key=lambda item: np.asarray(content[item]).tobytes())
+            chosen.append(rng.permutation(group)[:count])
         return chosen
 
 

@@ -45,8 +45,8 @@ def serve():
     """Serves a client's workspace on loopback, and returns the address."""
     with contextlib.ExitStack() as stack:
 
-        def start(client, token=None, **options):
-            dashboard = Dashboard(client.database, client.artifacts, "http://127.0.0.1:5000", **options)
+        def start(client, token=None, mlflow="http://127.0.0.1:5000", **options):
+            dashboard = Dashboard(client.database, client.artifacts, mlflow, **options)
             server = uvicorn.Server(uvicorn.Config(application(dashboard, token), log_level="error"))
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             thread = threading.Thread(target=server.run, args=[[listener]])

@@ -1,11 +1,21 @@
-"""Signing in, following the queue, and small screens."""
+"""Signing in, following the queue and a link, and small screens."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import urllib.request
 
 import numpy as np
+import pytest
+from engine_kit import QUINTAIN, until
 from history_kit import held, store
 from playwright.sync_api import expect
 
 from quintain.core.pictures import Gallery, Passage, Passages, Strip, Tile
 from quintain.db import schema
+from quintain.db.mirror import Mirror
 from quintain.jobs import Client
 
 expect.set_options(timeout=30_000)
@@ -72,3 +82,28 @@ def test_a_worst_case_has_pictures_and_every_page_fits_a_phone(tmp_path, serve, 
     with page.expect_download() as download:
         page.get_by_text("Download report").click()
     assert download.value.suggested_filename == "naïve run.html"
+
+
+def test_a_cells_link_opens_its_run_in_mlflow(tmp_path, serve, browser):
+    pytest.importorskip("graphene")
+    past = Client(home=tmp_path)
+    campaign = store(past, {("nes", "sat"): held(5)})
+    assert Mirror(past.database, past.settings.mlflow_uri, tmp_path).drain() is None
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def answers():
+        with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health") as response:
+            return response.status == 200
+
+    command, environment = [QUINTAIN, "mlflow", "ui", f"--port={port}"], past.settings.environment()
+    with subprocess.Popen(command, env=environment, start_new_session=True) as server, browser.new_page() as page:
+        try:
+            until(answers, seconds=300)
+            page.route(lambda url: not url.startswith("http://127.0.0.1:"), lambda route: route.abort())
+            page.goto(f"{serve(past, mlflow=f'http://127.0.0.1:{port}')}/campaigns/{campaign}")
+            page.get_by_text("This cell in MLflow").click(timeout=120_000)
+            for text in ("cnn / nes / sat", "In doubt: No adaptive attack"):
+                expect(page.locator("body")).to_contain_text(text, timeout=120_000)
+        finally:
+            os.killpg(server.pid, signal.SIGTERM)

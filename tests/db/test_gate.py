@@ -65,6 +65,17 @@ def test_a_doubt_that_the_worst_case_has_overcome_stops_no_gate(past):
     assert "No adaptive attack" in gate(past, 1).stderr
 
 
+def test_an_easier_test_passes_only_once_it_is_accepted(past):
+    night(past, 60)
+    night(past, 60, eps=1 / 255)
+    assert "threat.eps went from 8/255 to 1/255" in gate(past, 1).stderr
+    store(past, {("nes", "none"): held(60)}, "nightly")
+    assert "B did not meet pgd" in gate(past, 1).stderr
+    past.accept("nightly")
+    store(past, {("nes", "none"): held(60)}, "nightly")
+    gate(past, 0)
+
+
 def test_a_failed_run_passes_no_gate_and_is_no_baseline(past):
     night(past, 60)
     store(past, {PGD: held(60), ("nes", "rnd"): "it broke"}, "nightly")

@@ -125,7 +125,8 @@ class Generative(HashAttack):
         context, collection = batch.context, batch.target.collection
         generator = _Generator(self)
         load_weights(generator, context, self.generator)
-        targets = np.concatenate(collection.targets(context, batch.rows))
+        texts = collection.database.source.open(context).texts() if self.cross_modal else None
+        targets = np.concatenate(collection.targets(context, batch.rows, content=texts))
         with torch.no_grad():
             features, _, _ = self.semantics.network(context)(*self.semantics.of(context, collection.database, targets))
             made: Tensor = generator.to(context.device)(batch.ball.centre, features)

@@ -265,3 +265,20 @@ def test_the_examples_are_valid(path):
         campaign = Retrieval.model_validate(variant, context=Shipment({}))
         for entries in (campaign.victims, campaign.attacks, campaign.defenses):
             assert len({entry.title for entry in entries}) == len(entries)
+
+
+def test_shuffling_the_database_changes_no_attacks_result(measure, files, tmp_path):
+    source = "import torch\n\ndef build():\n    torch.manual_seed(0)\n    return torch.nn.Sequential({})\n"
+    layers = "torch.nn.Flatten(), torch.nn.LayerNorm(192), torch.nn.Linear(192, 12, bias=False)"
+    (tmp_path / "projection.py").write_text(source.format(layers))
+    database = pq.read_table(files / "train.parquet")
+    pq.write_table(database.take(np.random.default_rng(0).permutation(len(database))), tmp_path / "shuffled.parquet")
+    ordered, shuffled = (
+        measure(
+            data={"database": str(path), "test": str(files / "test.parquet"), "limit": 8},
+            victims=[{"name": "factory", "call": f"{tmp_path}/projection.py:build"}],
+            attacks=[DHTA | {"steps": 5}, DHTA | {"name": "p2p", "steps": 5}],
+        )[1]
+        for path in (files / "train.parquet", tmp_path / "shuffled.parquet")
+    )
+    assert shuffled == pytest.approx(ordered)
