@@ -1,6 +1,7 @@
 """`evaluate`: a black-box campaign on a model and images in memory, in one call."""
 
 import contextlib
+import copy
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from quintain.core import live
 from quintain.core.errors import QuintainError, suggest
@@ -20,8 +21,7 @@ from quintain.live_objects import LiveObjects, plain
 from quintain.result import Evaluation
 from quintain.tasks.blackbox.campaign import Blackbox
 from quintain.tasks.blackbox.threat import Threat
-from quintain.tasks.images.data.in_memory import LabelledImages
-from quintain.tasks.images.data.split import Mean, Std
+from quintain.tasks.images.data.in_memory import LabelledImages, ReadOptions
 from quintain.tasks.images.victims.live import Live
 from quintain.tasks.images.victims.victim import Victim
 from quintain.tasks.nn.borrowing import Borrowed
@@ -47,30 +47,30 @@ def evaluate(
     known = {*Threat.model_fields, *_VICTIM_KEYS, *_CAMPAIGN_KEYS, *_DATA_KEYS}
     for key in sorted(keys.keys() - known):
         raise QuintainError(f"evaluate has no keyword '{key}'. {suggest(key, known)}")
-    # A client of its own, whose worker and loaded models go with it.
-    own = Client(**dict(client.settings)) if client else Client(executor="inline")
-    here = own.settings.executor == "inline"
+    if not (callable(model) or isinstance(model, str | Victim) or (isinstance(model, dict) and "name" in model)):
+        raise QuintainError(f"The model must be an nn.Module or a function, not a {type(model).__name__}.")
+    client = client or Client(executor="inline")
     with _global_state_kept(), Borrowed() as borrowed, tempfile.TemporaryDirectory(prefix="quintain-") as folder:
         images, data = _data(x, y, keys, Path(folder))
-        objects = LiveObjects(borrowed, images)
+        objects = LiveObjects(borrowed, images, {key: plain(keys[key]) for key in keys.keys() & {"mean", "std"}})
         campaign = _campaign(model, objects, data, keys)
-        if here:
+        if client.settings.executor == "inline":
             campaign["execution"] = {"device": objects.device, **campaign.get("execution", {})}
         else:
-            plugins = campaign.get("plugins", [])
-            campaign["plugins"] = [
-                *([plugins] if isinstance(plugins, str) else plugins),
-                objects.as_plugin(Path(folder)),
-            ]
+            campaign["plugins"] = [*_listed(campaign.get("plugins", [])), objects.as_plugin(Path(folder))]
         live.add(objects.by_id)
         borrowed.callback(live.remove, objects.by_id)
         with display.watching() if progress else contextlib.nullcontext() as watch:
-            handle = own.run(campaign, watch=watch, wait_for_mlflow=False)
-    notes = [_TRAINING] * borrowed.was_training
-    result = Evaluation.of(client or Client(**dict(own.settings)), handle.id, images, notes)
-    for remark in result.errors:
+            # In a copy of the client, so that the worker and its loaded models go with this call.
+            campaign_id = copy.copy(client).run(campaign, watch=watch, wait_for_mlflow=False).id
+    result = Evaluation.of(client, campaign_id, images, [_TRAINING] * borrowed.was_training)
+    for remark in (*result.errors, *(f"The result is in doubt: {doubt}" for doubt in result.doubts)):
         warnings.warn(remark, stacklevel=2)
     return result
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _data(x: Any, y: Any, keys: Json, folder: Path) -> tuple[LabelledImages, Json]:
@@ -78,31 +78,23 @@ def _data(x: Any, y: Any, keys: Json, folder: Path) -> tuple[LabelledImages, Jso
     data = {**keys.get("data", {}), **{key: keys[key] for key in _DATA_KEYS & keys.keys()}}
     if fixed := data.keys() & {"test", "part", "size", "channels"}:
         raise QuintainError(f"evaluate attacks `x` as it is, so it takes no data.{min(fixed)}.")
-    given = data.pop("limit", None), keys.get("seed", 0), plain(keys.get("mean")), plain(keys.get("std"))
+    given = {key: plain(keys[key]) for key in keys.keys() & {"seed", "mean", "std"}}
     try:
-        limit, seed, mean, std = TypeAdapter(tuple[PositiveInt | None, NonNegativeInt, Mean, Std]).validate_python(
-            given
-        )
+        options = ReadOptions(limit=data.pop("limit", None), **given)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise QuintainError(
-            explain({**first, "loc": [("limit", "seed", "mean", "std")[int(first["loc"][0])]]})
-        ) from None
+        raise QuintainError(explain(error.errors()[0])) from None
     for part in ("train", "validation"):
         if not isinstance(source := data.get(part), str | Path | dict | None):
             pair = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
-            data[part] = LabelledImages.read(pair[0], pair[1], None, seed, mean, std).save(folder / part)
-    images = LabelledImages.read(x, y, limit, seed, mean, std)
+            data[part] = LabelledImages.read(pair[0], pair[1], options.replace(limit=None)).save(folder / part)
+    images = LabelledImages.read(x, y, options)
     return images, {**data, "test": images.save(folder / "test")}
 
 
 def _campaign(model: Any, objects: LiveObjects, data: Json, keys: Json) -> Json:
     campaign = {key: objects.convert(value, key) for key, value in keys.items() if key in _CAMPAIGN_KEYS - {"data"}}
     changes = {key: plain(value) for key, value in keys.items() if key in Threat.model_fields}
-    threats = campaign.get("threat", {})
-    threats = [{**each, **changes} for each in (threats if isinstance(threats, list) else [threats])]
-    if not (callable(model) or isinstance(model, str | Victim) or (isinstance(model, dict) and "name" in model)):
-        raise QuintainError(f"The model must be an nn.Module or a function, not a {type(model).__name__}.")
+    threats = [{**each, **changes} for each in _listed(campaign.get("threat", {}))]
     victim = objects.convert(model, "victims")
     victim = {"name": victim} if isinstance(victim, str) else victim
     victim |= {key: plain(value) for key, value in keys.items() if key in _VICTIM_KEYS}

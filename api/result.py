@@ -33,9 +33,11 @@ class Estimate:
     high: float | None
     n: int
     unit: str | None
+    doubts: tuple[str, ...]
+    """Why it may flatter the defender."""
 
     def __repr__(self) -> str:
-        return f"{formatting.figure(vars(self))} n={self.n}"
+        return f"{formatting.figure(vars(self))} n={self.n}{', in doubt' * bool(self.doubts)}"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -79,7 +81,7 @@ class Evaluation:
         lead = self._verdict.lead
         if not lead or name not in lead.metrics:
             raise QuintainError(f"Only some attacks have {name}. Choose one with `select(attack=…)`.")
-        return _estimate(lead, name)
+        return _estimate(lead, name, self._verdict.doubts)
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._metric_names]
@@ -118,6 +120,11 @@ class Evaluation:
         return list(dict.fromkeys(filter(None, (self._cells[record.cell]["error"] for record in self._records))))
 
     @property
+    def doubts(self) -> list[str]:
+        """Why a robust accuracy may be too high."""
+        return list(dict.fromkeys(doubt for verdict in verdicts(self._records) for doubt in verdict.doubts))
+
+    @property
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(warning for record in self._records for warning in record.warnings))
 
@@ -143,18 +150,16 @@ class Evaluation:
             [
                 *map(formatting.text, record.coordinates.values()),
                 record.knowledge,
-                *(repr(_estimate(record, name)) if name in record.metrics else "-" for name in _SHOWN),
+                *(repr(_estimate(record, name, record.doubts)) if name in record.metrics else "-" for name in _SHOWN),
             ]
             for record in self._records
         ]
         return [[*self._records[0].coordinates, "attacker", *map(formatting.words, _SHOWN)], *rows]
 
     def _remarks(self) -> list[str]:
-        marked = (("Failed", self.errors), ("Warning", self.warnings), ("Note", self.notes))
-        return [
-            f"Campaign {self.id}. Brackets hold 95% intervals.",
-            *(f"{k}: {t}" for k, texts in marked for t in texts),
-        ]
+        marked = {"Failed": self.errors, "Doubt": self.doubts, "Warning": self.warnings, "Note": self.notes}
+        remarks = (f"{kind}: {text}" for kind, texts in marked.items() for text in texts)
+        return [f"Campaign {self.id}. Brackets hold 95% intervals.", *remarks]
 
     @functools.cached_property
     def _cells(self) -> list[Json]:
@@ -176,5 +181,6 @@ class Evaluation:
         return found[0]
 
 
-def _estimate(record: Record, name: str) -> Estimate:
-    return Estimate(**{field.name: record.metrics[name][field.name] for field in dataclasses.fields(Estimate)})
+def _estimate(record: Record, name: str, doubts: list[str]) -> Estimate:
+    row, own = record.metrics[name], () if name.startswith("clean_") else tuple(doubts)
+    return Estimate(row["value"], row["low"], row["high"], row["n"], row["unit"], own)

@@ -10,18 +10,30 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from pydantic import Field
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from quintain.core import seeds
 from quintain.core.errors import QuintainError
+from quintain.core.spec import Spec
 from quintain.core.steps import Array
 from quintain.tasks.images.data.source import IMAGE_COLUMNS, LABEL_COLUMNS, pick_column
+from quintain.tasks.images.data.split import Mean, Std
 
 _SLACK = 1e-4
 """How far undoing a normalisation may take a pixel outside [0, 1]."""
 _HALF_SLACK = 0.01
 """The same for images held in 16 bits."""
+
+
+class ReadOptions(Spec):
+    limit: int | None = Field(None, ge=1)
+    """How many images to take: the first or, where they are sorted by class, a seeded draw."""
+    seed: int = Field(0, ge=0)
+    mean: Mean = None
+    """With `std`, the normalisation that images outside [0, 1] have had."""
+    std: Std = None
 
 
 @dataclass(frozen=True)
@@ -53,10 +65,8 @@ class LabelledImages:
     form: Form
 
     @classmethod
-    def read(
-        cls, x: Any, y: Any, limit: int | None, seed: int, mean: Sequence[float] | None, std: Sequence[float] | None
-    ) -> "LabelledImages":
-        """With a `limit`, the first images or, where they are sorted by class, a seeded draw."""
+    def read(cls, x: Any, y: Any, options: ReadOptions) -> "LabelledImages":
+        limit, seed = options.limit, options.seed
         if y is None:
             x, y = _collect(x, limit, seed)
         elif not isinstance(x, Tensor | np.ndarray):
@@ -71,7 +81,7 @@ class LabelledImages:
             x = x.detach().clone() if isinstance(x, Tensor) else np.array(x)  # The caller may reuse its memory.
         values = _numpy(x[rows])
         slack = _HALF_SLACK if x.dtype.itemsize == 2 else _SLACK
-        form = _form(values, mean, std, slack)
+        form = _form(values, options.mean, options.std, slack)
         return cls(x, rows, form.pixels(values).clip(0, 1), labels[rows], form)
 
     @property
@@ -89,8 +99,10 @@ class LabelledImages:
         """`given`, as floats of at least 32 bits, with (C, H, W) pixels in place of some of the chosen images."""
         values = _numpy(self.given)
         values = values.astype(np.float64 if values.dtype == np.float64 else np.float32)
-        if examples:
-            values[self.rows[list(examples)]] = self.form.values(np.stack(list(examples.values())))
+        for sample, example in examples.items():
+            if example.shape != self.pixels.shape[1:]:
+                raise QuintainError(f"The victim took the images as {example.shape}. See `Client.examples`.")
+            values[self.rows[sample]] = self.form.values(example[None])[0]
         return torch.from_numpy(values).to(self.device) if isinstance(self.given, Tensor) else values
 
 
