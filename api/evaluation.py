@@ -111,10 +111,12 @@ def _campaign(model: Any, objects: LiveObjects, data: Json, keys: Json) -> Json:
 @contextlib.contextmanager
 def _global_state_kept() -> Iterator[None]:
     """Steps seed the generators and set torch's threads and flags, as they may in a worker of their own."""
-    threads, tf32 = torch.get_num_threads(), torch.backends.cudnn.allow_tf32
-    try:
-        with seeded(0), torch.inference_mode(False):
-            yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.backends.cudnn.allow_tf32 = tf32
+    with contextlib.ExitStack() as stack, seeded(0), torch.inference_mode(False):
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        if torch.cuda.is_available():
+            cudnn: Any = torch.backends.cudnn
+            for operator in (cudnn.conv, cudnn.rnn):
+                stack.callback(setattr, operator, "fp32_precision", operator.fp32_precision)
+            with contextlib.suppress(RuntimeError):  # It has no one value once those two differ.
+                stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+        yield
