@@ -5,6 +5,7 @@ python benchmarks/small_jobs.py FOLDER, which holds `models.py` with `cifar_a_mi
 
 import argparse
 import importlib
+import itertools
 import os
 import statistics
 import sys
@@ -66,12 +67,14 @@ def main():
             row(f"`evaluate` on 200 images, {name}", [beyond_attack(client, result.id, seconds)])
             catch_up(client.database, client.settings)
 
+        seeds = itertools.count(1)  # So that no attack comes from the cache.
+
         def measure(name, client):
             client.run(campaign)
             for wait in (True, False):
                 pairs = []
-                for seed in range(REPEATS):
-                    changes = {"seed": 1 + seed + REPEATS * wait + 100 * len(name)}
+                for _ in range(REPEATS):
+                    changes = {"seed": next(seeds)}
                     handle, seconds = timed(lambda: client.run(campaign, changes, wait_for_mlflow=wait))  # noqa: B023
                     pairs.append(beyond_attack(client, handle.id, seconds))
                     catch_up(client.database, client.settings)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 _MODAL = nn.modules.batchnorm._BatchNorm | nn.modules.dropout._DropoutNd
 _DEPTH = 4
@@ -33,7 +33,7 @@ class Borrowed(contextlib.ExitStack):
                 if id(module) not in self._modules:
                     self._keep(module)
             with contextlib.suppress(NotImplementedError):  # An exported program has one mode.
-                was_training = root.training
+                was_training = getattr(root, "training", False)
                 root.eval()
                 if was_training:  # A module may override `train`, to merge weights or drop what it has computed.
                     self.callback(root.train)
@@ -54,33 +54,37 @@ class Borrowed(contextlib.ExitStack):
 
     def _keep(self, module: nn.Module) -> None:
         self._modules[id(module)] = module
-        self.was_training |= module.training and isinstance(module, _MODAL)
-        self.callback(setattr, module, "training", module.training)
-        for weight in module.parameters(recurse=False):
-            if not nn.parameter.is_lazy(weight):
-                for tensor in filter(torch.is_tensor, (weight, weight.grad)):
-                    self.callback(_move_back, tensor, tensor.data)
-                self.callback(_set_requires_grad, weight, weight.requires_grad)
-        for name, buffer in module.named_buffers(recurse=False):
-            if not nn.parameter.is_lazy(buffer):
-                self.callback(_restore_buffer, module, name, buffer, buffer.detach().clone())
+        if hasattr(module, "training"):  # Frozen TorchScript has no mode.
+            self.was_training |= module.training and isinstance(module, _MODAL)
+            self.callback(setattr, module, "training", module.training)
+        tables: tuple[Any, ...] = module._parameters, module._buffers
+        for table in tables:
+            for name, tensor in list(table.items()):
+                if tensor is None or nn.parameter.is_lazy(tensor):
+                    continue
+                self.callback(table.__setitem__, name, tensor)
+                if tensor.is_inference():  # No gradient can pass it, but one can pass its copy.
+                    table[name] = nn.Parameter(tensor.clone(), False) if table is tables[0] else tensor.clone()
+                elif table is tables[1]:
+                    self.callback(_restore_values, tensor, tensor.detach().clone())
+                elif tensor.is_leaf:
+                    self.callback(_restore_weight, tensor, tensor.device, tensor.requires_grad)
 
 
-def _move_back(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    if tensor.device != data.device:
-        tensor.data = data
+def _restore_weight(weight: Tensor, device: torch.device, requires_grad: bool) -> None:
+    weight.requires_grad_(requires_grad)
+    if weight.device != device:
+        weight.data = weight.data.to(device)
+        if weight.grad is not None:
+            weight.grad.data = weight.grad.data.to(device)
 
 
-def _set_requires_grad(weight: torch.Tensor, value: bool) -> None:
-    with torch.inference_mode(weight.is_inference()):
-        weight.requires_grad_(value)
-
-
-def _restore_buffer(module: nn.Module, name: str, buffer: torch.Tensor, value: torch.Tensor) -> None:
-    module._buffers[name] = buffer
-    if buffer.is_sparse or not torch.equal(buffer, value):  # Writing would spoil a backward pass that is still to come.
-        with torch.inference_mode(buffer.is_inference()), torch.no_grad():
-            buffer.resize_as_(value).copy_(value)
+def _restore_values(buffer: Tensor, values: Tensor) -> None:
+    if buffer.is_sparse or not torch.equal(
+        buffer, values
+    ):  # Writing would spoil a backward pass that is still to come.
+        with torch.no_grad():
+            buffer.resize_as_(values).copy_(values)
 
 
 def _reachable(value: Any, depth: int, seen: set[int]) -> Iterator[nn.Module]:
@@ -102,7 +106,7 @@ def _reachable(value: Any, depth: int, seen: set[int]) -> Iterator[nn.Module]:
         inner = [value.func, *value.args, *value.keywords.values()]
     elif isinstance(value, list | tuple | dict):
         inner = list(value.values() if isinstance(value, dict) else value) if len(value) <= _LONGEST_CONTAINER else []
-    elif not isinstance(value, torch.Tensor):
+    elif not isinstance(value, Tensor):
         inner = list(getattr(value, "__dict__", {}).values())
     for each in inner:
         yield from _reachable(each, depth - 1, seen)

@@ -330,3 +330,25 @@ def test_a_script_with_its_own_classes_shows_progress_and_reaches_mlflow(tmp_pat
 def test_a_mistake_is_named(model, data, change, message):
     with pytest.raises(QuintainError, match=message):
         change(model, *data)
+
+
+def made_for_inference(model):
+    with torch.inference_mode():
+        return copy.deepcopy(model)
+
+
+HELD = {
+    "weights from inference mode": made_for_inference,
+    "frozen TorchScript": lambda model: torch.jit.freeze(torch.jit.script(model)),
+    "in inference mode": lambda model: torch.inference_mode()(lambda x: model(x)),
+    "without gradients": lambda model: torch.no_grad()(lambda x: model(x).softmax(1)),
+    "through NumPy": lambda model: lambda x: model(torch.from_numpy(x.numpy())).detach().numpy(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning", "ignore:The result is in doubt")
+@pytest.mark.parametrize("way", HELD)
+def test_by_default_the_figure_is_the_exact_one_however_the_model_is_held(model, data, exact, way):
+    result = quintain.evaluate(HELD[way](model), *data, eps=EPS, progress=False)
+    assert torch.equal(model(result.adversarial).argmax(1) == data[1], exact(model, *data, EPS))
+    assert bool(result.robust_accuracy.doubts) == (way == "through NumPy") and not result.errors

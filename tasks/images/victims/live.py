@@ -75,10 +75,13 @@ class Adapter(nn.Module):
         self.held = function, weight.detach().new_empty(0)  # In a tuple, neither becomes a part of this module.
         self.device, self.layout, self.arrays = weight.device, layout, arrays
         self.weights = 0
+        self.detaches = False
+        """Whether the function refuses a tensor that asks for a gradient."""
 
     def forward(self, x: Tensor) -> Any:
         function, like = self.held
         shown = {"NCHW": x, "NHWC": x.movedim(1, 3), "NHW": x[:, 0]}[self.layout].to(like).contiguous()
+        shown = shown.detach() if self.detaches else shown
         answer = function(shown.numpy(force=True) if self.arrays else shown)
         if (self.arrays and isinstance(answer, list)) or (
             not isinstance(answer, Tensor) and hasattr(answer, "__array__")
@@ -110,7 +113,14 @@ def as_module(model: Any, images: LabelledImages, borrowed: Borrowed) -> tuple[n
             if isinstance(answer, Tensor) and not answer.is_floating_point():
                 raise QuintainError("The model returns whole numbers. It must return a score for each class.")
             adapter.weights = sum(weight.numel() for weight in _weights(modules))
-            return (adapter if _needs(adapter, model) else model), adapter.device
+            if not _needs(adapter, model):
+                return model, adapter.device
+            try:
+                with torch.enable_grad():
+                    adapter(pixels.clone().requires_grad_().clone())
+            except Exception:
+                adapter.detaches = True
+            return adapter, adapter.device
     raise QuintainError(f"On images of shape {tuple(pixels.shape)} the model raised {errors[1]!r}.") from errors[1]
 
 
