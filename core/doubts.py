@@ -9,7 +9,7 @@ from typing import NamedTuple
 NO_ADAPTIVE_ATTACK = "No adaptive attack met this defense, so the figure may overstate it."
 
 NOTHING_TO_TRY = "the attack had nothing to try"
-"""What an attack says of a sample in `meter.doubts`. Unlike its other doubts, this ends where another attack tried."""
+"""For `meter.doubts`. A doubt that starts so, unlike any other, ends where another attack did try."""
 
 
 class CellDoubts(NamedTuple):

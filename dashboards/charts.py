@@ -82,7 +82,10 @@ def of_picture(picture: Chart | Matrix) -> Figure:
         {**style, "name": escaped(series.name), "x": series.x, "y": series.y, "marker": {"color": _colour(index)}}
         for index, series in enumerate(picture.series)
     ]
-    layout = {"xaxis": axis(picture.x_label), "yaxis": axis(picture.y_label), "showlegend": len(data) > 1}
+    # Where each series is one bar, the legend names the bars, and their places mean nothing.
+    named = picture.kind == "bars" and not picture.x_label and all(len(series.x) == 1 for series in picture.series)
+    across = axis(picture.x_label, visible=not named)
+    layout = {"xaxis": across, "yaxis": axis(picture.y_label), "showlegend": named or len(data) > 1}
     return Figure(picture.title, data, layout)
 
 

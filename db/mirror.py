@@ -164,10 +164,10 @@ class Mirror:
                 params = {**cell["coordinates"], "settings": cell["params"]}
                 # MLflow shows the value of the latest time, and a resumed campaign may send a cell again.
                 time = started + max(entry["id"] for entry in entries if entry["cell"] == cell["cell"])
-                self._log(run, params, [(key, value, time, step) for key, value, step in points])
                 doubts = cell["doubts"] or []
                 warnings = [text for text in cell["warnings"] or () if text not in doubts]
-                self._tag(run, doubts, cell["error"] or "\n".join([*(f"In doubt: {t}" for t in doubts), *warnings]))
+                remarks = _remarks(doubts, cell["error"] or "\n".join([*(f"In doubt: {t}" for t in doubts), *warnings]))
+                self._log(run, params, [(key, value, time, step) for key, value, step in points], remarks)
                 self._set_status(run, cell["state"])
             sent[cell["cell"]] = run
 
@@ -216,14 +216,14 @@ class Mirror:
             for stage in (stage for stage in trial["stages"] if stage["campaign"] in own):
                 if run := self._open(lease, stage["campaign"])[0]["mlflow_run"]:
                     points = [(_key(name), value, started, 0) for name, value in stage["values"].items()]
-                    self._log(run, {"trial": trial["params"]}, points)
-                    self._tag(run, doubts := stage.get("doubts", ()), "\n".join(f"In doubt: {t}" for t in doubts))
+                    remarks = _remarks(doubts := stage.get("doubts", ()), "\n".join(f"In doubt: {t}" for t in doubts))
+                    self._log(run, {"trial": trial["params"]}, points, remarks)
         if findings := search["findings"]:
             differences = findings["test"]["differences"] if findings["test"] else []
             changes = _points([{**row, "metric": f"{row['metric']}.difference"} for row in differences], [])
             best = {"best": findings["best"]["params"]} if findings["best"] else {}
-            self._log(search["mlflow_run"], best, [(key, value, started, 0) for key, value, _ in changes])
-            self._tag(search["mlflow_run"], findings.get("doubts", ()), findings["verdict"])
+            remarks = _remarks(findings.get("doubts", ()), findings["verdict"])
+            self._log(search["mlflow_run"], best, [(key, value, started, 0) for key, value, _ in changes], remarks)
 
     def _experiment(self, family: str) -> str:
         # On Databricks an experiment is a file of the workspace, in a folder that exists.
@@ -241,23 +241,22 @@ class Mirror:
         tags = {**tags, "quintain.id": identity}
         return str((found[0] if found else self.client.create_run(experiment, started, tags, name[:250])).info.run_id)
 
-    def _log(self, run: str, params: Json, points: list[tuple[str, float, int, int]]) -> None:
-        from mlflow.entities import Metric, Param
+    def _log(self, run: str, params: Json, points: list[tuple[str, float, int, int]], tags: Json | None = None) -> None:
+        from mlflow.entities import Metric, Param, RunTag
 
         flat = {_key(key): storable(value)[:6000] for key, value in _flatten(params, "")}
-        self.client.log_batch(run, [Metric(*point) for point in points], [Param(*item) for item in flat.items()])
-
-    def _tag(self, run: str, doubts: Sequence[str], note: str) -> None:
-        from mlflow.entities import RunTag
-
-        tags = {"quintain.in_doubt": str(bool(doubts)).lower(), "mlflow.note.content": note[-5000:]}
-        self.client.log_batch(run, tags=[RunTag(*tag) for tag in tags.items()])
+        kinds = ((Metric, points), (Param, flat.items()), (RunTag, (tags or {}).items()))
+        self.client.log_batch(run, *([kind(*item) for item in items] for kind, items in kinds))
 
     def _set_status(self, run: str, state: str) -> None:
         if state in _STATUS:
             self.client.set_terminated(run, _STATUS[state])
         else:
             self.client.update_run(run, "RUNNING")
+
+
+def _remarks(doubts: Sequence[str], note: str) -> Json:
+    return {"quintain.in_doubt": str(bool(doubts)).lower(), "mlflow.note.content": note[-5000:]}
 
 
 def _points(found: list[Json], curves: list[Json]) -> list[tuple[str, float, int]]:

@@ -106,8 +106,6 @@ class Blackbox(Campaign, family="blackbox"):
                 shards=shards,
                 attack=rows,
                 check=setting.check,
-                scale_free=getattr(attack, "loss", None) == "scale-free",
-                shown=threat.top_k if attack.access == "top-k" else None,
                 minimum_norm=attack.minimises,
                 preparation=prepared.preparation,
             )

@@ -108,7 +108,11 @@ def _remaining(failures: list[tuple[AttackRows, str | None]]) -> list[str]:
             for other, reason in failures
         )
 
-    left = (reason for attack, reason in failures if reason and not (reason in _ENDED_BY_ANOTHER and answered(attack)))
+    left = (
+        reason
+        for attack, reason in failures
+        if reason and not (reason.startswith(_ENDED_BY_ANOTHER) and answered(attack))
+    )
     return list(dict.fromkeys(left))
 
 

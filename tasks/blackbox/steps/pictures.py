@@ -1,5 +1,7 @@
 """What a cell looks like: a few broken images, and the victim's outputs before and after a defense changes them."""
 
+from collections import Counter
+
 import numpy as np
 
 from quintain.core import seeds
@@ -10,6 +12,7 @@ from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.images.data.split import Split
 from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.images.victims.victim import Network
+from quintain.tasks.querying.outcomes import read_samples
 
 _STRIPS = 8
 _FEWEST_POINTS, _MOST_POINTS = 16, 200
@@ -48,6 +51,11 @@ class Illustrate(Step, name="blackbox.illustrate"):
         pictures: list[Picture] = []
         if strips:
             pictures.append(Gallery(title="The first images that it broke", strips=tuple(strips)))
+        if stages := Counter(read_samples(context, self.shards)["stage"].drop_null().to_pylist()):
+            bars = (
+                Series(name=name, x=[place], y=[count]) for place, (name, count) in enumerate(stages.most_common(), 1)
+            )
+            pictures.append(Chart(kind="bars", title="Which stage broke them", y_label="images", series=tuple(bars)))
         pictures += [chart for ref in self.maps for chart in PICTURES.validate_json(context.data(ref, "pictures"))]
         output = {"summary": context.data(self.summary, "summary"), "scores": context.table(self.summary, "scores")}
         return output | ({"pictures": PICTURES.dump_json(tuple(pictures))} if pictures else {})

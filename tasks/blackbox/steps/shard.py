@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from quintain.core import seeds
+from quintain.core.doubts import NOTHING_TO_TRY
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.harness.judge import Judge
@@ -91,6 +92,10 @@ class Shard(Step, name="blackbox.shard"):
         if system.remote:
             meter.host = functools.partial(hosted_session, self.split, self.seed)
         crafted = self.attack.craft(meter, system.context)
+        shown = min(meter.classes, self.threat.top_k) if meter.access == "top-k" else meter.classes
+        if shown < 3 and getattr(self.attack, "loss", None) == "scale-free":
+            why = f"{NOTHING_TO_TRY} (the scale-free loss needs the scores of three classes)"
+            meter.doubts.update(dict.fromkeys(range(len(samples)), why))
         examples = dict(meter.seen)
         # Where labels are random, an attack that asked for none cannot be held against the control.
         compared = meter.asked | (not system.random)

@@ -36,9 +36,6 @@ class Summarise(Step, name="blackbox.summarise"):
     shards: tuple[Ref, ...]
     attack: AttackRows
     check: Ref
-    scale_free: bool = False
-    shown: int | None = None
-    """How many scores the attack saw, if not all."""
     minimum_norm: bool = False
     preparation: Ref | None = None
     """The step in which the attack queried the victim beforehand."""
@@ -49,8 +46,6 @@ class Summarise(Step, name="blackbox.summarise"):
         findings = Findings.read(context, self.check)
         found = review(context, [(self.attack, table)])
         found.doubts += error_doubt(table, outcomes.success.n)
-        if self.scale_free and min(findings.classes, self.shown or 3) < 3:
-            found.doubts.append("The scale-free loss needs the scores of three classes, so here it counters nothing.")
         found.warnings += [*findings.mended, *chance_warning(outcomes.clean_accuracy, findings)]
         if aimless := int((table["target"].to_numpy() == table["label"].to_numpy()).sum()):
             found.warnings.append(f"{aimless} samples were skipped because the target is their true label.")

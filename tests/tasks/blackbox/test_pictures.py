@@ -1,5 +1,6 @@
 import base64
 import io
+from collections import Counter
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -35,3 +36,10 @@ def test_the_gallery_shows_broken_images_and_an_output_defense_gets_its_t_sne(cl
     nearest = np.linalg.norm(points[:, None] - points, axis=2).argsort(axis=1)[:, 1]
     assert (nearest // 16 == np.arange(64) // 16).mean() > 0.6, "classes lie together; chance is a quarter"
     assert before.series != after.series
+
+
+def test_the_stages_of_auto_are_counted(client, campaign):
+    handle = client.run(campaign(attacks=["auto"]))
+    _, chart = PICTURES.validate_json(client.artifacts.data(summary_outputs(client.database, handle.id)[0]["pictures"]))
+    broken = [row["stage"] for row in handle.results(samples=True).to_pylist() if row["outcome"] == "success"]
+    assert {bar.name: bar.y[0] for bar in chart.series} == Counter(broken)

@@ -17,8 +17,8 @@ TIMID = """
 from quintain.tasks.blackbox.attacks.square import Square
 
 class Timid(Square, name="timid"):
-    def search(self, sample):
-        return super().search(sample) if sample.threat.eps < 0.1 else (x for x in [sample.image[None]])
+    def craft(self, meter, context):
+        return super().craft(meter, context) if meter.threat.eps < 0.1 else [sample.image for sample in meter.samples]
 """
 
 
@@ -71,3 +71,10 @@ def test_class_distances_interval_covers_the_truth():
     rng, labels = np.random.default_rng(0), np.arange(100) % 2
     found = [distance(labels, np.eye(2)[labels ^ (rng.random(100) < 0.2)]) for _ in range(200)]
     assert 0.9 < np.mean([each.low < 0.6 * 2**0.5 < each.high for each in found]) < 0.99
+
+
+def test_a_counter_that_cannot_work_is_a_doubt(client, campaign):
+    threat = {"eps": 0.04, "budget": 10, "access": "top-k", "top_k": 2}
+    attacks = ["square", {"name": "square", "loss": "scale-free", "label": "counter"}]
+    _, _, counter = client.cells(client.run(campaign(threat=threat, attacks=attacks, defenses=["sat"])).id)
+    assert "needs the scores of three classes" in counter["doubts"][0]
