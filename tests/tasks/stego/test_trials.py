@@ -8,13 +8,13 @@ from quintain.tasks.stego.trials.summary import at_threshold
 
 def test_dealing():
     sampler = BagSampler(users=5, images=10, distinct=False, seed=0)
-    trials = [sampler.draw(number, 50) for number in range(200)]
+    trials = [sampler.draw(number, [np.arange(50)]) for number in range(200)]
     assert np.bincount([trial.guilty for trial in trials]).min() > 20
     # With replacement, ten covers of fifty are all different in 38% of bags.
     assert np.mean([len(set(bag)) == 10 for trial in trials for bag in trial.bags]) == pytest.approx(0.38, abs=0.05)
     few, more = (trials[0].guilty_bag(50, hidden) >= 50 for hidden in (3, 7))
     assert (few.sum(), more.sum(), (few & more).sum()) == (3, 7, 3)
-    assert sorted(sampler.replace(distinct=True).draw(0, 50).bags.ravel()) == list(range(50))
+    assert sorted(sampler.replace(distinct=True).draw(0, [np.arange(50)]).bags.ravel()) == list(range(50))
 
 
 def test_intervals_cover_the_truth_where_binomial_ones_do_not():
