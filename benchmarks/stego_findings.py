@@ -5,7 +5,7 @@
 Three quarters of the covers train and calibrate a detector, as `rank` does. The rest become users' images: as they
 are, with S-UNIWARD at 0.4 bits per pixel, and saved or edited in several ways. Images under `--other` are cut to the
 covers' size. Features are computed once, and each seeded folder then has one guilty user, eleven innocent ones of the
-covers' source, and eight of other kinds, half of whom have only a fifth of their images of that kind.
+covers' source, and eight of other kinds. Users with only a fifth of their images of such a kind are counted apart.
 """
 
 import argparse
@@ -53,7 +53,7 @@ def embedded(name: str, payload: float) -> Edit:
     return lambda x, rng: Plane(x).changed(Embedder.parse(name).prepare(Plane(x))(payload, rng)).values
 
 
-EDITS: dict[str, Edit] = {
+TUNING: dict[str, Edit] = {
     **{f"JPEG {quality}": saved("JPEG", quality) for quality in (100, 98, 95, 90, 75)},
     "JPEG 99, cropped": lambda x, rng: saved("JPEG", 99)(x, rng)[3:, 5:],
     "WebP 95": saved("WEBP", 95),
@@ -63,7 +63,21 @@ EDITS: dict[str, Edit] = {
     "gamma 0.9": lambda x, rng: 255 * (x / 255) ** 0.9,
     **{f"noise {sigma}": lambda x, rng, sigma=sigma: x + rng.normal(0, sigma, x.shape) for sigma in (0.3, 0.5)},
 }
-GUILTY = {"S-UNIWARD 0.4": embedded("s-uniward", 0.4), "S-UNIWARD 0.2": embedded("s-uniward", 0.2)}
+"""What the limits of `ranking/reference.py` were chosen on, with seed 0."""
+EDITS: dict[str, Edit] = {
+    **{f"JPEG {quality}": saved("JPEG", quality) for quality in (99, 96, 95, 80)},
+    "JPEG 100, turned": lambda x, rng: np.rot90(saved("JPEG", 100)(x, rng)[:-2, 1:]),
+    "WebP 100": saved("WEBP", 100),
+    "rotated": lambda x, rng: np.asarray(Image.fromarray(x).rotate(1, Image.Resampling.BICUBIC))[2:-2, 2:-2],
+    "median": lambda x, rng: np.asarray(Image.fromarray(x).filter(ImageFilter.MedianFilter(3))),
+    "contrast": lambda x, rng: 128 + 1.1 * (x - 128.0),
+    "shot noise": lambda x, rng: x + rng.normal(0, 0.05 * np.sqrt(x + 1.0)),
+}
+GUILTY = {
+    "S-UNIWARD 0.4": embedded("s-uniward", 0.4),
+    "S-UNIWARD 0.2": embedded("s-uniward", 0.2),
+    "HILL 0.4": embedded("hill", 0.4),
+}
 
 
 class LocalSandbox(Sandbox):
@@ -89,7 +103,7 @@ def write_images(folder: Path, covers: Path, others: Sequence[Path], edits: dict
     write(folder / "covers", found[: -len(own)])
     write(folder / "users" / "same source", own)
     for kind, edit in (GUILTY | edits).items():
-        write(folder / "users" / kind, [edit(x, rng) for x in own[: None if kind in GUILTY else EDITED]])
+        write(folder / "users" / kind, [edit(x, rng) for x in own[: None if kind == "S-UNIWARD 0.4" else EDITED]])
     for path in others:
         tiles = [tile.values for each in planes(path) for tile in itertools.islice(each.tiles(len(own[0])), 2)]
         write(folder / "users" / path.name, [tiles[row] for row in rng.permutation(len(tiles))[:EDITED]])
@@ -132,7 +146,9 @@ def report(
         for kind in GUILTY:
             judge(kind)
         innocent = [judge("same source") for _ in range(11)]
-        alarms += "suspect" in innocent + [judge(rng.choice(foreign), share) for share in (1, 0.2) * 4]
+        alarms += "suspect" in innocent + [judge(rng.choice(foreign)) for _ in range(8)]
+        for _ in range(4):
+            judge(rng.choice(foreign), 0.2)
     print(f"\n{size} images a user: {alarms} of {folders} folders have an innocent suspect.")
     for kind, found in sorted(findings.items()):
         print(f"  {kind:28} {found.total():5} users, {found['suspect']:4} suspect, {found['unfamiliar']:4} unfamiliar")
@@ -145,10 +161,11 @@ def main() -> None:
     parser.add_argument("--detector", nargs="+", default=["milgcn"])
     parser.add_argument("--images", type=int, nargs="+", default=[20, 50, 200])
     parser.add_argument("--folders", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--tuning", action="store_true", help="use the edits on which the limits were chosen")
     options, sandbox = parser.parse_args(), LocalSandbox()
     with tempfile.TemporaryDirectory() as folder:
-        write_images(Path(folder), options.covers, options.other, EDITS, options.seed)
+        write_images(Path(folder), options.covers, options.other, TUNING if options.tuning else EDITS, options.seed)
         for detector in options.detector:
             print(f"\n{detector}")
             measured = measure(sandbox, Path(folder), detector, options.seed)

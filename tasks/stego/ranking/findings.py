@@ -42,8 +42,8 @@ def examine(
     count, kept = int((~compressed).sum()), ~(compressed | outlying)
     if not kept.any() or reference.too_many(int(outlying.sum()), count):
         return Finding("unfamiliar", "too many of its images are unlike any cover")
-    if reference.too_noisy(own.noise[~compressed]):
-        return Finding("unfamiliar", "its images are noisier than the covers")
+    if reference.too_processed(own.processing[~compressed]):
+        return Finding("unfamiliar", "its images are noisier than the covers, or were edited")
     bag, rows = own[kept], rows[kept]
     if reference.too_far(bag):
         return Finding("unfamiliar", "its images come from another source than the covers")

@@ -16,8 +16,8 @@ class Images:
     vectors: Array
     """What the detector reads."""
     whitened: Array
-    noise: Array
-    """The logit that it has noise of a kind that embedding does not make. Zero for JPEG coefficients."""
+    processing: Array
+    """The logit that noise or editing, and not embedding, sets it apart from the covers. Zero for JPEG coefficients."""
     compression: Array
 
     def __len__(self) -> int:
@@ -30,11 +30,11 @@ class Images:
 class StoredImages(Spec):
     vectors: Ref
     whitened: Ref
-    noise: Ref | None
+    processing: Ref | None
     compression: tuple[Ref, ...]
 
     def load(self, context: Context) -> Images:
         vectors, whitened = (read_features(context, [each]) for each in (self.vectors, self.whitened))
-        noise = read_features(context, [self.noise]).ravel() if self.noise else np.zeros(len(vectors))
+        processing = read_features(context, [self.processing]).ravel() if self.processing else np.zeros(len(vectors))
         compression = np.frombuffer(b"".join(context.data(each, "compression") for each in self.compression))
-        return Images(vectors, whitened, noise, compression)
+        return Images(vectors, whitened, processing, compression)

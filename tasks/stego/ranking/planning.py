@@ -7,13 +7,13 @@ from quintain.tasks.stego.covers import CoverData, ImageSet
 from quintain.tasks.stego.detector import Detector
 from quintain.tasks.stego.detectors.means import MeanScore
 from quintain.tasks.stego.ranking.images import StoredImages
-from quintain.tasks.stego.ranking.processing import NOISE_RATES, AddNoise, FindCompression
+from quintain.tasks.stego.ranking.processing import PROCESSES, FindCompression, Process
 from quintain.tasks.stego.ranking.step import Calibration, Rank
 from quintain.tasks.stego.ranking.suspects import Suspects
 from quintain.tasks.stego.shards import Decode, ImageShard
 from quintain.tasks.stego.training import TrainingPlan
 
-_NOISE_CLASSIFIER = ImageClassifier(epochs=15, emphasis=0)
+_PROCESSING_CLASSIFIER = ImageClassifier(epochs=15, emphasis=0)
 
 
 class RankingPlan:
@@ -22,7 +22,7 @@ class RankingPlan:
         self.domain = training.training.embedder.domain
         # A score that depends on the other users has no distribution for one innocent user.
         self.calibrated, self.encoder = training.detector(MeanScore(inputs="logit") if detector.compares else detector)
-        self.noise = self._noise_classifier() if self.domain == "spatial" else None
+        self.processing = self._processing_classifier() if self.domain == "spatial" else None
 
     def calibration(self) -> Calibration:
         training, top = self.training, max(self.training.payloads)
@@ -44,7 +44,7 @@ class RankingPlan:
         return StoredImages(
             vectors=training.encode(self.encoder, features),
             whitened=training.encode(Encoder(inputs="whitened", scale=training.scale), features),
-            noise=self.noise and training.encode(self.noise, features),
+            processing=self.processing and training.encode(self.processing, features),
             compression=tuple(self.planner.add(FindCompression(covers=shard), title) for shard in images.shards),
         )
 
@@ -66,25 +66,26 @@ class RankingPlan:
         seconds = 1 + 2000 * self.detector.seconds * images.files / 10
         return self.planner.add(step, f"rank users with {self.detector.title}", Needs(seconds=seconds))
 
-    def _noise_classifier(self) -> Encoder:
-        """It tells noisy versions of the training covers from the covers and their stego versions."""
+    def _processing_classifier(self) -> Encoder:
+        """It tells processed versions of the training covers from the covers and their stego versions."""
         training, images = self.training, self.training.images
-        steps = {shard: AddNoise(covers=shard, seed=training.seed) for shard in images.shards}
-        changes = {shard: self.planner.add(step, f"add noise to {images.title}") for shard, step in steps.items()}
-        noisy = [
+        steps = {shard: Process(covers=shard, seed=training.seed) for shard in images.shards}
+        changes = {shard: self.planner.add(step, f"process {images.title}") for shard, step in steps.items()}
+        processed = [
             images.features(
-                training.extractor, [ImageShard(covers=shard, changes=changes[shard], payload=rate) for shard in steps]
+                training.extractor,
+                [ImageShard(covers=shard, changes=changes[shard], payload=number) for shard in steps],
             )
-            for rate in NOISE_RATES
+            for number in range(1, 1 + PROCESSES)
         ]
         step = TrainClassifier(
-            screen=_NOISE_CLASSIFIER,
+            screen=_PROCESSING_CLASSIFIER,
             scale=training.scale,
             covers=training.covers + images.features(training.extractor, training.stegos[max(training.payloads)]),
-            stegos=tuple(2 * each for each in noisy),
-            payloads=NOISE_RATES,
+            stegos=tuple(2 * each for each in processed),
+            payloads=(1,) * PROCESSES,
             seed=training.seed,
         )
-        needs = Needs(seconds=4e-5 * _NOISE_CLASSIFIER.epochs * images.files, resident=True)
-        weights = self.planner.add(step, "train the classifier of noise", needs)
-        return Encoder(inputs="logit", scale=training.scale, screen=_NOISE_CLASSIFIER, weights=weights)
+        needs = Needs(seconds=4e-5 * _PROCESSING_CLASSIFIER.epochs * images.files, resident=True)
+        weights = self.planner.add(step, "train the classifier of innocent processing", needs)
+        return Encoder(inputs="logit", scale=training.scale, screen=_PROCESSING_CLASSIFIER, weights=weights)

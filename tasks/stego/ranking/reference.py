@@ -19,12 +19,14 @@ Scorer = Callable[[Array, Array], Array]
 _EMBEDDING_AXES = 4
 _OUTLIERS = 0.005
 """The share of the reference's own images that each test of single images sets aside."""
-_OUTLIERS_ALLOWED = 0.03
+_PROCESSED = 0.02
+_OUTLIERS_ALLOWED = 0.04
+_LEAST_TRACE = 4.5
 _FAMILIAR_BAGS = 500
 _USUAL, _FAMILIAR = 0.9, 0.998
 _SHIFT_ALLOWED = 0.02
 """The squared distance between two sources' means, as a share of the variance of images, up to which they are alike."""
-_NOISE_ALLOWED = 0.25
+_PROCESSING_ALLOWED = 0.25
 """In standard deviations of single images."""
 _WIDENING = 4
 """A change of source moves the score further than it moves a typical feature: this many times, in variance."""
@@ -52,9 +54,9 @@ class Reference:
         self._compression = covers.compression
         self._mean = covers.whitened.mean(0)
         self._axes = _leading_axes(stegos.whitened - covers.whitened, seed)
-        self._versions = [(self._residuals(each), each.noise) for each in (covers, stegos)]
+        self._versions = [(self._residuals(each), each.processing) for each in (covers, stegos)]
         self._most_distant = max(_upper(np.square(x).sum(1), 1 - _OUTLIERS) for x, _ in self._versions)
-        self._noisiest = max(_upper(noise, 1 - _OUTLIERS) for _, noise in self._versions)
+        self._most_processed = max(_upper(processing, 1 - _PROCESSED) for _, processing in self._versions)
         self._variance = float(np.square(self._versions[0][0]).sum(1).mean())
 
         typical = np.flatnonzero(~self.outlying(covers))
@@ -68,11 +70,11 @@ class Reference:
         """Which images have been through a JPEG compression that the covers have not."""
         if self._domain == "jpeg":
             return ~np.isin(images.compression, self._compression)
-        return np.asarray(images.compression > max(4, _upper(self._compression, 1 - _OUTLIERS)))
+        return np.asarray(images.compression > max(_LEAST_TRACE, _upper(self._compression, 1 - _OUTLIERS)))
 
     def outlying(self, images: Images) -> Array:
         distant = np.square(self._residuals(images)).sum(1) > self._most_distant
-        return np.asarray(distant | (images.noise > self._noisiest))
+        return np.asarray(distant | (images.processing > self._most_processed))
 
     def too_many(self, outliers: int, images: int) -> bool:
         rate = min(0.5, _OUTLIERS_ALLOWED + 2 / len(self._vectors))
@@ -85,13 +87,16 @@ class Reference:
     def too_far(self, bag: Images) -> bool:
         return self.distance(bag) > self._limits_for(len(bag)).distance
 
-    def too_noisy(self, noise: Array) -> bool:
-        """From the noise of each image in a bag: on the whole, or in the noisiest fifth."""
-        bags = seeds.stream(self._seed, len(noise), "noise").integers(
-            len(self._vectors), size=(_FAMILIAR_BAGS, len(noise))
+    def too_processed(self, processing: Array) -> bool:
+        """From that logit of each image in a bag: on the whole, or in the highest fifth."""
+        bags = seeds.stream(self._seed, len(processing), "processing").integers(
+            len(self._vectors), size=(_FAMILIAR_BAGS, len(processing))
         )
-        limits = [np.quantile(_noise_of(x[bags]), _FAMILIAR, 1) + _NOISE_ALLOWED * x.std() for _, x in self._versions]
-        return bool((_noise_of(noise) > np.max(limits, 0)).any())
+        limits = [
+            np.quantile(_processing_of(x[bags]), _FAMILIAR, 1) + _PROCESSING_ALLOWED * x.std()
+            for _, x in self._versions
+        ]
+        return bool((_processing_of(processing) > np.max(limits, 0)).any())
 
     def test(self, bag: Images, score: float, level: float) -> tuple[float, float]:
         """The score in standard deviations of an innocent bag's, and the chance that such a bag scores as high.
@@ -144,7 +149,7 @@ def _upper(values: Array, share: float) -> float:
     return float(np.quantile(values, share, method="higher"))
 
 
-def _noise_of(bags: Array) -> Array:
+def _processing_of(bags: Array) -> Array:
     return np.stack([bags.mean(-1), np.sort(bags)[..., -max(1, bags.shape[-1] // 5) :].mean(-1)])
 
 
