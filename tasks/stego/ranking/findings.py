@@ -34,9 +34,9 @@ def examine(
 ) -> Finding:
     """Judge the user who has these rows of `images`, against the source that is nearest to theirs."""
     own = images[rows]
-    reference = min(references, key=lambda each: each.distance(own))
+    reference = min(references, key=lambda each: each.shift(own))
     compressed = reference.compressed_otherwise(own)
-    if compressed.mean() > 0.5:
+    if compressed.mean() > 0.5 or reference.faintly_compressed(own[~compressed]):
         return Finding("unfamiliar", "its images were compressed as JPEG in a way that the covers were not")
     outlying = reference.outlying(own) & ~compressed
     count, kept = int((~compressed).sum()), ~(compressed | outlying)

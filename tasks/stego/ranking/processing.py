@@ -56,7 +56,7 @@ def jpeg_trace(plane: Plane) -> float:
     both = np.stack([basis @ across[:, top : top + height].reshape(8, -1, 8, width) for top in range(8)]).reshape(
         64, -1
     )
-    large = abs(both) > 1.25  # Smooth areas gather at zero without any compression.
+    large = abs(both) > 1.5  # Smooth areas gather at zero without any compression.
     return float(((np.cos(2 * np.pi * both) * large).sum(1) / np.sqrt(large.sum(1).clip(1) / 2)).max())
 
 

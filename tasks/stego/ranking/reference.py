@@ -51,7 +51,7 @@ class Reference:
 
     def __init__(self, covers: Images, stegos: Images, photos: Array, domain: Domain, score: Scorer, seed: int) -> None:
         self._score, self._domain, self._seed = score, domain, seed
-        self._compression = covers.compression
+        self._compression = covers.compression, stegos.compression
         self._mean = covers.whitened.mean(0)
         self._axes = _leading_axes(stegos.whitened - covers.whitened, seed)
         self._versions = [(self._residuals(each), each.processing) for each in (covers, stegos)]
@@ -69,8 +69,15 @@ class Reference:
     def compressed_otherwise(self, images: Images) -> Array:
         """Which images have been through a JPEG compression that the covers have not."""
         if self._domain == "jpeg":
-            return ~np.isin(images.compression, self._compression)
-        return np.asarray(images.compression > max(_LEAST_TRACE, _upper(self._compression, 1 - _OUTLIERS)))
+            return ~np.isin(images.compression, self._compression[0])
+        return np.asarray(images.compression > max(_LEAST_TRACE, _upper(self._compression[0], 1 - _OUTLIERS)))
+
+    def faintly_compressed(self, bag: Images) -> bool:
+        """Whether traces of JPEG that are too faint to show in one small image add up over the bag."""
+        if self._domain == "jpeg" or not np.isfinite(self._compression).all():
+            return False
+        deviations = stats.norm.ppf(_FAMILIAR) * self._chance(len(bag)) ** 0.5 + 2 * _PROCESSING_ALLOWED
+        return bool(bag.compression.mean() > max(x.mean() + deviations * x.std() for x in self._compression))
 
     def outlying(self, images: Images) -> Array:
         distant = np.square(self._residuals(images)).sum(1) > self._most_distant
@@ -80,12 +87,16 @@ class Reference:
         rate = min(0.5, _OUTLIERS_ALLOWED + 2 / len(self._vectors))
         return bool(stats.binom.sf(outliers - 1, images, rate) < 1 - _FAMILIAR)
 
-    def distance(self, bag: Images) -> float:
-        """The squared distance of its mean from the covers', in units of what chance would give."""
-        return float(np.square(self._residuals(bag).mean(0)).sum()) / self._variance / self._chance(len(bag))
+    def shift(self, bag: Images) -> float:
+        """The squared distance of its mean from the covers'."""
+        return float(np.square(self._residuals(bag).mean(0)).sum())
+
+    def _distance(self, bag: Images) -> float:
+        """That, in units of what chance would give."""
+        return self.shift(bag) / self._variance / self._chance(len(bag))
 
     def too_far(self, bag: Images) -> bool:
-        return self.distance(bag) > self._limits_for(len(bag)).distance
+        return self._distance(bag) > self._limits_for(len(bag)).distance
 
     def too_processed(self, processing: Array) -> bool:
         """From that logit of each image in a bag: on the whole, or in the highest fifth."""
@@ -106,7 +117,7 @@ class Reference:
         """
         size = len(bag)
         first = self._innocent_scores(size, 0)
-        centre, excess = float(np.median(first)), max(0, self.distance(bag) - self._limits_for(size).usual_distance)
+        centre, excess = float(np.median(first)), max(0, self._distance(bag) - self._limits_for(size).usual_distance)
         rise = (score - centre) / (1 + _WIDENING * excess) ** 0.5
         higher = drawn = 0
         while higher < _ENOUGH_HIGHER and drawn < 4 / level:
