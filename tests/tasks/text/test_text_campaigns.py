@@ -69,7 +69,8 @@ def test_each_baseline_makes_its_own_kind_of_edit(attack, own_model):
 @pytest.mark.parametrize("name", ["whd", "pgas", "cwc", "cwa"])
 def test_a_success_is_made_of_the_attacks_own_edits_and_never_of_a_probe(attack, own_model, sandbox, name):
     """Deleting a word is valid here, and fools this victim on many positive texts."""
-    brittle = own_model("\nbuild = lambda: lambda texts: [[0, score(t) - 9 * (len(t) < 18)] for t in texts]")
+    answer = "[0, score(t) - 9 * (min(map(len, t.split('，'))) < 4)]"
+    brittle = own_model(f"build = lambda: lambda texts: [{answer} for t in texts]")
     rows = attack(victims=[brittle], attacks=[name], threat={"similarity": 0.5}, data={"limit": 40})[0][name]
     assert broken(rows)
     for row in broken(rows):
