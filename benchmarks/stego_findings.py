@@ -161,7 +161,7 @@ def main() -> None:
     parser.add_argument("--detector", nargs="+", default=["milgcn"])
     parser.add_argument("--images", type=int, nargs="+", default=[20, 50, 200])
     parser.add_argument("--folders", type=int, default=200)
-    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--tuning", action="store_true", help="use the edits on which the limits were chosen")
     options, sandbox = parser.parse_args(), LocalSandbox()
     with tempfile.TemporaryDirectory() as folder:

@@ -50,6 +50,6 @@ def examine(
     found = float(score(images.vectors, rows[None])[0])
     if count < FEWEST_IMAGES:
         return Finding("no evidence", f"it has under {FEWEST_IMAGES} images to judge", rows, found)
-    deviations, chance = reference.test(bag, found, false_alarms / users / _MARGIN)
+    deviations, chance = reference.test(bag, false_alarms / users / _MARGIN)
     p_value = min(1, chance * users * _MARGIN)
     return Finding("suspect" if p_value <= false_alarms else "no evidence", "", rows, found, deviations, p_value)

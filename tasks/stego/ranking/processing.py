@@ -23,7 +23,7 @@ def processed(x: Array, rng: np.random.Generator) -> list[Array]:
     found = [x + np.sign(draw) * (abs(draw) < rate) for rate in (0.01, 0.03, 0.1)]
     shrunk = rng.uniform(0.85, 1)
     box = (0, 0, shrunk * width, shrunk * height) if rng.random() < 0.5 else (0.5, 0.5, width - 0.5, height - 0.5)
-    found.append(np.asarray(picture.resize(picture.size, Image.Resampling(rng.integers(1, 4)), box)))
+    found.append(np.asarray(picture.resize(picture.size, Image.Resampling(int(rng.integers(1, 4))), box)))
     picture.save(file := io.BytesIO(), "JPEG", quality=int(rng.integers(90, 101)))
     found += [np.asarray(Image.open(file)), 255 * (x / 255) ** rng.uniform(0.8, 1.25) * rng.uniform(0.85, 1)]
     return [each.round().clip(0, 255).astype(np.uint8) for each in found]

@@ -63,6 +63,8 @@ class Reference:
         photo = np.unique(photos[typical], return_inverse=True)[1]
         self._vectors, self._rows = covers.vectors, typical[photo.argsort(kind="stable")]
         self._tiles = np.bincount(photo)
+        alone = score(self._vectors, typical[:, None])
+        self._worst, self._worst_score = typical[alone.argmax()], alone.max()
         self._limits: dict[int, _Limits] = {}
         self._innocent: dict[tuple[int, int], Array] = {}
 
@@ -109,13 +111,13 @@ class Reference:
         ]
         return bool((_processing_of(processing) > np.max(limits, 0)).any())
 
-    def test(self, bag: Images, score: float, level: float) -> tuple[float, float]:
+    def test(self, bag: Images, level: float) -> tuple[float, float]:
         """The score in standard deviations of an innocent bag's, and the chance that such a bag scores as high.
 
         Both are discounted by how far the bag is from the covers. Innocent bags are drawn until enough have scored
         higher, or the chance is well under `level`: Besag and Clifford, "Sequential Monte Carlo p-values", 1991.
         """
-        size = len(bag)
+        size, score = len(bag), self._capped_score(bag)
         first = self._innocent_scores(size, 0)
         centre, excess = float(np.median(first)), max(0, self._distance(bag) - self._limits_for(size).usual_distance)
         rise = (score - centre) / (1 + _WIDENING * excess) ** 0.5
@@ -124,6 +126,17 @@ class Reference:
             higher += int((self._innocent_scores(size, drawn // _BATCH) >= centre + rise).sum())
             drawn += _BATCH
         return rise / max(float(first.std()), 1e-12), (1 + higher) / (1 + drawn)
+
+    def _capped_score(self, bag: Images) -> float:
+        """Its score, with its most suspect image no worse than the most suspect cover.
+
+        One innocent bag in about covers ÷ images holds an image beyond any cover, which no drawn bag can show.
+        """
+        vectors = bag.vectors.copy()
+        alone = self._score(vectors, np.arange(len(bag))[:, None])
+        if alone.max() > self._worst_score:
+            vectors[alone.argmax()] = self._vectors[self._worst]
+        return float(self._score(vectors, np.arange(len(bag))[None])[0])
 
     def _residuals(self, images: Images) -> Array:
         x = images.whitened - self._mean

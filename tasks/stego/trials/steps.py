@@ -50,7 +50,7 @@ class BagSampler(Spec):
             bags = rng.choice(sources[0], (self.users, self.images), replace=not self.distinct)
         else:
             own = np.resize(rng.permutation(len(sources)), self.users)
-            bags = np.stack([rng.choice(sources[each], self.images) for each in own])
+            bags = np.stack([rng.choice(sources[each], self.images) for each in own.tolist()])
         return Trial(bags, int(rng.integers(self.users)), rng.permutation(self.images), rng.permutation(self.users))
 
 

@@ -45,6 +45,13 @@ def test_innocent_folders_name_nobody_at_the_stated_rate(covers, size, users):
     assert 0 < alarms <= 20
 
 
+def test_one_image_beyond_every_cover_accuses_nobody():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(20, FEATURES))
+    x[:, 0] = [100] + [0] * 19
+    assert finding(x, reference(rng, 400)) == "no evidence"
+
+
 def test_a_raised_score_is_suspect_only_where_all_else_is_like_the_covers():
     rng = np.random.default_rng(0)
     against, embedded = reference(rng, 1000), np.eye(FEATURES)[0]
