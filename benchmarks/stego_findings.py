@@ -32,8 +32,9 @@ from quintain.tasks.stego.extractor import Extractor
 from quintain.tasks.stego.planes import Plane, read_plane
 from quintain.tasks.stego.ranking.findings import examine
 from quintain.tasks.stego.ranking.images import Images
+from quintain.tasks.stego.ranking.innocent import Scorer
 from quintain.tasks.stego.ranking.planning import RankingPlan
-from quintain.tasks.stego.ranking.reference import Reference, Scorer
+from quintain.tasks.stego.ranking.reference import Reference
 from quintain.tasks.stego.shards import Decode, describe
 from quintain.tasks.stego.training import Training, TrainingPlan
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from quintain.core.steps import Array
 from quintain.tasks.stego.ranking.images import Images
-from quintain.tasks.stego.ranking.reference import Reference, Scorer
+from quintain.tasks.stego.ranking.innocent import Scorer
+from quintain.tasks.stego.ranking.reference import Reference
 
 FEWEST_IMAGES = 10
 """With fewer, another source cannot be told from chance."""

@@ -16,7 +16,8 @@ from quintain.tasks.stego.extractor import read_features
 from quintain.tasks.stego.planes import Domain
 from quintain.tasks.stego.ranking.findings import MOST_JUDGED, Finding, examine
 from quintain.tasks.stego.ranking.images import StoredImages
-from quintain.tasks.stego.ranking.reference import Reference, Scorer
+from quintain.tasks.stego.ranking.innocent import Scorer
+from quintain.tasks.stego.ranking.reference import Reference
 from quintain.tasks.stego.ranking.suspects import FEWEST_USERS, user_of
 from quintain.tasks.stego.shards import describe
 
