@@ -19,6 +19,7 @@ from quintain.db.schema import campaigns
 
 _Pair = tuple[Record, Record]
 _DOUBTED = "in doubt"
+_HARDER_IF_LARGER = ("threat.eps", "threat.budget")
 
 
 @dataclass
@@ -226,7 +227,9 @@ def _unlike(a: Record, b: Record) -> Iterator[str]:
     if dropped := sorted(before - after):
         yield f"B did not meet {', '.join(dropped)}."
     for key, (x, y) in _differences(tested_on(a), tested_on(b)).items():
-        if key.startswith("threat") and key in a.protocol.keys() & b.protocol.keys():
+        shared = key in a.protocol and key in b.protocol
+        harder = shared and key in _HARDER_IF_LARGER and b.protocol[key] > a.protocol[key]
+        if key.startswith("threat") and (shared or key == "threat.target") and not harder:
             yield f"{key} went from {x} to {y}."
 
 

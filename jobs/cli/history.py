@@ -129,7 +129,7 @@ def compare(
         display.say(*(("The gate fails.", "red") if decision.objections else ("The gate passes.", "green")))
         for objection in decision.objections:
             display.say(objection, "red")
-    raise typer.Exit(bool(decision.objections))
+    raise typer.Exit(1 if decision.objections else 0)
 
 
 @app.command()

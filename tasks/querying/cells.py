@@ -111,8 +111,10 @@ class CellGroup:
             if len(members) > 1:
                 cells, rows = zip(*members, strict=True)
                 label = f"{WORST_CASE}({threat})" if threat else WORST_CASE
-                params = {"attacks": [cell.coordinates["attack"] for cell in cells]}
+                params: dict[str, Any] = {"attacks": [cell.coordinates["attack"] for cell in cells]}
                 params |= {"own_threat": cells[0].params["own_threat"]} if threat else {}
+                if "budget" in self.params["threat"]:  # An attack may have a larger one of its own.
+                    params["threat"] = self.params["threat"] | {"budget": max(each.budget for each in rows)}
                 knowledge = min(cell.knowledge for cell in cells)  # In the alphabet, the most informed comes first.
                 summary = self.planner.add(worst_case(attacks=rows), self.title(label))
                 leading.append(self._cell(label, knowledge, summary, (), params))

@@ -69,7 +69,7 @@ def review(context: Context, attacks: Sequence[Finished]) -> Review:
     for reason, count in counts.most_common():
         serious = count > _NEGLIGIBLE * max(map(len, tables))
         (found.doubts if serious else found.warnings).append(
-            f"On {_samples(count)} that held, {reason}, so the figure may overstate robustness."
+            f"On {_samples(count)} that held, {reason}. The figure may overstate robustness."
         )
 
     black, white = (_success(table for attack, table in attacks if attack.white_box == side) for side in (False, True))

@@ -72,7 +72,7 @@ def test_an_easier_test_passes_only_once_it_is_accepted(past):
     store(past, {("nes", "none"): held(60)}, "nightly")
     assert "B did not meet pgd" in gate(past, 1).stderr
     past.accept("nightly")
-    store(past, {("nes", "none"): held(60)}, "nightly")
+    store(past, {("nes", "none"): held(60)}, "nightly", eps=16 / 255)
     gate(past, 0)
 
 

@@ -53,6 +53,12 @@ def test_the_worst_case_is_taken_sample_by_sample(evaluate):
     assert worst["value"] * worst["n"] == pytest.approx(len(broken)) and broken
 
 
+def test_the_worst_case_states_the_largest_budget_of_its_attacks(client, campaign):
+    attacks = ["nes", {"name": "square", "threat": {"budget": 30}}]
+    handle = client.run(campaign(attacks=attacks, threat={"eps": 0.04, "budget": 25}))
+    assert "worst case over 2 attacks (linf 0.04, 30 queries)" in client.verdicts(handle.id)[0]
+
+
 def distance(labels, outputs):
     measure = ClassDistance()
     for label, output in zip(labels, outputs, strict=True):
