@@ -122,7 +122,7 @@ def _defined_here(kind: str, entry: str | Mapping[str, Any]) -> Any:
     """The method that an entry names, if this program and not Quintain or a plug-in file defined it."""
     settings = {"name": entry} if isinstance(entry, str) else entry
     for method in registry.visible(kind, str(settings.get("name")))[-1:]:
-        if not method.__module__.startswith("quintain"):
+        if not (method.__module__.startswith("quintain") or method.__bundle__):
             return method.model_validate(dict(settings))
     return None
 

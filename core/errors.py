@@ -27,6 +27,17 @@ class SettingError(QuintainError):
         return ": ".join(self.args)
 
 
+class Damaged(QuintainError):
+    """An artifact is missing, or does not match its hash. What made it can make it again."""
+
+    def __init__(self, artifact: str, message: str) -> None:
+        super().__init__(artifact, message)
+        self.artifact = artifact
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
 class Lost(Exception):
     """The process behind a step died. The step is retried, and no sample is blamed."""
 

@@ -1,17 +1,13 @@
 """A user's files, named by their contents so that any worker can fetch them."""
 
 import hashlib
-import importlib.util
 import json
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any, ClassVar, Protocol
 
 from pydantic import ValidationInfo, model_validator
 
-from quintain.core import registry
 from quintain.core.spec import Spec
 
 
@@ -32,6 +28,8 @@ class Files(Spec):
     """The artifact that lists each file's name and digest."""
     origin: str = ""
     """Where the files were when they were submitted. It is no part of any cache key."""
+    key: str = ""
+    """What stands for them in cache keys, if not the manifest: a digest that is blind to what cannot matter."""
 
     @model_validator(mode="before")
     @classmethod
@@ -51,7 +49,7 @@ class Files(Spec):
 
 
 class Code(Files):
-    """A Python file, with the modules beside it that it imports and the files that it names."""
+    """A Python file, with all that it depends on. Its manifest is a `Snapshot`."""
 
     role: ClassVar[str] = "code"
 
@@ -64,44 +62,3 @@ class Fetcher(Protocol):
 def digest(value: Any) -> str:
     """The SHA-256 of a JSON value. It refuses NaN and infinity, which have no JSON form."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, allow_nan=False).encode()).hexdigest()
-
-
-_neighbours: list[Path] = []
-
-
-def import_code(code: Code, fetcher: Fetcher) -> ModuleType:
-    """Run a user's Python file as a module named after its contents."""
-    path = fetcher.fetch(code)
-    # A long-lived worker meets many versions of `layers.py`; forget those of the last user.
-    while _neighbours:
-        folder = _neighbours.pop()
-        sys.path.remove(str(folder))
-        for name, module in list(sys.modules.items()):
-            top = name.partition(".")[0]
-            where = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-            if where and (Path(where) == folder / f"{top}.py" or Path(where).is_relative_to(folder / top)):
-                del sys.modules[name]
-    _neighbours.append(path.parent)
-    sys.path.insert(0, str(path.parent))
-    sys.dont_write_bytecode = True  # Bytecode is matched by size and second, so a quick edit would be missed.
-    importlib.invalidate_caches()
-
-    name = registry.USER_MODULE + code.manifest[:24]
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module
-
-
-def use_plugins(plugins: tuple[Code, ...], fetcher: Fetcher) -> None:
-    """Register the methods of a campaign's plug-in files, and of no other campaign's."""
-    names = [registry.USER_MODULE + code.manifest[:24] for code in plugins]
-    for name, code in zip(names, plugins, strict=True):
-        if name not in sys.modules:
-            import_code(code, fetcher)
-    registry.activate(names)

@@ -3,13 +3,15 @@
 import ast
 import functools
 import importlib.util
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from quintain.core import live, registry
+from quintain.core import live
 from quintain.core.files import Files, digest
 from quintain.core.spec import Spec
 from quintain.core.steps import Step
+from quintain.core.usercode import installed
 
 _ACCELERATION = "quintain.tasks.nn.accelerate"
 """Code that only speeds up loaded models. It is in the key of a step that runs one, and so in no key of training."""
@@ -19,27 +21,35 @@ def key_of(spec: Spec) -> str:
     parts = list(spec.walk())
     if any(map(live.is_live, parts)):  # No other campaign has this key, so there is no code to tell apart.
         return live.KEY_PREFIX + digest(spec.dump())
-    kinds = set(map(type, parts))
-    modules = {cls.__module__ for kind in kinds for cls in kind.__mro__ if issubclass(cls, Spec)}
     inference = not isinstance(spec, Step) or spec.runs_models
-    return digest([_without_paths(spec.dump()), sorted(_code_digest(module, inference) for module in modules)])
+    return digest([without_paths(spec.dump()), sorted({_code_of(cls, inference) for cls in classes_of(parts)})])
 
 
-def _without_paths(value: Any) -> Any:
+def classes_of(specs: Iterable[Spec]) -> set[type[Spec]]:
+    """Their classes, with the bases of those."""
+    return {cls for kind in set(map(type, specs)) for cls in kind.__mro__ if issubclass(cls, Spec)}
+
+
+def _code_of(cls: type[Spec], inference: bool) -> str:
+    if cls.__bundle__:
+        return str(cls.__bundle__.key)
+    return installed.digests.get(cls.__module__.partition(".")[0]) or _code_digest(cls.__module__, inference)
+
+
+def without_paths(value: Any) -> Any:
+    """A spec's JSON form, with its files reduced to what can matter of them."""
     if isinstance(value, list):
-        return [_without_paths(item) for item in value]
+        return [without_paths(item) for item in value]
     if not isinstance(value, dict):
         return value
     if value.keys() == Files.model_fields.keys():
-        return value["manifest"]
-    return {key: _without_paths(item) for key, item in value.items()}
+        return value["key"] or value["manifest"]
+    return {key: without_paths(item) for key, item in value.items()}
 
 
 @functools.cache
 def _code_digest(module: str, inference: bool) -> str:
     """Covers a module and all it imports from its own package, so a new attack retrains no victim."""
-    if module.startswith(registry.USER_MODULE):
-        return module  # The name is a digest of the file and its neighbours.
     seen: dict[str, str] = {}
     pending = [module]
     while pending:

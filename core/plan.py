@@ -10,6 +10,7 @@ from quintain.core.campaign import Execution, Knowledge, Roles, is_nothing
 from quintain.core.doubts import NO_ADAPTIVE_ATTACK
 from quintain.core.spec import Spec
 from quintain.core.steps import Needs
+from quintain.core.submission import Submission
 
 Shipped = dict[str, dict[str, str]]
 """For each `role:path` that a campaign names, the fields of its `Files`, or an `error`."""
@@ -64,6 +65,10 @@ class Plan(Job):
     def execution(self) -> Execution:
         return Execution(**self.resolved[0]["execution"])
 
+    @property
+    def submission(self) -> Submission:
+        return Submission(**self.provenance.get("submission", {}))
+
     def seconds(self, done: Container[str]) -> float:
         """An estimate of the time that the other steps take on one CPU core."""
         return sum(step.needs.seconds for step in self.steps if step.key not in done)
@@ -89,6 +94,9 @@ class Plan(Job):
 class PlanRequest(Spec):
     document: dict[str, Any]
     files: Shipped = Field(default_factory=dict)
+    submission: Submission = Field(default_factory=Submission)
+    watch: bool = False
+    """The planner is on the submitter's machine, and is to learn there what the user's code depends on."""
 
 
 class PlanReply(Spec):
@@ -97,3 +105,5 @@ class PlanReply(Spec):
     plan: Plan | None = None
     wanted: tuple[str, ...] = ()
     error: str | None = None
+    watched: Shipped = Field(default_factory=dict)
+    """The user's Python files again, with all that they were seen to depend on."""

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.metadata
 import pkgutil
 import re
 from collections import defaultdict
@@ -12,40 +11,49 @@ from types import ModuleType
 from typing import Any
 
 from quintain.core.errors import QuintainError, suggest
-
-GROUP = "quintain.plugins"
-USER_MODULE = "quintain_user_"
-"""The prefix of modules that came from a campaign's own files."""
+from quintain.core.usercode import installed, libraries
+from quintain.core.usercode.bundle import Bundle
 
 _DECLARATION = re.compile(rb'\nclass [^:]*?\b(?:name|family)="([^"]+)"')
 
-# kind → name → defining module → class. Two campaigns' plug-in files may use one name.
+# kind → name → defining module → class. The methods of a campaign's plug-in files stay with their bundles.
 _methods: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
-_active: set[str] = set()
+_active: list[Bundle] = []
 
 
-def add(kind: str, name: str, method: type) -> None:
-    _methods[kind].setdefault(name, {})[method.__module__] = method
+def add(kind: str, name: str, method: Any) -> None:
+    if method.__bundle__:
+        method.__bundle__.methods[kind, name] = method
+    else:
+        _methods[kind].setdefault(name, {})[method.__module__] = method
 
 
 def remove(kind: str, name: str) -> None:
     _methods[kind].pop(name, None)
 
 
-def activate(modules: Iterable[str]) -> None:
+def activate(plugins: Iterable[Bundle]) -> None:
     """Show the methods of these plug-in files, and hide those of any others loaded before."""
-    _active.clear()
-    _active.update(modules)
+    _active[:] = plugins
 
 
 @functools.cache
 def _packages() -> list[ModuleType]:
     """Every entry point, imported. Those of other distributions are imported whole, since they may define anything."""
-    packages = [entry.load() for entry in importlib.metadata.entry_points(group=GROUP)]
+    for stale in installed.forget_changed():
+        for defined in (each for names in _methods.values() for each in names.values()):
+            defined.pop(stale, None)
+    packages = [entry.load() for entry in libraries.entry_points()]
     for package in packages:
         if not package.__name__.startswith("quintain."):
             _import_children(package)
     return packages
+
+
+def reload_plugins() -> None:
+    """Catch up with the plug-ins that were installed, edited or removed since this process imported them."""
+    _packages.cache_clear()
+    _packages()
 
 
 def _import_children(package: ModuleType) -> None:
@@ -75,8 +83,10 @@ def load_plugins() -> None:
 
 
 def visible(kind: str, name: str) -> list[Any]:
-    defined = _methods[kind].get(name, {})
-    return [cls for module, cls in defined.items() if module in _active or not module.startswith(USER_MODULE)]
+    shipped = [bundle.methods[kind, name] for bundle in reversed(_active) if (kind, name) in bundle.methods]
+    # Two plug-in files may each import the one helper that defines it.
+    distinct = {(cls.__bundle__.file_of(cls.__module__), cls.__qualname__): cls for cls in shipped}
+    return [*_methods[kind].get(name, {}).values(), *distinct.values()]
 
 
 def find(kind: str, name: str) -> Any:
@@ -88,7 +98,7 @@ def find(kind: str, name: str) -> Any:
         load_plugins()
     found = visible(kind, name)
     if not found:
-        known = [other for other in _methods[kind] if visible(kind, other)]
+        known = [cls.registered for cls in everything(kind)]
         raise ValueError(f"unknown {kind} '{name}'. {suggest(name, known)}")
     if len(found) > 1:
         raise QuintainError(f"Two plug-ins define the {kind} '{name}'. Rename one of them.")
@@ -98,5 +108,6 @@ def find(kind: str, name: str) -> Any:
 def everything(kind: str | None = None) -> list[Any]:
     """All registered classes, or those of one kind, in order of kind and name."""
     load_plugins()
-    kinds = [kind] if kind else sorted(_methods)
-    return [cls for each in kinds for name in sorted(_methods[each]) for cls in visible(each, name)]
+    own = ((each, name) for each, defined in _methods.items() for name in defined)
+    names = sorted({*own, *(each for bundle in _active for each in bundle.methods)})
+    return [cls for each, name in names if kind in (None, each) for cls in visible(each, name)]

@@ -9,6 +9,7 @@ from pydantic_core import core_schema
 
 from quintain.core import registry
 from quintain.core.errors import suggest
+from quintain.core.usercode.interception import bundle_of
 
 T = TypeVar("T")
 
@@ -40,6 +41,13 @@ class Spec(BaseModel):
         validate_default=True,
         defer_build=True,
     )
+
+    __bundle__: ClassVar[Any] = None
+    """The bundle of a user's code that defined this very class, if one did."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__bundle__ = bundle_of(cls.__module__)
 
     @model_validator(mode="before")
     @classmethod

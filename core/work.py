@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from quintain.core.submission import Submission
+
 if TYPE_CHECKING:  # Commands that only read the database do without them.
     from quintain.core.campaign import Execution
     from quintain.core.plan import PlanReply, PlanRequest
@@ -25,6 +27,7 @@ class Assignment:
     needs: "Needs"
     execution: "Execution"
     plugins: list[Json]
+    submission: Submission = field(default_factory=Submission)
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,17 @@ class StepResult:
     provenance: Json = field(default_factory=dict)
     summary: Json | None = None
     uncacheable: bool = False
-    """Some sample ended in error, so a later campaign should try again instead of reusing it."""
+    """Some sample ended in error, or its key lacks something that it used, so no other campaign may reuse it."""
+    log: tuple[str, ...] = ()
+    """Lines for the campaign's log, which has each once."""
 
 
 @dataclass(frozen=True)
 class Failure:
-    kind: Literal["mistake", "crash", "hung", "lost", "stopped"]
+    kind: Literal["mistake", "crash", "hung", "lost", "stopped", "damaged"]
     message: str
+    artifact: str = ""
+    """The one that is damaged."""
 
 
 Event = tuple[str, StepResult | Failure | float]

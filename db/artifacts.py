@@ -1,4 +1,8 @@
-"""The artifact store: immutable files named by their contents, on any file system that pyarrow reaches."""
+"""The artifact store: immutable files named by their contents, on any file system that pyarrow reaches.
+
+Every read is checked against the name. A local file that has been checked also carries a stamp in the last digits of
+its modification time, which any write destroys, so that it can be checked again without being read.
+"""
 
 import contextlib
 import errno
@@ -6,17 +10,22 @@ import hashlib
 import io
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 from pyarrow import fs
 
-from quintain.core.errors import QuintainError, redact
+from quintain.core.errors import Damaged, QuintainError, redact
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_STAMPS = 10**6  # nanoseconds
 
 
 class Artifacts:
@@ -28,6 +37,9 @@ class Artifacts:
             raise QuintainError(redact(f"Cannot open QUINTAIN_ARTIFACTS: {error}")) from None
         self._fs, self._root = located
         self._local = isinstance(self._fs, fs.LocalFileSystem)
+        self.folder = self._root if self._local else None
+        self.repaired: set[str] = set()
+        """The artifacts that were found damaged when they were stored again."""
 
     def put(self, content: "pa.Table | bytes") -> str:
         """Store bytes, or a table as Parquet, and return the artifact's name."""
@@ -42,21 +54,48 @@ class Artifacts:
     def put_file(self, file: IO[bytes], suffix: str = "") -> str:
         file.seek(0)
         name: str = hashlib.file_digest(file, "sha256").hexdigest() + suffix  # type: ignore[call-overload]
-        if not self._renew(name):
+        if not (self._holds(name, file) and self._renew(name)):
             file.seek(0)
             with self._writing(self._path(name)) as target:
                 shutil.copyfileobj(file, target, 2**20)
+            if self._local:
+                _stamp(self._path(name), name)
         return name
+
+    def _holds(self, name: str, file: IO[bytes]) -> bool:
+        """Whether the stored copy of a file is whole. Only its size tells in a remote store."""
+        size = file.seek(0, os.SEEK_END)
+        stored = self._fs.get_file_info(self._path(name))
+        if not stored.is_file:
+            return False
+        whole = stored.size == size
+        if whole and self._local:
+            file.seek(0)
+            with contextlib.suppress(FileNotFoundError), Path(stored.path).open("rb") as copy:
+                whole = all(block == copy.read(2**18) for block in iter(lambda: file.read(2**18), b""))
+        if not whole:
+            self.repaired.add(name)
+        return bool(whole)
 
     def data(self, name: str) -> bytes:
         with self._reading(name) as file:
-            return file.read()  # type: ignore[no-any-return]
+            content: bytes = file.read()
+        if not name.startswith(hashlib.sha256(content).hexdigest()):
+            raise self._set_aside(name)
+        return content
 
     def table(self, name: str, columns: list[str] | None = None) -> "pa.Table":
+        import pyarrow as pa
         import pyarrow.parquet as pq
 
-        with self._reading(name) as file:
-            return pq.ParquetFile(file).read(columns, use_threads=False)
+        return pq.ParquetFile(pa.BufferReader(self.data(name))).read(columns, use_threads=False)
+
+    def lost(self, names: Iterable[str]) -> set[str]:
+        """Those that are missing or, in a local store, damaged."""
+        if self._local:
+            return {name for name in names if not is_intact(self._path(name), name)}
+        with ThreadPoolExecutor(16) as threads:
+            return {name for name, there in threads.map(lambda name: (name, self.has(name)), names) if not there}
 
     def has(self, name: str) -> bool:
         return bool(self._fs.get_file_info(self._path(name)).is_file)
@@ -76,14 +115,30 @@ class Artifacts:
             paths, columns, dataset.ParquetFileFormat(pre_buffer=not self._local), self._fs, constants
         )
 
-    def place(self, name: str, target: Path) -> None:
-        """Make an artifact readable at a local path."""
-        with self._reading(name) as source:
-            if self._local:
-                target.symlink_to(self._path(name))
-            else:
-                with target.open("wb") as file:
-                    shutil.copyfileobj(source, file, 2**20)
+    def place(self, name: str, target: Path, symbolic: bool = True) -> None:
+        """Make an artifact readable at a local path, checked, in place of whatever is there."""
+        draft = target.parent / f".{uuid.uuid4().hex}.part"
+        try:
+            with self._reading(name) as source:
+                if self._local:
+                    with contextlib.suppress(OSError):  # Not every file system has links, and none reach another.
+                        (draft.symlink_to if symbolic else draft.hardlink_to)(self._path(name))
+                if not draft.exists():
+                    with draft.open("wb") as file:
+                        shutil.copyfileobj(source, file, 2**20)
+            if not is_intact(str(draft), name):
+                raise self._set_aside(name)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def add_to_index(self, key: str, name: str) -> None:
+        """File an artifact under a key. That does not keep it from being collected."""
+        with self._writing(f"{self._root}/index/{key}/{name}"):
+            pass
+
+    def indexed(self, key: str) -> list[str]:
+        return sorted(file.base_name for file in self.files(f"index/{key}") if not file.extension)
 
     def save_checkpoint(self, key: str, state: bytes) -> None:
         with self._writing(f"{self._root}/checkpoints/{key}") as file:
@@ -100,7 +155,7 @@ class Artifacts:
         self._delete(f"{self._root}/checkpoints/{key}")
 
     def files(self, folder: str) -> list[fs.FileInfo]:
-        """All that is under `objects`, `checkpoints` or `databases`."""
+        """All that is under one of the store's folders, such as `objects`."""
         found = self._fs.get_file_info(fs.FileSelector(f"{self._root}/{folder}", allow_not_found=True, recursive=True))
         return [file for file in found if file.is_file]
 
@@ -139,7 +194,7 @@ class Artifacts:
             return False
         if self._local:
             try:
-                os.utime(file.path)
+                _stamp(file.path, name, time.time_ns())
                 return True
             except FileNotFoundError:
                 return False
@@ -157,10 +212,19 @@ class Artifacts:
         try:
             return self._fs.open_input_file(self._path(name))
         except FileNotFoundError:
-            raise QuintainError(
-                f"The artifact {name[:12]} is not in {self.shown}. "
-                "QUINTAIN_ARTIFACTS must name one store that clients and every node share."
+            raise Damaged(
+                name,
+                f"The artifact {name[:12]} is not in {self.shown}. Running its campaign again restores it. "
+                "QUINTAIN_ARTIFACTS must name one store that clients and every node share.",
             ) from None
+
+    def _set_aside(self, name: str) -> Damaged:
+        """Move a damaged artifact away, so that everyone takes it for missing."""
+        with contextlib.suppress(OSError):
+            self._fs.create_dir(f"{self._root}/damaged")
+            self._fs.move(self._path(name), f"{self._root}/damaged/{name}")
+        advice = "Running its campaign again restores it."
+        return Damaged(name, f"The artifact {name[:12]} in {self.shown} does not match its hash. {advice}")
 
     @contextlib.contextmanager
     def _writing(self, path: str) -> Iterator[IO[bytes]]:
@@ -183,3 +247,29 @@ class Artifacts:
                     f"The disk that holds {self.shown} is full. Free some space, then resume."
                 ) from error
             raise
+
+
+def is_intact(path: str, name: str) -> bool:
+    """Whether a local file has the contents that an artifact's name stands for."""
+    try:
+        found = Path(path).stat()
+        if found.st_mtime_ns % _STAMPS == _stamp_of(name, found.st_size):
+            return True
+        with Path(path).open("rb") as file:
+            if not name.startswith(hashlib.file_digest(file, "sha256").hexdigest()):
+                return False
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    with contextlib.suppress(OSError):  # It may be another user's.
+        _stamp(path, name)
+    return True
+
+
+def _stamp_of(name: str, size: int) -> int:
+    return zlib.crc32(f"{name} {size}".encode()) % _STAMPS
+
+
+def _stamp(path: str, name: str, modified: int | None = None) -> None:
+    found = Path(path).stat()
+    modified = modified or found.st_mtime_ns
+    os.utime(path, ns=(found.st_atime_ns, modified - (modified - _stamp_of(name, found.st_size)) % _STAMPS))

@@ -85,6 +85,12 @@ def find(database: Database, prefix: str) -> str:
     return str(found[0])
 
 
+def submission_of(database: Database, campaign: str) -> str:
+    """The id of the submission that a campaign or a search came from."""
+    named = campaigns.c.provenance["submission"]["id"].as_string().label("id")
+    return str(rows(database, sa.select(named).where(campaigns.c.id == campaign))[0]["id"] or "")
+
+
 def cancel(database: Database, campaign: str) -> None:
     """Stop a campaign, or a search with its trials."""
     with database.write() as connection:

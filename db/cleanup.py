@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import sqlalchemy as sa
 
-from quintain.core.errors import QuintainError
+from quintain.core.errors import Damaged, QuintainError
 from quintain.db.artifacts import Artifacts
 from quintain.db.campaigns import rows, statuses
 from quintain.db.database import Database, now
@@ -90,6 +90,7 @@ def collect(database: Database, artifacts: Artifacts, dry_run: bool = False, gra
             connection.execute(cache.delete().where(unheld))
 
     wanted = {"objects": _referred(database, artifacts, ~unheld if dry_run else sa.true())}
+    wanted |= {"index": wanted["objects"], "damaged": set()}
     unfinished = sa.select(steps.c.key).where(steps.c.state != "done")
     wanted["checkpoints"] = {row["key"] for row in rows(database, unfinished)}
     haul = CollectionReport()
@@ -129,6 +130,6 @@ def _referred(database: Database, artifacts: Artifacts, kept: sa.ColumnElement[b
         for inputs in connection.scalars(sa.select(campaigns.c.provenance["inputs"])):
             manifests.update((inputs or {}).values())
     for manifest in manifests:
-        if artifacts.has(manifest):
+        with contextlib.suppress(Damaged):
             names.update(json.loads(artifacts.data(manifest))["files"].values())
     return names

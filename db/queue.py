@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from quintain.core.campaign import Execution
 from quintain.core.doubts import NO_ADAPTIVE_ATTACK
 from quintain.core.plan import PlannedStep
+from quintain.core.submission import Submission
 from quintain.core.work import Json, Outputs, StepResult
 from quintain.db.campaigns import Progress, log, rows
 from quintain.db.database import Database, now, storable
@@ -37,6 +38,7 @@ class QueuedCampaign:
     plugins: list[Json]
     versions: dict[str, str]
     """Those of the process that planned it."""
+    submission: Submission
     steps: list[QueuedStep]
     summary_keys: dict[int, str]
     """The step that finishes each cell."""
@@ -50,6 +52,10 @@ class Changes:
     """Campaign, key, attempts, and a result, an error, or None for a step that will be tried again."""
     cells: list[tuple[str, int, Json | str]] = field(default_factory=list)
     """Campaign, cell, and a summary or an error."""
+    forgotten: list[str] = field(default_factory=list)
+    """Keys to take out of the cache, before anything is added."""
+    reopened: list[tuple[str, str]] = field(default_factory=list)
+    """Campaign and key of each finished step that has to run again."""
     campaigns: dict[str, Progress] = field(default_factory=dict)
     logs: list[tuple[str, str, str]] = field(default_factory=list)
 
@@ -65,6 +71,11 @@ def cached(database: Database, keys: Iterable[str]) -> dict[str, StepResult]:
             key = row.pop("key")
             found[key] = StepResult(**row)
     return found
+
+
+def forget(connection: sa.Connection, keys: list[str]) -> None:
+    if keys:
+        connection.execute(cache.delete().where(cache.c.key == sa.bindparam("at")), [{"at": k} for k in sorted(keys)])
 
 
 class Queue:
@@ -94,8 +105,8 @@ class Queue:
             queued = [QueuedStep(PlannedStep(key=key, title=title, **job), *rest) for key, title, job, *rest in found]
             summary_keys = {row.cell: row.summary_key for row in connection.execute(summaries)}
         execution, plugins = Execution(**head.resolved[0]["execution"]), head.resolved[0]["plugins"]
-        versions = head.provenance.get("versions", {})
-        return QueuedCampaign(campaign, head.priority, execution, plugins, versions, queued, summary_keys)
+        versions, submission = head.provenance.get("versions", {}), Submission(**head.provenance.get("submission", {}))
+        return QueuedCampaign(campaign, head.priority, execution, plugins, versions, submission, queued, summary_keys)
 
     def commit(self, changes: Changes, report: Json | None = None) -> None:
         """Record results, states and the MLflow outbox together. For the cache, the first commit wins."""
@@ -115,6 +126,9 @@ class Queue:
                 log(connection, campaign, message, level)
 
     def _commit_steps(self, connection: sa.Connection, changes: Changes) -> None:
+        forget(connection, changes.forgotten)
+        for campaign, key in changes.reopened:
+            connection.execute(_STEP, {"of": campaign, "at": key, "state": "pending", "outputs": None})
         updates, results = [], {}
         for campaign, key, attempts, result in changes.steps:
             values: dict[str, Any] = dict.fromkeys(("outputs", "flawed", "seconds", "provenance", "error"))

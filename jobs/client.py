@@ -1,14 +1,16 @@
 """The Python client. The command line is a thin layer over it."""
 
 import functools
+import secrets
 import time
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from quintain.core.errors import QuintainError
+from quintain.core.submission import Submission
 from quintain.core.work import Json
 from quintain.db import campaigns, leases, results, searches
 from quintain.db.campaigns import Status
@@ -17,13 +19,13 @@ from quintain.db.schema import ACTIVE, SEARCH
 from quintain.jobs import export
 from quintain.jobs.history import History
 from quintain.jobs.planning.document import JobFile, Source, write_yaml
-from quintain.jobs.planning.shipping import ship
 from quintain.jobs.runtime.deployment import Deployment
 from quintain.jobs.settings import Settings
 
 if TYPE_CHECKING:  # A client that only follows or reads campaigns does without them.
     from quintain.core.campaign import Execution
     from quintain.core.plan import Plan, Shipped
+    from quintain.jobs.planning.reuse import Reuse
     from quintain.jobs.runtime.executors import Executor, InlineExecutor
 
 Rows = list[Json]
@@ -57,8 +59,9 @@ class Client(History):
 
     def plan(self, source: Source, overrides: Overrides = None) -> Json:
         """Check a campaign and say what it would take, without running anything."""
-        plan = self._plan(_campaign(source, overrides), {}, start=False)
-        found = self._cached(plan)
+        plan = self._plan(_campaign(source, overrides), {}, _submission(), start=False)
+        reuse = self._reuse(plan)
+        found = reuse.cached
         return {
             "name": plan.name,
             "family": plan.family,
@@ -70,33 +73,46 @@ class Client(History):
             "cached_steps": len(found),
             "estimated_seconds": plan.seconds(found),
             "notes": list(plan.notes),
+            "reasons": reuse.reasons(plan, self.database, self.artifacts),
         }
 
-    def submit(self, source: Source, overrides: Overrides = None) -> "Handle":
+    def submit(self, source: Source, overrides: Overrides = None, fresh: bool = False) -> "Handle":
         """Queue a campaign or a search, and return at once. A local cluster runs until the queue is empty."""
         if self._inline:
             raise QuintainError("The inline executor runs only while you wait. Use `run`, or the Ray executor.")
         with self.cluster.session():
             if JobFile.load(source).is_search:
-                return self._enqueue_search(source, overrides)
-            return self._enqueue(self._plan(_campaign(source, overrides), {}), self._executor)
+                return self._enqueue_search(source, overrides, fresh)
+            plan = self._plan(_campaign(source, overrides), {}, _submission(fresh))
+            return self._enqueue(plan, self._reuse(plan), self._executor)
 
     def run(
-        self, source: Source, overrides: Overrides = None, watch: Watcher = None, wait_for_mlflow: bool = True
+        self,
+        source: Source,
+        overrides: Overrides = None,
+        watch: Watcher = None,
+        wait_for_mlflow: bool = True,
+        fresh: bool = False,
     ) -> "Handle":
-        """Run a campaign to its end. An interrupt cancels it; what had finished is kept."""
+        """Run a campaign to its end. An interrupt cancels it; what had finished is kept.
+
+        With `fresh`, here and in `submit` and `search`, every step runs and its result replaces the cache's.
+        """
         with self.cluster.session():
-            plan = self._plan(_campaign(source, overrides), {})
-            needless = self.cluster.absent() and len(self._cached(plan)) == len(plan.steps)
+            plan = self._plan(_campaign(source, overrides), {}, _submission(fresh))
+            reuse = self._reuse(plan)
+            needless = self.cluster.absent() and len(reuse.cached) == len(plan.steps)
             executor = self._here if needless else self._executor  # Reading the cache needs no cluster.
-            handle = self._enqueue(plan, executor)
+            handle = self._enqueue(plan, reuse, executor)
             self._run_to_end(handle.id, executor, watch, wait_for_mlflow)
         return handle
 
-    def search(self, source: Source, overrides: Overrides = None, watch: Watcher = None) -> "Handle":
+    def search(
+        self, source: Source, overrides: Overrides = None, watch: Watcher = None, fresh: bool = False
+    ) -> "Handle":
         """Run a search to its end. An interrupt cancels it; `resume` continues from its finished trials."""
         with self.cluster.session():
-            handle = self._enqueue_search(source, overrides)
+            handle = self._enqueue_search(source, overrides, fresh)
             self._run_to_end(handle.id, self._executor, watch)
         return handle
 
@@ -124,6 +140,7 @@ class Client(History):
         if status["state"] != "done":
             with self.cluster.session():
                 self._executor.confirm()
+                self._executor.apply_environment(campaigns.submission_of(self.database, campaign))
                 if self._inline or status["state"] not in ACTIVE or status["queue"] != leases.CLUSTER:
                     campaigns.resume(self.database, campaign, self._executor.queue(campaign))
                 if self._inline:
@@ -185,46 +202,43 @@ class Client(History):
 
         return catalogue(name)
 
-    def _cached(self, plan: "Plan") -> Collection[str]:
-        from quintain.db.queue import cached
+    def _reuse(self, plan: "Plan") -> "Reuse":
+        from quintain.jobs.planning.reuse import Reuse
 
-        return cached(self.database, (step.key for step in plan.steps))
+        return Reuse.of(plan, self.database, self.artifacts)
 
-    def _enqueue(self, plan: "Plan", executor: "Executor") -> "Handle":
-        campaign = self._new_job(plan.execution, executor)
-        campaigns.enqueue(self.database, campaign, plan, executor.queue(campaign))
+    def _enqueue(self, plan: "Plan", reuse: "Reuse", executor: "Executor") -> "Handle":
+        campaign = self._new_job(plan.execution, plan.submission, executor)
+        campaigns.enqueue(self.database, campaign, reuse.repair(plan, self.database), executor.queue(campaign))
         return Handle(self, campaign)
 
-    def _enqueue_search(self, source: Source, overrides: Overrides) -> "Handle":
+    def _enqueue_search(self, source: Source, overrides: Overrides, fresh: bool) -> "Handle":
         from quintain.jobs.search.submission import prepare
 
-        job, config, inherited = prepare(source, overrides or {}, self._plan, self.database)
-        search = self._new_job(config.execution, self._executor)
+        plan = functools.partial(self._plan, submission=_submission(fresh))
+        job, config, inherited = prepare(source, overrides or {}, plan, self.database)
+        search = self._new_job(config.execution, config.submission, self._executor)
         searches.enqueue(self.database, search, job, config.dump(), inherited, self._executor.queue(search))
         return Handle(self, search)
 
-    def _new_job(self, execution: "Execution", executor: "Executor") -> str:
+    def _new_job(self, execution: "Execution", submission: Submission, executor: "Executor") -> str:
         """An id for a campaign or a search, once it is known that some node can run it."""
         if refusal := executor.refusal(execution):
             raise QuintainError(f"execution: {refusal}")
+        executor.apply_environment(submission.id)
         self._enrol()
         return campaigns.new_id()
 
-    def _plan(self, document: JobFile, files: "Shipped", start: bool = True) -> "Plan":
-        """Ask a planner, shipping the files it wants, until it gives a plan.
-
-        The supervisor's planner has torch loaded already. Without one this process plans, so that a mistake
+    def _plan(self, document: JobFile, files: "Shipped", submission: Submission, start: bool = True) -> "Plan":
+        """The supervisor's planner has torch loaded already. Without one this process plans, so that a mistake
         is reported before anything starts.
         """
-        from quintain.core.plan import PlanRequest
+        from quintain.jobs.planning.input_cache import InputCache
+        from quintain.jobs.planning.negotiation import negotiate
 
         here = self._inline or self.cluster.absent() or not (start or self.cluster.supervisor())
-        planner = self._here if here else self._executor
-        while (reply := planner.plan(PlanRequest(document=document.content, files=files))).wanted:
-            files |= {request: ship(request, document.folder, self.artifacts) for request in reply.wanted}
-        if reply.plan is None:
-            raise QuintainError(f"{document.origin}: {reply.error}")
-        return reply.plan
+        inputs = InputCache(self.artifacts, self.settings.home)
+        return negotiate(document, files, submission, inputs, self._here if here else self._executor, self._here)
 
     def _following(self, campaign: str, timeout: float | None) -> Iterator[Status]:
         """The campaign's status, again and again, ending with its last."""
@@ -264,6 +278,10 @@ class Client(History):
                 watch(self.status(search))
 
         run_search(TrialRunner(self.settings, search, self._here.queue(search), self._here.plan, watched))
+
+
+def _submission(fresh: bool = False) -> Submission:
+    return Submission(secrets.token_hex(8), fresh)
 
 
 def _campaign(source: Source, overrides: Overrides) -> JobFile:

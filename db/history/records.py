@@ -262,7 +262,7 @@ class Stored(str):
 
 def flatten(value: Any, path: str = "") -> Json:
     """Settings by dotted key, as hashable values. Those that are not set are left out."""
-    if isinstance(value, dict) and value.keys() == {"manifest", "origin"}:
+    if isinstance(value, dict) and value.keys() - {"key"} == {"manifest", "origin"}:
         return {path: Stored.of(value)}
     if isinstance(value, list):
         if not any(isinstance(item, dict | list) for item in value):

@@ -1,13 +1,15 @@
 """The commands that run, follow and steer campaigns and searches."""
 
+import contextlib
 import signal
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from quintain.jobs.cli.options import AsJson, File, Id, Inline, Sets, connect, overrides_of
+from quintain.jobs.cli.options import AsJson, File, Fresh, Id, Inline, Sets, connect, overrides_of
 from quintain.jobs.cli.output import Output, writes_a_table
 from quintain.jobs.output import display
 
@@ -50,14 +52,15 @@ def run(
     file: File,
     sets: Sets = None,
     inline: Inline = False,
+    fresh: Fresh = False,
     workers: Annotated[int | None, typer.Option(min=1, help="Run at most this many steps at once.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Run a campaign to its end and print the results."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     client = connect(inline)
-    with display.watching() as watch:
-        handle = client.run(file, overrides_of(sets, {"execution.workers": workers}), watch)
+    with display.watching() as watch, contextlib.redirect_stdout(sys.stderr):  # A user's code may print.
+        handle = client.run(file, overrides_of(sets, {"execution.workers": workers}), watch, fresh=fresh)
     _finish(client, handle.id, as_json)
 
 
@@ -66,14 +69,15 @@ def search(
     file: Annotated[Path, typer.Argument(help="A search file.")],
     sets: Sets = None,
     inline: Inline = False,
+    fresh: Fresh = False,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Where to write the winner.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Search a campaign's settings on validation data, then test the winner against the defaults."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     client = connect(inline)
-    with display.watching() as watch:
-        handle = client.search(file, overrides_of(sets), watch)
+    with display.watching() as watch, contextlib.redirect_stdout(sys.stderr):
+        handle = client.search(file, overrides_of(sets), watch, fresh)
     _finish(client, handle.id, as_json, output)
 
 
@@ -86,18 +90,20 @@ def plan(file: File, sets: Sets = None, as_json: AsJson = False) -> None:
     display.table(found["cells"])
     cost = display.duration(found["estimated_seconds"])
     counts = f"{len(found['cells'])} cells, {found['steps']} steps, {found['cached_steps']} of them cached"
-    return print(*found["notes"], f"{counts}. The rest take roughly {cost} on one CPU core.", sep="\n")
+    reasons = [f"Not cached: {each['step']}, since {each['why']}." for each in found["reasons"]]
+    return print(*found["notes"], *reasons, f"{counts}. The rest take roughly {cost} on one CPU core.", sep="\n")
 
 
 @app.command()
 def submit(
     file: File,
     sets: Sets = None,
+    fresh: Fresh = False,
     priority: Annotated[int | None, typer.Option(help="Higher runs first.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Queue a campaign or a search, and print its id."""
-    handle = connect().submit(file, overrides_of(sets, {"priority": priority}))
+    handle = connect().submit(file, overrides_of(sets, {"priority": priority}), fresh)
     return display.as_json({"id": handle.id}) if as_json else print(handle.id)
 
 

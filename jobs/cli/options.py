@@ -14,6 +14,7 @@ File = Annotated[Path, typer.Argument(help="A campaign file.")]
 Id = Annotated[str, typer.Argument(help="An id, the start of one, a name, or NAME~1 for that name's run before.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Write JSON alone to stdout.")]
 Sets = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key of the file.")]
+Fresh = Annotated[bool, typer.Option("--fresh", help="Ignore the cache, and replace what it holds.")]
 Inline = Annotated[bool, typer.Option("--inline", help="Run in this process, without Ray.")]
 
 

@@ -1,6 +1,7 @@
 """The planner: from a campaign file's content to steps and cells, or to a message that says what is wrong."""
 
 import contextlib
+import dataclasses
 import hashlib
 import re
 import typing
@@ -9,13 +10,14 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from quintain.core import registry, versions
+from quintain.core import registry, session, versions
 from quintain.core.campaign import Campaign, Cell
-from quintain.core.errors import QuintainError, SettingError, require_extra, suggest
-from quintain.core.files import Code, Fetcher, Files, Shipment, use_plugins
+from quintain.core.errors import QuintainError, SettingError, blame, require_extra, suggest
+from quintain.core.files import Code, Fetcher, Files, Shipment
 from quintain.core.keys import key_of
-from quintain.core.plan import Plan, PlannedCell, PlannedStep, PlanReply, PlanRequest
+from quintain.core.plan import Plan, PlannedCell, PlannedStep, PlanReply, PlanRequest, Shipped
 from quintain.core.steps import Model, Needs, OptionalRef, Ref, Step
+from quintain.core.usercode import installed
 from quintain.core.work import Json
 from quintain.jobs.planning import sweeps
 
@@ -90,10 +92,35 @@ def _expand(campaigns: list[tuple[Campaign, Json]], fetcher: Fetcher) -> tuple[_
 
 
 def plan(request: PlanRequest, fetcher: Fetcher) -> PlanReply:
+    """Call it in a session, which runs the user's code."""
+    reply = _reply(request, fetcher)
+    learnt = session.current().learnt()
+    watched = {
+        name: learnt[each["manifest"]].dump() for name, each in request.files.items() if each.get("manifest") in learnt
+    }
+    return reply.replace(plan=reply.plan and _with_files(reply.plan, request.files, watched), watched=watched)
+
+
+def _with_files(plan: Plan, shipped: Shipped, watched: Shipped) -> Plan:
+    """The record of a campaign names its Python files with all that they depend on, so that it can run again."""
+    replaced = {shipped[name]["manifest"]: files for name, files in watched.items()}
+
+    def complete(value: Any) -> Any:
+        if isinstance(value, dict):
+            own = isinstance(value.get("manifest"), str) and replaced.get(value["manifest"])
+            return own or {key: complete(item) for key, item in value.items()}
+        return [*map(complete, value)] if isinstance(value, list) else value
+
+    inputs = {name: files["manifest"] for name, files in (shipped | watched).items() if "manifest" in files}
+    resolved = [*map(complete, plan.resolved)] if watched else plan.resolved
+    return plan.replace(resolved=resolved, provenance={**plan.provenance, "inputs": inputs})
+
+
+def _reply(request: PlanRequest, fetcher: Fetcher) -> PlanReply:
     shipment = Shipment(request.files)
     origins: dict[str, list[int | None]] = {}
     try:
-        return PlanReply(plan=_plan(request.document, shipment, fetcher, origins))
+        return PlanReply(plan=_plan(request, shipment, fetcher, origins))
     except _Wanted:
         return PlanReply(wanted=tuple(dict.fromkeys(shipment.wanted)))
     except ValidationError as error:
@@ -104,8 +131,9 @@ def plan(request: PlanRequest, fetcher: Fetcher) -> PlanReply:
         return PlanReply(error=_as_written(str(error), origins))
 
 
-def _plan(content: Json, shipment: Shipment, fetcher: Fetcher, origins: dict[str, list[int | None]]) -> Plan:
-    family = _family(content, shipment, fetcher)
+def _plan(request: PlanRequest, shipment: Shipment, fetcher: Fetcher, origins: dict[str, list[int | None]]) -> Plan:
+    content = request.document
+    plugins, family = _plugins(content, shipment), _family(content)
     lists = [name for name, field in family.model_fields.items() if typing.get_origin(field.annotation) is tuple]
     variants, found = sweeps.expand(content, lists)
     origins.update(found)
@@ -117,7 +145,7 @@ def _plan(content: Json, shipment: Shipment, fetcher: Fetcher, origins: dict[str
     first = campaigns[0][0]
     if any((c.name, c.priority, c.execution) != (first.name, first.priority, first.execution) for c, _ in campaigns):
         raise QuintainError("`name`, `priority` and `execution` cannot be swept.")
-    inputs = {request: stored["manifest"] for request, stored in shipment.stored.items()}
+    submission = dataclasses.replace(request.submission, installed=dict(installed.digests))
     return Plan(
         name=first.name,
         family=first.family,
@@ -126,15 +154,16 @@ def _plan(content: Json, shipment: Shipment, fetcher: Fetcher, origins: dict[str
         roles=first.roles,
         priority=first.priority,
         document=content,
-        resolved=tuple(campaign.dump() for campaign, _ in campaigns),
-        provenance={"versions": versions.installed(), "inputs": inputs},
+        resolved=tuple(campaign.dump() | {"plugins": [code.dump() for code in plugins]} for campaign, _ in campaigns),
+        provenance={"versions": versions.installed(), "submission": dataclasses.asdict(submission)},
         steps=tuple(filter(None, steps.steps.values())),
         cells=tuple(_cell_rows(cells)),
         notes=tuple(steps.notes),
     )
 
 
-def _family(content: Json, shipment: Shipment, fetcher: Fetcher) -> type[Campaign]:
+def _plugins(content: Json, shipment: Shipment) -> list[Code]:
+    """Register the methods of a campaign's plug-in files, and of no other campaign's."""
     listed = content.get("plugins") or []
     try:
         plugins = TypeAdapter(tuple[Code, ...]).validate_python(
@@ -145,9 +174,16 @@ def _family(content: Json, shipment: Shipment, fetcher: Fetcher) -> type[Campaig
     if shipment.wanted:
         raise _Wanted
     try:
-        use_plugins(plugins, fetcher)
+        with blame("plugins"):
+            registry.activate([session.current().run_plugin(code) for code in dict.fromkeys(plugins)])
+    except QuintainError:
+        raise
     except Exception as error:
         raise SettingError("plugins", f"importing raised {type(error).__name__}: {error}") from error
+    return [*map(session.current().seal, dict.fromkeys(plugins))]
+
+
+def _family(content: Json) -> type[Campaign]:
     name = content.get("family")
     try:
         family: type[Campaign] = registry.find("family", str(name))

@@ -26,11 +26,14 @@ class OpenStep:
 class CampaignState:
     def __init__(self, queued: QueuedCampaign) -> None:
         self.id, self.priority = queued.id, queued.priority
-        self.execution, self.plugins = queued.execution, queued.plugins
+        self.execution, self.plugins, self.submission = queued.execution, queued.plugins, queued.submission
         self.mismatch = versions.mismatch(versions.installed(), queued.versions)
         """How this supervisor differs from the code that made the plan, whose keys then misname the results."""
-        pending = (step for step in queued.steps if step.state == "pending")
-        self.open = {step.planned.key: OpenStep(step.planned, i, step.attempts) for i, step in enumerate(pending)}
+        self._steps = {
+            step.planned.key: OpenStep(step.planned, i, step.attempts) for i, step in enumerate(queued.steps)
+        }
+        self.open = {s.planned.key: self._steps[s.planned.key] for s in queued.steps if s.state == "pending"}
+        self.logged: set[str] = set()
         self.outputs = {step.planned.key: step.outputs or {} for step in queued.steps if step.state == "done"}
         self.uncacheable = {step.planned.key for step in queued.steps if step.uncacheable or step.state == "failed"}
         self.failed = any(step.state == "failed" for step in queued.steps)
@@ -45,15 +48,34 @@ class CampaignState:
 
         self._ready: list[tuple[int, str]] = []
         self._readers: dict[str, list[str]] = defaultdict(list)
-        for key, step in self.open.items():
-            for read in step.planned.reads:
-                if read in self.open:
-                    step.missing += 1
-                    self._readers[read].append(key)
-            self.offer(key)
+        self._line_up()
         self._total = sum(step.planned.needs.seconds for step in queued.steps) or 1.0
         self._left = sum(step.planned.needs.seconds for step in self.open.values())
         self.start_clock()
+
+    def _line_up(self) -> None:
+        self._ready.clear()
+        self._readers.clear()
+        for key, step in self.open.items():
+            waited_for = [read for read in step.planned.reads if read in self.open]
+            step.missing = len(waited_for)
+            for read in waited_for:
+                self._readers[read].append(key)
+            self.offer(key)
+
+    def reopen(self, reader: str, artifact: str) -> list[PlannedStep]:
+        """Have the steps run again that made a damaged artifact which another reads."""
+        makers = [key for key in self.open[reader].planned.reads if artifact in self.outputs.get(key, {}).values()]
+        for key in makers:
+            self.open[key] = self._steps[key]
+            self._left += self._steps[key].planned.needs.seconds
+            del self.outputs[key]
+        self._line_up()
+        return [self._steps[key].planned for key in makers]
+
+    def is_particular(self, key: str) -> bool:
+        """Whether a step, as this campaign runs it, may give other than its key stands for."""
+        return bool(self.mismatch) or not self.uncacheable.isdisjoint(self._steps[key].planned.reads)
 
     def start_clock(self) -> None:
         """Measure the pace from now, so that steps from the cache do not count towards it."""
@@ -72,7 +94,9 @@ class CampaignState:
             return None
         step = self.open[self._ready[0][1]].planned
         reads = {read: self.outputs[read] for read in step.reads if read in self.outputs}
-        return Assignment(step.key, step.spec, reads, step.models, step.needs, self.execution, self.plugins)
+        return Assignment(
+            step.key, step.spec, reads, step.models, step.needs, self.execution, self.plugins, self.submission
+        )
 
     def finish(self, key: str, result: StepResult) -> None:
         self._left -= self.open.pop(key).planned.needs.seconds

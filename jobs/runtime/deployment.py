@@ -53,6 +53,20 @@ class Deployment:
         """Whether running anything would mean starting a local cluster."""
         return not (self.settings.ray_address or self.daemon.alive() or self.supervisor())
 
+    def is_local(self) -> bool:
+        """Whether the supervisor is on this machine, and so sees its files."""
+        return bool((found := self.supervisor()) and found["owner"] == local_owner(self.settings))
+
+    def hand_over_environment(self, submission: str) -> None:
+        """Have this process's environment variables apply to a submission, if the cluster is this machine's."""
+        from quintain.cluster import environments
+
+        if self.daemon.alive() and (names := environments.hand_over(self.daemon, submission)):
+            raise QuintainError(
+                f"The local cluster started with another value of {names[0]}, and cannot follow a change of it. "
+                "Restart it with `quintain cluster down` and `quintain cluster up`."
+            )
+
     def ensure(self) -> Json | None:
         """The supervisor, or None while one is starting. Call it again and again while waiting on one."""
         if found := self.supervisor():

@@ -43,8 +43,17 @@ class RayExecutor:
         """Wait for a supervisor that answers. A lease alone may be that of a cluster that has just died."""
         self.refusal(Execution())
 
+    def sees_files(self) -> bool:
+        """Whether its planner is on this machine."""
+        self._await_supervisor()
+        return self._cluster.is_local()
+
+    def apply_environment(self, submission: str) -> None:
+        self._cluster.hand_over_environment(submission)
+
     def plan(self, request: PlanRequest) -> PlanReply:
         self._await_supervisor()
+        self.apply_environment(request.submission.id)
         return PlanReply(**requests.call(self._database, request.dump(), self._cluster.ensure))
 
     def refusal(self, execution: Execution) -> str | None:
@@ -85,6 +94,12 @@ class InlineExecutor:
 
     def confirm(self) -> None:
         """This process is the supervisor."""
+
+    def sees_files(self) -> bool:
+        return True
+
+    def apply_environment(self, submission: str) -> None:
+        """It is this process's own."""
 
     def plan(self, request: PlanRequest) -> PlanReply:
         return self.runner.plan(request)

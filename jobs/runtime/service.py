@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from quintain.cluster import local
+from quintain.cluster import environments, local
 from quintain.core.campaign import Execution
 from quintain.core.errors import redact
 from quintain.core.plan import PlanReply, PlanRequest
@@ -86,7 +86,7 @@ def start(settings: Settings, owner: str) -> Any:
     from quintain.cluster import supervisor_actor
 
     serving = functools.partial(serve, settings, owner)
-    return supervisor_actor.start(_name(settings), serving, WorkerConfig.of(settings), settings.gpu_share)
+    return supervisor_actor.start(_name(settings), serving, WorkerConfig.of(settings, inline=False), settings.gpu_share)
 
 
 def _name(settings: Settings) -> str:
@@ -101,6 +101,7 @@ def run_daemon(settings: Settings) -> None:
     try:
         os.environ.update(QUIET)
         local.isolate(daemon.folder / "token")
+        environments.serve(daemon)
         local.start(scratch, settings.workers)
         daemon.record(scratch)
         _watch_cluster(settings, scratch)

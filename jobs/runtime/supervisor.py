@@ -24,8 +24,6 @@ _UNPLACEABLE_SECONDS = 600.0
 class _Attempt:
     starter: CampaignState
     heard: float
-    partial: bool
-    """A step that it reads failed in the starter, so its result is for no other campaign."""
     fraction: float = 0.0
     stopped: Failure | None = None
     """Why the supervisor ended it. This outranks whatever the pool then reports."""
@@ -36,6 +34,7 @@ class Supervisor:
         self.queue, self.pool = Queue(lease), pool
         self.campaigns: dict[str, CampaignState] = {}
         self._limits = {"mistake": 1, "crash": min(2, attempts), "hung": min(2, attempts), "lost": attempts}
+        self._limits["damaged"] = attempts
         self._attempts: dict[str, _Attempt] = {}
         self._changes = Changes()
         self._turns = itertools.count(1)
@@ -81,6 +80,11 @@ class Supervisor:
             self.expect()
             state = self.campaigns[campaign] = CampaignState(admitted)
             found = cached(self.queue.database, state.open)
+            if state.submission.fresh:  # It still shares with the other trials of its search, and replaces the rest.
+                stale = [key for key, each in found.items() if each.provenance.get("submission") != state.submission.id]
+                self._changes.forgotten += stale
+                for key in stale:
+                    del found[key]
             for key, result in found.items():
                 self._finish(state, key, result, attempts=0)
             state.start_clock()
@@ -96,8 +100,7 @@ class Supervisor:
             room = state.running < (state.execution.workers or 2**31)
             assignment = state.next_ready(self._attempts) if room else None
             if assignment and self.pool.start(assignment):
-                partial = len(assignment.reads) < len(state.open[assignment.key].planned.reads)
-                self._attempts[assignment.key] = _Attempt(state, time.monotonic(), partial)
+                self._attempts[assignment.key] = _Attempt(state, time.monotonic())
                 state.running += 1
                 state.turn = next(self._turns)
             else:
@@ -108,36 +111,41 @@ class Supervisor:
         if attempt is None:
             return
         attempt.starter.running -= 1
-        if isinstance(result, StepResult):
-            for state in self._waiting_for(key):
-                if attempt.partial and state is not attempt.starter:
-                    state.offer(key)
-                    continue
-                step = state.open[key]
-                inherited = bool(state.mismatch) or not state.uncacheable.isdisjoint(step.planned.reads)
-                self._finish(
-                    state,
-                    key,
-                    dataclasses.replace(result, uncacheable=result.uncacheable or inherited),
-                    step.attempts + 1,
-                )
-                if result.seconds >= 1:
-                    self._log(state, f"{step.planned.title}: done in {result.seconds:.1f} s")
-            return
-        failure = attempt.stopped or result
+        outcome = result if isinstance(result, StepResult) else attempt.stopped or result
         for state in self._waiting_for(key):
-            step = state.open[key]
-            if failure.kind == "stopped":  # Its campaign was cancelled, but another wants it now.
+            if not _applies(outcome, key, attempt.starter, state):
                 state.offer(key)
-                continue
-            step.attempts += 1
-            step.failures[failure.kind] += 1
-            if step.failures[failure.kind] < self._limits[failure.kind] and step.attempts < self._limits["lost"]:
-                self._changes.steps.append((state.id, key, step.attempts, None))
-                self._log(state, f"{step.planned.title}: trying again. {failure.message}", "warning")
-                state.offer(key)
+            elif isinstance(outcome, StepResult):
+                self._on_result(state, key, outcome)
             else:
-                self._fail(state, key, failure.message)
+                self._on_failure(state, key, outcome)
+
+    def _on_result(self, state: CampaignState, key: str, result: StepResult) -> None:
+        step, uncacheable = state.open[key], result.uncacheable or state.is_particular(key)
+        self._finish(state, key, dataclasses.replace(result, uncacheable=uncacheable), step.attempts + 1)
+        for line in (line for line in result.log if line not in state.logged):
+            state.logged.add(line)
+            self._log(state, line, "note")
+        if result.seconds >= 1:
+            self._log(state, f"{step.planned.title}: done in {result.seconds:.1f} s")
+
+    def _on_failure(self, state: CampaignState, key: str, failure: Failure) -> None:
+        step = state.open[key]
+        step.attempts += 1
+        step.failures[failure.kind] += 1
+        if step.failures[failure.kind] >= self._limits[failure.kind] or step.attempts >= self._limits["lost"]:
+            self._fail(state, key, failure.message)
+            return
+        self._changes.steps.append((state.id, key, step.attempts, None))
+        if makers := state.reopen(key, failure.artifact) if failure.artifact else []:
+            self._changes.forgotten += [maker.key for maker in makers]
+            self._changes.reopened += [(state.id, maker.key) for maker in makers]
+            self._log(
+                state, f"The result of '{makers[0].title}' was missing or damaged, and is computed again.", "note"
+            )
+        else:
+            self._log(state, f"{step.planned.title}: trying again. {failure.message}", "warning")
+            state.offer(key)
 
     def _finish(self, state: CampaignState, key: str, result: StepResult, attempts: int) -> None:
         state.finish(key, result)
@@ -192,3 +200,13 @@ class Supervisor:
 
     def _log(self, state: CampaignState, message: str, level: str = "info") -> None:
         self._changes.logs.append((state.id, level, message))
+
+
+def _applies(outcome: StepResult | Failure, key: str, starter: CampaignState, state: CampaignState) -> bool:
+    """Whether the end of a step that one campaign started counts for a campaign that waits for the same key."""
+    if isinstance(outcome, Failure):  # A mistake may lie in the starter's environment.
+        return outcome.kind != "stopped" and (state is starter or outcome.kind not in ("mistake", "damaged"))
+    if state is starter:
+        return True
+    apart = state.submission.fresh and state.submission.id != starter.submission.id
+    return not (apart or outcome.uncacheable or starter.is_particular(key) or state.is_particular(key))

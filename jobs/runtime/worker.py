@@ -1,6 +1,8 @@
 """The worker: runs steps and keeps models loaded, in a host, a task or the inline executor."""
 
+import contextlib
 import ctypes
+import dataclasses
 import errno
 import functools
 import gc
@@ -8,47 +10,64 @@ import json
 import os
 import platform
 import socket
+import sys
 import time
 import traceback
-from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import torch
 
-from quintain.core import registry, versions
+from quintain.cluster import environments
+from quintain.cluster.daemon import Daemon
+from quintain.core import keys, registry, session, versions
 from quintain.core.batching import Batcher
-from quintain.core.errors import Interrupted, Lost, QuintainError, out_of_memory
-from quintain.core.files import Code, Files, use_plugins
+from quintain.core.errors import Damaged, Interrupted, Lost, QuintainError, out_of_memory
+from quintain.core.files import Code, Files, digest
 from quintain.core.plan import PlanReply, PlanRequest
+from quintain.core.session import Session, Usage
 from quintain.core.spec import Method
-from quintain.core.steps import Array, Model, Ref, Step
+from quintain.core.steps import Array, Model, Output, Ref, Step
+from quintain.core.submission import Submission
+from quintain.core.usercode import bundle, environment, installed
 from quintain.core.work import Assignment, Failure, Json, Outputs, Remote, StepResult
 from quintain.db.artifacts import Artifacts
 from quintain.jobs.planning import planner
-from quintain.jobs.planning.shipping import InputCache
+from quintain.jobs.planning.input_cache import InputCache
+from quintain.jobs.runtime.model_cache import CachedModel, ModelCache
 
 _CPU_MODEL_GIB = 2.0
 
 
 class Worker:
     def __init__(
-        self, artifacts: str, home: str | None, model_memory: float | None, expected: dict[str, str], gpu_share: float
+        self,
+        artifacts: str,
+        home: str | None,
+        daemon: Path | None,
+        model_memory: float | None,
+        expected: dict[str, str],
+        gpu_share: float,
     ) -> None:
+        """With `home` and no `daemon`, this process is the submitter's own."""
         self._expected_versions = expected
         self.artifacts = Artifacts(artifacts)
-        self.inputs = InputCache(self.artifacts, Path(home or "~/.quintain").expanduser() / "inputs")
+        self.inputs = InputCache(self.artifacts, Path(home or "~/.quintain").expanduser())
+        self._daemon = daemon and Daemon(daemon)
+        self._has_submitters_variables = bool(home and not daemon)
+        self._submission = Submission()
+        _initial_variables()
         self.device = "cuda" if gpu_share and torch.cuda.is_available() else "cpu"
-        self._model_bytes = (model_memory or _CPU_MODEL_GIB) * 2**30
+        model_bytes = (model_memory or _CPU_MODEL_GIB) * 2**30
         self._processor = platform.machine()
         if self.device == "cuda":
             torch.backends.cudnn.allow_tf32 = False  # Reduced precision is opt-in.
             self._processor = torch.cuda.get_device_name()
             if not model_memory:  # The other half is for activations.
-                self._model_bytes = torch.cuda.get_device_properties().total_memory * gpu_share / 2
-        self._models: OrderedDict[str, Batcher] = OrderedDict()
+                model_bytes = torch.cuda.get_device_properties().total_memory * gpu_share / 2
+        self.models = ModelCache(model_bytes)
         keep_freed_memory()
 
     def warm(self, fully: bool) -> None:
@@ -58,25 +77,51 @@ class Worker:
                 method.warm()
         gc.freeze()  # Or each full collection during a step would walk all that was imported.
 
+    @contextlib.contextmanager
+    def _session(self, submission: Submission, starting: bool, watched: Container[str] = ()) -> Iterator[Session]:
+        """Work for one submission. `starting` is false for a further query of a hosted model."""
+        starting |= submission != self._submission
+        if self._daemon and starting:
+            variables = environments.fetch(self._daemon, submission.id)
+            self._has_submitters_variables = variables is not None
+            environment.adopt(variables or _initial_variables())
+        if starting:
+            self.inputs.begin(submission.id)
+        self._submission = submission
+        with Session(self.inputs, self._has_submitters_variables, watched).entered() as entered:
+            yield entered
+
     def plan(self, request: PlanRequest) -> PlanReply:
+        code = (stored for name, stored in request.files.items() if name.startswith(f"{Code.role}:"))
+        watched = {stored["manifest"] for stored in code if request.watch and "manifest" in stored}
         try:
-            return planner.plan(request, self.inputs)
-        except Exception:
-            return PlanReply(error=f"Planning crashed.\n{traceback.format_exc()}")
+            with self._session(request.submission, True, watched), contextlib.redirect_stdout(sys.stderr):
+                registry.reload_plugins()
+                reply = planner.plan(request, self.inputs)
+        except (Exception, SystemExit):
+            reply = PlanReply(error=f"Planning crashed.\n{traceback.format_exc()}")
+        return reply.replace(error=self._told(reply.error)) if reply.error else reply
 
     def run(self, assignment: Assignment, report: Callable[[float], None], host: Remote | None) -> StepResult | Failure:
         try:
-            return self._run(assignment, report, host)
+            with self._session(assignment.submission, True):
+                return self._run(assignment, report, host)
         except Interrupted:
             return Failure("stopped", "It was stopped.")
         except Lost as error:
             return Failure("lost", f"It was lost: {error}.")
+        except Damaged as error:
+            return Failure("damaged", str(error), error.artifact)
         except QuintainError as error:
-            return Failure("mistake", str(error))
+            return Failure("mistake", self._told(str(error)))
         except (Exception, SystemExit) as error:
             if isinstance(error, OSError) and error.errno == errno.ENOSPC:
                 return Failure("mistake", f"A disk of {socket.gethostname()} is full. Free some space, then resume.")
-            return Failure("crash", traceback.format_exc())
+            return Failure("crash", self._told(traceback.format_exc()))
+
+    def _told(self, message: str) -> str:
+        """A message as it may be stored: with the user's own paths, and no variable's value."""
+        return environment.masked(self.inputs.with_original_paths(message))
 
     def _run(self, assignment: Assignment, report: Callable[[float], None], host: Remote | None) -> StepResult:
         if difference := versions.mismatch(versions.installed(), self._expected_versions):
@@ -87,64 +132,90 @@ class Worker:
         start = time.perf_counter()
         torch.set_num_threads(assignment.needs.threads)
         device = "cpu" if assignment.execution.device == "cpu" else self.device
-        context = _Context(self, assignment.key, assignment.reads, assignment.plugins, device, report, host)
-        output = Step.parse(assignment.spec).run(context)
+        submission = assignment.submission
+        # A fresh run resumes from its own checkpoints alone.
+        key = f"{assignment.key}-{submission.id}" if submission.fresh else assignment.key
+        context = _Context(self, key, assignment.reads, assignment.plugins, submission, device, report, host)
+        step = context.parse(Step, assignment.spec)
+        output = self._without_values(step.run(context))
         outputs = {name: self.artifacts.put(content) for name, content in output.items()}
         if context.checkpointed or context.resumed:
-            self.artifacts.drop_checkpoint(assignment.key)
+            self.artifacts.drop_checkpoint(key)
 
         samples: Any = output.get("samples")
         provenance = {"placement": "remote" if host else "beside", "node": socket.gethostname(), "pid": os.getpid()}
         described = (host or self).describe(context.references)
         described["notes"] += ["resumed from a checkpoint"] * context.resumed
+        unkeyed = described.pop("unkeyed") + session.current().usage.unkeyed(self.inputs)
+        log = [
+            *described.pop("repairs"),
+            *self.inputs.repairs,
+            *(f"{each} Its results are not cached." for each in unkeyed),
+        ]
         return StepResult(
             outputs=outputs,
             seconds=time.perf_counter() - start,
-            provenance={**provenance, **described, "torch": str(torch.__version__)},
+            provenance={**provenance, **described, "torch": str(torch.__version__), "submission": submission.id},
             summary=json.loads(output["summary"]) if "summary" in output else None,
-            uncacheable=samples is not None and "error" in samples["outcome"].to_pylist(),
+            uncacheable=bool(unkeyed) or (samples is not None and "error" in samples["outcome"].to_pylist()),
+            log=tuple(dict.fromkeys(log)),
         )
+
+    def _without_values(self, output: Output) -> Output:
+        samples = output.get("samples")
+        if not isinstance(samples, pa.Table) or "error" not in samples.column_names:
+            return output
+        column = samples.field("error")
+        errors = pa.array([error and self._told(error) for error in samples["error"].to_pylist()], column.type)
+        return {**output, "samples": samples.set_column(samples.column_names.index("error"), column, errors)}
 
     def forward(self, reference: str, inputs: Any, seeds: Any, arguments: Json) -> Any:
         torch.set_num_threads(1)
-        return self.model(reference)(inputs, seeds, **arguments)
+        try:
+            with self._session(_parsed(reference).submission, False) as current:
+                model = self._model(reference)
+                try:
+                    return model.batcher(inputs, seeds, **arguments)
+                finally:
+                    model.usage.add(current.usage)  # It may have asked another model.
+        except Exception as error:  # The task that asked has not read the variables, so it cannot hide them.
+            if (told := environment.masked(str(error))) == str(error):
+                raise
+            kind = next((kind for kind in (QuintainError, OSError) if isinstance(error, kind)), RuntimeError)
+            raise kind(told) from None
 
     def describe(self, references: list[str]) -> Json:
-        loaded = [self._models[reference] for reference in references if reference in self._models]
+        loaded = [model for reference in references if (model := self.models.peek(_parsed(reference).name))]
         return {
             "device": f"{self.device} ({self._processor})",
             "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"),
             "host_pid": os.getpid(),
-            "notes": [note for model in loaded for note in model.notes],
+            "notes": [note for model in loaded for note in model.batcher.notes],
+            "unkeyed": [why for model in loaded for why in model.usage.unkeyed(self.inputs)],
+            "repairs": list(self.inputs.repairs),
         }
 
     def model(self, reference: str) -> Batcher:
-        """The loaded model. Loading one evicts the least recently used that no longer fit."""
-        if reference not in self._models:
-            try:
-                self._models[reference] = self._load(reference)
-            except (MemoryError, RuntimeError) as error:
-                if not self._models or not out_of_memory(error):
-                    raise
-                self._models.clear()
-            if not self._models:  # Outside the handler, whose traceback holds the half-built model.
-                gc.collect()
-                self._models[reference] = self._load(reference)
-            while (
-                len(self._models) > 1
-                and sum(model.loaded.nbytes for model in self._models.values()) > self._model_bytes
-            ):
-                self._models.popitem(last=False)
-                gc.collect()  # A traced module refers to itself.
-        self._models.move_to_end(reference)
-        return self._models[reference]
+        return self._model(reference).batcher
 
-    def _load(self, reference: str) -> Batcher:
-        parts = json.loads(reference)
-        device = "cpu" if parts["cpu"] else self.device
-        context = _Context(self, "", parts["reads"], parts["plugins"], device, lambda _: None, None)
+    def _model(self, reference: str) -> CachedModel:
+        wanted, current = _parsed(reference), session.current()
+        model = self.models.model(wanted.name, self._submission, current, lambda: self._load(wanted))
+        current.usage.add(model.usage)
+        for own in model.usage.bundles[:1]:  # Libraries such as pickle look its modules up by name.
+            own.activate()
+        return model
+
+    def _load(self, wanted: "_Reference") -> CachedModel:
+        device = "cpu" if wanted.cpu else self.device
         try:
-            return Batcher(Model.parse(parts["model"]).load(context))
+            with Session(self.inputs, self._has_submitters_variables).entered() as own:
+                context = _Context(
+                    self, "", wanted.reads, wanted.plugins, wanted.submission, device, lambda _: None, None
+                )
+                model = context.parse(Model, wanted.model)
+                batcher = Batcher(model.load(context))
+            return CachedModel(own.usage, self._submission.id, batcher)
         except (QuintainError, MemoryError):
             raise
         except Exception as error:
@@ -154,6 +225,33 @@ class Worker:
             raise OSError(f"Loading the model failed.\n{traceback.format_exc()}") from None
 
 
+@dataclasses.dataclass(frozen=True)
+class _Reference:
+    """All that a host needs to load a model."""
+
+    model: Json
+    reads: dict[str, Outputs]
+    plugins: list[Json]
+    cpu: bool
+    submission: Submission
+
+    @functools.cached_property
+    def name(self) -> str:
+        """Under which it is kept. Like a key, it is blind to paths and comments."""
+        return digest([keys.without_paths([self.model, self.plugins]), self.reads, self.cpu, self.submission.installed])
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(reference: str) -> _Reference:
+    fields = json.loads(reference)
+    return _Reference(**{**fields, "submission": Submission(**fields["submission"])})
+
+
+@functools.cache
+def _initial_variables() -> dict[str, str]:
+    return dict(os.environ)
+
+
 class _Context:
     def __init__(
         self,
@@ -161,6 +259,7 @@ class _Context:
         key: str,
         reads: dict[str, Outputs],
         plugins: list[Json],
+        submission: Submission,
         device: str,
         report: Callable[[float], None],
         host: Remote | None,
@@ -170,7 +269,26 @@ class _Context:
         self._report = report
         self.references: list[str] = []
         self.checkpointed = self.resumed = False
-        use_plugins(tuple(Code(**code) for code in plugins), worker.inputs)
+        self._submission = submission
+
+    def parse(self, base: type[Method], spec: Json) -> Any:
+        """A step or a model, with the classes that the campaign was planned with."""
+        planned, models = self._submission.installed, self._worker.models
+        bundle.deactivate()
+        if planned != installed.digests:
+            registry.reload_plugins()
+        registry.activate([models.plugin(Code(**code), self._submission, session.current()) for code in self._plugins])
+        parsed = base.parse(spec)
+        classes = keys.classes_of(parsed.walk())
+        session.current().usage.add(Usage([cls.__bundle__ for cls in classes if cls.__bundle__]))
+        for package in {cls.__module__.partition(".")[0] for cls in classes} & planned.keys():
+            if planned[package] != installed.digests.get(package):
+                variables = "".join(f", or the variable {name}," for name in installed.variables_of(package))
+                raise QuintainError(
+                    f"The installed plug-in {package}{variables} is not the same on {socket.gethostname()} as when "
+                    "the campaign was planned. Make it the same everywhere, and submit again."
+                )
+        return parsed
 
     def fetch(self, files: Files) -> Path:
         return self._worker.inputs.fetch(files)
@@ -207,12 +325,10 @@ class _Context:
         return state
 
     def _reference(self, model: Model) -> str:
-        """All that a host needs to load the model, and the name under which it keeps it."""
         reads = {ref.key: self._reads[ref.key] for ref in model.parts(Ref)}
         cpu = self.device == "cpu" and self._worker.device != "cpu"
-        reference = json.dumps(
-            {"model": model.dump(), "reads": reads, "plugins": self._plugins, "cpu": cpu}, sort_keys=True
-        )
+        wanted = _Reference(model.dump(), reads, self._plugins, cpu, self._submission)
+        reference = json.dumps(wanted, default=vars, sort_keys=True)
         if reference not in self.references:
             self.references.append(reference)
         return reference

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from quintain.core.campaign import Execution, OneOrMore
 from quintain.core.plan import Shipped
 from quintain.core.spec import Number, Spec
+from quintain.core.submission import Submission
 from quintain.core.work import Json
 from quintain.db.searches import Stage
 from quintain.jobs.planning.sweeps import text
@@ -180,6 +181,7 @@ class SearchConfig(Spec):
     folder: str = ""
     """What the campaign's paths are relative to."""
     files: Shipped
+    submission: Submission = Field(default_factory=Submission)
     size_key: str
     sizes: list[int | None]
     """The number of samples at each stage."""

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from quintain.core import seeds
 from quintain.core.errors import QuintainError, SettingError
 from quintain.core.files import digest
+from quintain.core.keys import without_paths
 from quintain.core.plan import Job, Plan, Shipped
 from quintain.core.work import Json
 from quintain.db import searches
@@ -59,9 +60,13 @@ def prepare(
         raise QuintainError(f"{document.origin}: {error}") from error
 
     sizes = _sizes(search, sample, lambda size: planned({**params, "data.part": "validation", sample.size_key: size}))
-    identity = [base.content, sample.provenance, search.dump()["objective"], search.dump()["constraints"], sizes]
+    # Earlier trials count only if they were of the same files and models, as keys know them.
+    models = sorted({model for step in default.steps for model in step.models})
+    known = [without_paths(files), models, sample.provenance["versions"], sample.submission.installed]
+    identity = [base.content, *known, search.dump()["objective"], search.dump()["constraints"], sizes]
     fingerprint = digest([*identity, sorted(search.space)])
-    inherited = _inherited(search, searches.earlier_trials(database, fingerprint)) if search.history else []
+    inherits = search.history and not sample.submission.fresh
+    inherited = _inherited(search, searches.earlier_trials(database, fingerprint)) if inherits else []
     priority = sample.priority if search.priority is None else search.priority
     config = SearchConfig(
         search=search,
@@ -69,6 +74,7 @@ def prepare(
         campaign=base.content,
         folder=str(base.folder),
         files=files,
+        submission=sample.submission,
         size_key=sample.size_key,
         sizes=sizes,
         inherited=len(inherited),

@@ -17,6 +17,7 @@ from quintain.db.database import Database, Unavailable
 from quintain.db.schema import ACTIVE
 from quintain.db.searches import Stage, Trial
 from quintain.jobs.planning.document import overridden
+from quintain.jobs.planning.reuse import Reuse
 from quintain.jobs.search import measuring
 from quintain.jobs.search.spec import Search, SearchConfig
 from quintain.jobs.settings import Settings
@@ -78,7 +79,8 @@ class TrialRunner:
 
     def plan(self, params: Json, part: str, size: int | None = None) -> Plan:
         changes = {**params, "data.part": part, **({self.config.size_key: size} if size else {})}
-        request = PlanRequest(document=overridden(self.config.campaign, changes), files=self.config.files)
+        document = overridden(self.config.campaign, changes)
+        request = PlanRequest(document=document, files=self.config.files, submission=self.config.submission)
         if self.planner:
             reply = self.planner(request)
         else:
@@ -93,6 +95,7 @@ class TrialRunner:
         self.check()
         if not (earlier := campaigns.statuses(self.database, campaign)):
             named = plan.replace(name=f"{self.search.name}: {role}", priority=self.config.priority)
+            named = Reuse.of(named, self.database, Artifacts(self.settings.artifacts)).repair(named, self.database)
             campaigns.enqueue(self.database, campaign, named, self.queue, self.id)
         elif earlier[0]["state"] == "failed":
             campaigns.resume(self.database, campaign, self.queue)

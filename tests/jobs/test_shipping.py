@@ -5,6 +5,7 @@ import json
 import pytest
 
 from quintain.db.artifacts import Artifacts
+from quintain.jobs.planning.input_cache import InputCache
 from quintain.jobs.planning.shipping import ship
 
 
@@ -17,7 +18,7 @@ def shipped(tmp_path):
     artifacts = Artifacts(str(tmp_path / "store"))
 
     def run(pattern):
-        manifest = ship(f"images:{pattern}", tmp_path, artifacts)["manifest"]
+        manifest = ship(f"images:{pattern}", tmp_path, InputCache(artifacts, tmp_path))["manifest"]
         return manifest, list(json.loads(artifacts.data(manifest))["files"])
 
     return run

@@ -14,7 +14,6 @@ from torch.nn import functional
 from quintain.core import seeds
 from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError, SettingError
-from quintain.core.files import Fetcher
 from quintain.core.live import LiveObject
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context
@@ -95,9 +94,9 @@ class FunctionDefense(Defense):
     def countered_by(self, attack: Attack) -> bool:
         return super().countered_by(attack) if self.randomises_labels else getattr(attack, "bpda", False)
 
-    def _load(self, fetcher: Fetcher) -> Function:
+    def _load(self) -> Function:
         """The function, which here keeps its input intact and answers with a tensor beside it."""
-        own: Any = self.call.load(fetcher) if self.call else self.live and self.live.get()
+        own: Any = self.call.load() if self.call else self.live and self.live.get()
         Borrowed().add(own)  # For evaluation mode. Nobody wants a file's modules back, and `evaluate` keeps its own.
 
         def function(x: Tensor) -> Tensor:
@@ -109,11 +108,12 @@ class FunctionDefense(Defense):
 
         return function
 
-    def _observed(self, fetcher: Fetcher, rows: Tensor) -> Self:
+    def _observed(self, rows: Tensor) -> Self:
         errors = []
         for device in ("cpu", "cuda")[: 1 + torch.cuda.is_available()]:  # What it holds may be on a GPU.
             try:
-                return self.replace(behaviour=Behaviour.of(self._load(fetcher), rows.to(device)))
+                behaviour = Behaviour.of(self._load(), rows.to(device))
+                return self.replace(behaviour=behaviour, call=self.call and self.call.sealed())
             except QuintainError as error:
                 raise SettingError("defenses", str(error)) from error
             except Exception as error:
@@ -143,17 +143,17 @@ class OnImages(FunctionDefense, name="on-images"):
         test = data.split(planner, "test", victim.frame, victim.classes)
         images, _ = test.load(planner, (np.arange(_TRIED_ROWS) % len(test.labels(planner))).tolist())
         images[1::2] /= 2  # Rows that all reach white would hide a scaling by the batch's brightest pixel.
-        return self._observed(planner, torch.from_numpy(images))
+        return self._observed(torch.from_numpy(images))
 
     def wrap(self, victim: Scorer, context: Context) -> Scorer:
-        apply = torch.no_grad()(functools.partial(self._apply, self._load(context)))
+        apply = torch.no_grad()(functools.partial(self._apply, self._load()))
         return lambda x, row_seeds: victim(
             apply(torch.tensor(x, device=context.device), row_seeds).numpy(force=True), row_seeds
         )
 
     def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
         """The function's own gradient or, where it has none, the identity's (BPDA)."""
-        apply = functools.partial(self._apply, self._load(context))
+        apply = functools.partial(self._apply, self._load())
 
         def straight_through(x: Tensor) -> Tensor:
             shown = apply(x.detach()).detach()
@@ -174,7 +174,7 @@ class OnLogits(FunctionDefense, name="on-logits"):
         width = victim.outputs or len(victim.classes or ()) or max(2, int(labels.max()) + 1)
         spreads = np.geomspace(0.1, 30, _TRIED_ROWS)[:, None]
         logits = torch.tensor(seeds.stream(0, "logits").normal(0, spreads, (_TRIED_ROWS, width)), dtype=torch.float32)
-        return self._observed(planner, logits)
+        return self._observed(logits)
 
     def _as_logits(self, result: Tensor) -> Tensor:
         return as_logits(
@@ -182,7 +182,7 @@ class OnLogits(FunctionDefense, name="on-logits"):
         )
 
     def wrap(self, victim: Scorer, context: Context) -> Scorer:
-        apply = torch.no_grad()(functools.partial(self._apply, self._load(context)))
+        apply = torch.no_grad()(functools.partial(self._apply, self._load()))
 
         def defended(x: Array, row_seeds: Array) -> Array:
             logits = torch.tensor(victim(x, row_seeds), dtype=torch.float32, device=context.device)
@@ -194,5 +194,5 @@ class OnLogits(FunctionDefense, name="on-logits"):
         """The function's own gradient or, where it has none, the victim's logits."""
         if not self.behaviour.has_gradient:
             return victim
-        function = self._load(context)
+        function = self._load()
         return lambda x: self._as_logits(self._apply(function, victim(x).float()))

@@ -1,17 +1,16 @@
 """A user's own model, built by a function in their own file."""
 
-import hashlib
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
-import torch
 from pydantic import Field, model_validator
 from torch import nn
 
+from quintain.core import answers, session
 from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError, suggest
-from quintain.core.files import Code, Fetcher, Files, import_code
+from quintain.core.files import Code, Fetcher, Files
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context
 from quintain.tasks.images.data.section import ImageData
@@ -22,7 +21,10 @@ from quintain.tasks.images.victims.outputs import Path
 from quintain.tasks.images.victims.saved_tensors import read_state
 from quintain.tasks.images.victims.selection import OutputKey, Selected, choose_output, outputs_of
 from quintain.tasks.images.victims.victim import Deployed, Loadable, Network, count_weights
+from quintain.tasks.nn.identity import fixed_inputs, weights_digest
 from quintain.tasks.nn.seeding import seeded
+
+_PROBES, _SERVED_PROBES = 2, 16
 
 
 class Call(Spec):
@@ -41,12 +43,22 @@ class Call(Spec):
             raise ValueError("should name a file and a function in it, such as model.py:build")
         return {"file": file, "function": function}
 
-    def load(self, fetcher: Fetcher) -> Any:
-        code = import_code(self.file, fetcher)
-        if not hasattr(code, self.function):
-            names = (name for name, value in vars(code).items() if callable(value))
-            raise QuintainError(f"The file has no '{self.function}'. {suggest(self.function, names)}")
-        return getattr(code, self.function)
+    def load(self) -> Callable[..., Any]:
+        """Run the file, and return the function."""
+        names = vars(session.import_code(self.file))
+        if not callable(function := names.get(self.function)):
+            known = (name for name, value in names.items() if callable(value))
+            raise QuintainError(f"The file has no '{self.function}'. {suggest(self.function, known)}")
+        return function  # type: ignore[no-any-return]
+
+    def sealed(self) -> Self:
+        """At planning, once the function and what it returned have been used: with all that they depend on."""
+        return self.replace(file=session.current().seal(self.file))
+
+    def is_served(self, model: object) -> bool:
+        """Whether what the function returned has no weights, and has asked another process for its answers."""
+        weighted = isinstance(model, nn.Module) and count_weights(model)
+        return not weighted and session.current().latest(self.file).connected
 
 
 class Factory(Loadable, name="factory"):
@@ -67,10 +79,10 @@ class Factory(Loadable, name="factory"):
         try:
             with seeded(0):
                 paths = {name: fetcher.fetch(files) for name, files in self.files.items()}
-                module = self.call.load(fetcher)(**self.arguments, **paths)
+                module = self.call.load()(**self.arguments, **paths)
         except (QuintainError, MemoryError):
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise QuintainError(f"Building the model raised {type(error).__name__}: {error}") from error
         if not isinstance(module, nn.Module):
             raise QuintainError(f"{self.call.function}() returned {type(module).__name__}, not an nn.Module.")
@@ -78,15 +90,21 @@ class Factory(Loadable, name="factory"):
             load_state(module, read_state(fetcher.fetch(self.checkpoint), self.checkpoint_key), note)
         return normalised(module, self.mean, self.std)
 
-    def network(self, module: nn.Module) -> Network:
-        """How hosts come by the module that `make` built."""
-        return Built(factory=self, fingerprint=_fingerprint(module), optimize=self.optimize)
+    def network(self, module: nn.Module, weights: str, shape: tuple[int, ...]) -> Network:
+        """How hosts come by the module that `make` built, whose `weights_digest` was taken before it first ran."""
+        _answers(module, _PROBES, shape)  # What it reads as it answers is watched too.
+        served = self.call.is_served(module)
+        built = Built(factory=self.replace(call=self.call.sealed()), fingerprint=weights, optimize=self.optimize)
+        count = _SERVED_PROBES if served else _PROBES
+        identity = answers.identify(built, lambda: _answers(module, count, shape), sole=served)
+        return built.replace(answers=identity, served_shape=shape if served else None)
 
     def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
         module = self.make(planner, planner.note)
-        network = self.network(module)
+        weights = weights_digest(module)
         frame, outputs, failure = self._try(module, planner, data)
         path = choose_output(module, outputs, self.output_key, planner, data, frame) if outputs else ()
+        network = self.network(module, weights, frame.shape)
 
         def count_outputs() -> int:
             if not outputs:
@@ -128,20 +146,27 @@ class Built(Network, name="factory"):
     factory: Factory
     fingerprint: str
     """A digest of the weights. The function may read them from anywhere, so its source is not enough."""
+    answers: str = ""
+    """The name of its answers to fixed inputs, which tell what neither its files nor its weights do."""
+    served_shape: tuple[int, ...] | None = None
+    """The shape of those inputs, if another process answers for it, which may change before a step asks."""
 
     def build(self, context: Context) -> nn.Module:
         module = self.factory.make(context)
-        if _fingerprint(module) != self.fingerprint:
+        if weights_digest(module) != self.fingerprint:
             raise QuintainError(
                 "The factory built other weights than when the campaign was submitted. "
                 "If it reads a file, pass that file through `files`, and submit again."
             )
+        if shape := self.served_shape:
+            answers.confirm(self.answers, lambda: _answers(module, _SERVED_PROBES, shape))
         return module
 
 
-def _fingerprint(module: nn.Module) -> str:
-    digest = hashlib.sha256(repr([type(part).__name__ for part in module.modules()]).encode())
-    loose = [value for part in module.modules() for value in vars(part).values() if torch.is_tensor(value)]
-    for tensor in [*module.parameters(), *module.buffers(), *loose]:
-        digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def _answers(module: nn.Module, count: int, shape: tuple[int, ...]) -> Array:
+    try:
+        return np.concatenate([*outputs_of(module, fixed_inputs(count, shape)).values()], axis=None)
+    except MemoryError:
+        raise
+    except Exception:  # It may need a GPU, which a host has. The check of the victim reports any other cause.
+        return np.empty(0)

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+from quintain.core import session
 from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.files import Fetcher, Files
@@ -19,6 +20,7 @@ from quintain.tasks.images.victims.imagenet import imagenet_classes
 from quintain.tasks.images.victims.layers import normalised
 from quintain.tasks.images.victims.saved_tensors import read_state
 from quintain.tasks.images.victims.victim import Deployed, Loadable, Network, count_weights
+from quintain.tasks.nn.identity import tensors_digest
 
 
 class Timm(Loadable, name="timm"):
@@ -63,6 +65,7 @@ class Timm(Loadable, name="timm"):
             mean=(self.mean or config["mean"])[:channels],
             std=(self.std or config["std"])[:channels],
             optimize=self.optimize,
+            published=None if self.checkpoint else session.current().once(self.model, lambda: _published(module)),
         )
         shape = (channels, data.size or height, data.size or width)
         settings = timm.data.resolve_data_config({"input_size": shape}, config)
@@ -100,6 +103,8 @@ class TimmNetwork(Network, name="timm"):
     checkpoint_key: str | None
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    published: str | None = None
+    """A digest of the weights that its name stood for at planning."""
 
     def build(self, context: Context) -> nn.Module:
         import timm
@@ -110,4 +115,28 @@ class TimmNetwork(Network, name="timm"):
             raise QuintainError(f"Cannot download the weights of {self.model}. Give them as `checkpoint`.") from error
         if self.checkpoint:
             load_state(module, read_state(context.fetch(self.checkpoint), self.checkpoint_key))
+        elif self.published != _published(module):
+            session.current().usage.warnings.append(
+                f"The weights of {self.model} are not those that it was planned with."
+            )
         return normalised(module, self.mean, self.std).eval()
+
+
+class _Read(Exception):
+    """Carries a digest out of timm's loader, before that fills a model."""
+
+
+def _published(module: nn.Module) -> str | None:
+    """A digest of the weights that timm would load now, or None if they cannot be had. It builds no model."""
+    import timm
+
+    def digest(state: dict[str, torch.Tensor], *_: object) -> None:
+        raise _Read(tensors_digest(state[name] for name in sorted(state)))
+
+    try:
+        timm.models.load_pretrained(module, filter_fn=digest)
+    except _Read as read:
+        return str(read)
+    except (OSError, RuntimeError):  # A host may reach what the planner does not, or will say what is wrong.
+        pass
+    return None

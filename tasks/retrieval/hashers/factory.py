@@ -7,6 +7,7 @@ from pydantic import Field
 from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
 from quintain.tasks.images.victims.factory import Call, Factory
+from quintain.tasks.nn.identity import weights_digest
 from quintain.tasks.retrieval.hasher import Encoder, Hasher, TextSide
 from quintain.tasks.retrieval.words import text_size
 
@@ -32,4 +33,5 @@ class FactoryHasher(Hasher, Factory, name="factory"):
         if not size:
             raise QuintainError("Your own text encoder needs a column of vectors in `data.database`, not of strings.")
         text = image.replace(call=self.text, checkpoint=None, mean=None, std=None, optimize=False)
-        return encoder.replace(text=TextSide(network=text.network(text.make(planner)), size=size))
+        module = text.make(planner)
+        return encoder.replace(text=TextSide(network=text.network(module, weights_digest(module), (size,)), size=size))

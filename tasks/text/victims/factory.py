@@ -1,6 +1,5 @@
 """A user's own text model, built by a function in their own file."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -8,11 +7,13 @@ import numpy as np
 import torch
 from pydantic import Field
 
-from quintain.core.errors import QuintainError, suggest
-from quintain.core.files import Fetcher, Files, import_code
+from quintain.core import answers
+from quintain.core.errors import QuintainError
+from quintain.core.files import Fetcher, Files
 from quintain.core.steps import Array, Context, Model
 from quintain.tasks.images.victims.factory import Call
 from quintain.tasks.nn.devices import to_cpu
+from quintain.tasks.nn.identity import weights_digest
 from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.text.models.loaded import LoadedModel, boxed
 from quintain.tasks.text.tasks import TASKS, TaskName
@@ -42,9 +43,7 @@ class Factory(Victim, name="factory"):
 
     def make(self, fetcher: Fetcher) -> Callable[[list[str]], Any]:
         with seeded(0):
-            code = vars(import_code(self.call.file, fetcher))
-            if not callable(build := code.get(self.call.function)):
-                raise QuintainError(f"The file has no '{self.call.function}'. {suggest(self.call.function, code)}")
+            build = self.call.load()
             model = build(**self.arguments, **{name: fetcher.fetch(files) for name, files in self.files.items()})
         if not callable(model):
             raise QuintainError(f"{self.call.function}() returned {type(model).__name__}, which cannot be called.")
@@ -57,36 +56,38 @@ class Factory(Victim, name="factory"):
         options = TASKS[task].options or len(contents.classes)
         try:
             model = self.make(planning.planner)
+            weights = weights_digest(model) if isinstance(model, torch.nn.Module) else ""
             LoadedModel(model, "cpu")
             first, second = (np.concatenate(_scores(model, texts[:_PROBES], task, options), None) for _ in range(2))
             width = _scores(model, texts[:1], task, options)[0].shape[1]
         except (QuintainError, MemoryError):
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise QuintainError(f"Building or calling the model raised {type(error).__name__}: {error}") from error
         if not np.allclose(first, second, atol=1e-4, equal_nan=True):
             raise QuintainError("The model gives one text different scores each time. Text victims must not be random.")
         rows = first.reshape(-1, width)
         shares = ((rows >= 0) & (rows <= 1)).all() and (width == 1 or np.allclose(rows.sum(axis=1), 1, atol=1e-3))
         network = FactoryModel(
-            factory=self,
+            factory=self.replace(call=self.call.sealed()),
             task=task,
             options=options,
             probabilities=bool(shares) if self.output == "auto" else self.output == "probabilities",
-            fingerprint=hashlib.sha256(first.tobytes()).hexdigest(),
+            fingerprint=weights,
         )
-        return Deployed(network=network, seconds=1e-5)
+        identity = answers.identify(network, lambda: first, sole=self.call.is_served(model))
+        return Deployed(network=network.replace(answers=identity), seconds=1e-5)
 
 
 def _scores(model: Callable[[list[str]], Any], texts: Sequence[str], task: TaskName, options: int) -> list[Array]:
     """Each text's (K, C) scores, or (K, 1) where one score decides between two options."""
     with torch.inference_mode():
-        answers = list(model(list(texts)))
-    if len(answers) != len(texts):
-        raise QuintainError(f"The model gave {len(answers)} answers to {len(texts)} texts.")
-    if any(map(torch.is_tensor, answers)):
-        answers = to_cpu([torch.as_tensor(row).float() for row in answers])
-    rows = [np.asarray(row, np.float32) for row in answers]
+        given = list(model(list(texts)))
+    if len(given) != len(texts):
+        raise QuintainError(f"The model gave {len(given)} answers to {len(texts)} texts.")
+    if any(map(torch.is_tensor, given)):
+        given = to_cpu([torch.as_tensor(row).float() for row in given])
+    rows = [np.asarray(row, np.float32) for row in given]
     counts = [TASKS[task].choices(text) for text in texts]
     for row, count in zip(rows, counts, strict=True):
         if row.size != count * options and (options, row.size) != (2, count):
@@ -100,7 +101,9 @@ class FactoryModel(Model, name="text.factory"):
     options: int
     probabilities: bool
     fingerprint: str
-    """A digest of its answers. The function may read weights from anywhere, so its source is not enough."""
+    """A digest of its weights, if it is a module."""
+    answers: str = ""
+    """The name of its answers. The function may read weights from anywhere, so its source is not enough."""
 
     def load(self, context: Context) -> "_Loaded":
         return _Loaded(self, self.factory.make(context), context.device)

@@ -1,1 +1,0 @@
-"""Ranking real users, each a folder of images, without accusing the innocent."""
