@@ -1,6 +1,7 @@
 """Time whole inline campaigns on a model that costs nothing, so that only the tool is timed.
 
 `query_loop.py` runs this file with each interpreter that it compares, so it uses only the public interface.
+Its arguments are the side of the images, the attacks with commas between, and optionally the images and the budget.
 It prints JSON: for each attack, the rows sent and the seconds taken.
 """
 
@@ -50,7 +51,8 @@ def prepare(folder: Path, side: int) -> tuple[torch.nn.Module, torch.Tensor, tor
 def main() -> None:
     from quintain.jobs import Client
 
-    side, attacks = int(sys.argv[1]), sys.argv[2:]
+    side, attacks = int(sys.argv[1]), sys.argv[2].split(",")
+    images, budget = [int(word) for word in sys.argv[3:]] or SIZES[side]
     found = {}
     with tempfile.TemporaryDirectory() as home:
         prepare(Path(home), side)
@@ -68,7 +70,7 @@ def main() -> None:
         for attack in attacks:
             client.run(campaign(attack, 2, 2))  # Imports are no tool's time.
             wall, cpu = time.perf_counter(), time.process_time()
-            handle = client.run(campaign(attack, *SIZES[side]))
+            handle = client.run(campaign(attack, images, budget))
             times = {"wall": time.perf_counter() - wall, "cpu": time.process_time() - cpu}
             samples = handle.results(samples=True)
             assert set(samples["outcome"].to_pylist()) == {"failure"}
