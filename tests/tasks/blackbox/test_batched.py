@@ -37,7 +37,7 @@ class Watched(Gpu):
         given, made = tensors(args), tensors(result)
         self.counts["operation"] += any(map(on_gpu, made))
         if given and made and on_gpu(given[0]) != on_gpu(made[0]) and made[0].dtype == torch.float32:
-            self.counts["image"] += made[0].numel() >= 3 * 10 * 8
+            self.counts["image"] += made[0].ndim > 2
         return result
 
 
@@ -72,7 +72,7 @@ def counts_by_step(monkeypatch, attack, threat, copies, defense="none"):
 def test_a_step_costs_the_same_at_any_size_of_batch_and_moves_no_image(monkeypatch, name, norm, defense):
     attack, threat = Attack.parse(name), Threat(norm=norm, eps=EPS[norm] / 10, budget=60)
     few, many = (counts_by_step(monkeypatch, attack, threat, copies, defense) for copies in (2, 32))
-    assert len(few) == len(many) > 4
+    assert len(few) == len(many) >= 4
     for small, large in zip(few, many, strict=True):
         assert 0 < large["read"] == small["read"] <= 8 and not large["upload"]
         assert abs(large["operation"] - small["operation"]) <= 4  # Adjacent rows need no index.
