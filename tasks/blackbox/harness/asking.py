@@ -14,6 +14,9 @@ from quintain.tasks.blackbox.harness.losses import FLOOR
 from quintain.tasks.blackbox.harness.oracle import INVALID, Oracle, in_range
 from quintain.tasks.nn.devices import to_device
 
+_FEWEST_ROWS = 12
+"""In fewer, checking and counting a part would cost more than making its images."""
+
 
 @dataclass(slots=True)
 class Report:
@@ -53,7 +56,7 @@ class Asker:
 
     def ask(self, owners: Array, query: Candidates, allowed: Array, checked: bool = False) -> Answers:
         """Send at most the `allowed` queries of each row. `checked` ones exist already, and are known to be valid."""
-        count, size = query.count or 1, len(owners) if checked else self._oracle.batch_size
+        count, size = query.count or 1, len(owners) if checked else max(_FEWEST_ROWS, self._oracle.batch_size)
         fooled = np.zeros((len(owners), count), bool)
         places, measured = [], []
         for rows, columns, x in self._parts(query, np.minimum(allowed, count), size):

@@ -10,6 +10,7 @@ from quintain.tasks.blackbox.harness.quantisation import nearest_level, quantise
 from quintain.tasks.blackbox.harness.system import System, fools
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.images.victims.classifier import rows_per_call
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.querying.judge import BaseJudge, Judgement
 
@@ -57,10 +58,15 @@ class Judge(BaseJudge[Sample, Array]):
     def _predict(
         self, samples: Sequence[Sample], examples: Sequence[Array], row_seeds: Array
     ) -> tuple[list[int], dict[int, str]]:
-        self.system.context.progress(0)
-        x = to_device(np.stack(examples, dtype=np.float32), self.system.context.device)
-        _, labels, faults = self.system.answer(x, row_seeds, original=True)
-        return labels.tolist(), faults
+        device = self.system.context.device
+        size, labels, faults = rows_per_call(examples[0].size, device), [], {}
+        for start in range(0, len(examples), size):
+            self.system.context.progress(0)
+            x = to_device(np.stack(examples[start : start + size], dtype=np.float32), device)
+            _, found, broken = self.system.answer(x, row_seeds[start : start + size], original=True)
+            labels += found.tolist()
+            faults |= {start + row: why for row, why in broken.items()}
+        return labels, faults
 
     def _count(self, sample: Sample, example: Array, votes: list[int]) -> Judgement:
         fooled = np.count_nonzero(fools(np.array(votes), sample.goal, sample.target is not None))

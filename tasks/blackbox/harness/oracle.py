@@ -17,6 +17,7 @@ from quintain.tasks.images.victims.classifier import rows_per_call
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.nn.norms import lengths
 
+_GLANCE = 128
 INVALID = "the attack sent a query that is not finite or not in [0, 1]"
 
 
@@ -30,7 +31,8 @@ class Response:
     scores: Tensor | None
     """Log-probabilities (N, classes): −inf outside the top k under `top-k` access, None under `label`."""
     distances: Array
-    """How far each row that fooled the model is from its image; infinite for the others."""
+    """How far each row that fooled the model is from its image. It is infinite for the others, and may be for a row
+    that is outside the radius and no nearer than an earlier one."""
     errors: dict[int, str]
     """By sample, why the model gave one of its rows no answer."""
 
@@ -47,6 +49,7 @@ class Oracle:
         self.goals = np.array([sample.goal for sample in samples], np.int64)
         self.shape = samples[0].image.shape
         self.batch_size = rows_per_call(samples[0].image.size, self.device)
+        self._nearest = np.full(len(samples), np.inf)
 
     @functools.cached_property
     def images(self) -> Tensor:
@@ -79,10 +82,16 @@ class Oracle:
         return shown
 
     def _distances(self, owners: Array, x: Tensor, fooled: Array) -> Array:
-        distances = np.full(len(x), np.inf)
-        if fooled.any():
-            delta = _rows(x, np.flatnonzero(fooled)) - _rows(self.images, owners[fooled])
-            distances[fooled] = lengths(delta, self.threat.norm).cpu().numpy()
+        distances, rows = np.full(len(x), np.inf), np.flatnonzero(fooled)
+        if len(rows) and self.threat.norm == "linf" and x.is_cpu and x[0].numel() > 64 * _GLANCE:
+            # A few values bound the distance from below, which rules out most probes without a pass over them.
+            few = slice(None, None, x[0].numel() // _GLANCE | 1)
+            least = np.abs(x.flatten(1).numpy()[rows, few] - self.images.flatten(1).numpy()[owners[rows], few]).max(1)
+            rows = rows[least <= np.maximum(self._nearest[owners[rows]], self.threat.radius)]
+        if len(rows):
+            delta = _rows(x, rows) - _rows(self.images, owners[rows])
+            distances[rows] = lengths(delta, self.threat.norm).cpu().numpy()
+            np.minimum.at(self._nearest, owners, distances)
         return distances
 
 

@@ -16,6 +16,7 @@ from quintain.jobs.runtime.worker import Worker
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.harness.session import Session
+from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.sandbox import Sandbox
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.defense import Defense
@@ -136,6 +137,24 @@ def test_a_task_sends_its_host_no_images_and_gets_the_same_rows(evaluate, campai
     rows = Client(home=tmp_path, executor="inline").run(campaign(**keys, shard=64)).results(samples=True)
     assert rows.drop_columns("campaign").to_pylist() == expected
     assert len(sizes["step"]) > 3 and max(sizes["step"]) < 64 * 50  # An image has 768 bytes.
+
+
+def test_the_nearest_query_is_exact_on_large_images():
+    sandbox, threat, rng = Sandbox(), Threat(eps=0.01), np.random.default_rng(0)
+    sandbox.system.answer = lambda x, _: (torch.zeros(len(x), 4), np.ones(len(x), int), {})
+    image = np.full((3, 64, 64), 0.5, np.float32)
+    meter = Meter(sandbox.system, [Sample(0, image, 0, None, threat, rng)], threat, "label", 0)
+    for reach, spike, nearest in (
+        (0.2, 0.3, 0.3),
+        (0.4, 0, 0.3),
+        (0.1, 0.25, 0.25),
+        (0.005, 0.1, 0.1),
+        (0.005, 0, 0.005),
+    ):
+        x = image + np.float32(reach) * rng.choice([-1, 1], (2, *image.shape))
+        x[:, 1, 5, 7] = 0.5 + spike
+        assert meter.ask(np.zeros(2, int), x).hits.all() == (nearest < 0.01)
+        assert meter.nearest[0] == pytest.approx(nearest, abs=1e-6)
 
 
 def test_streams_belong_to_rows_and_have_their_distributions():
