@@ -29,9 +29,11 @@ HARMLESS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:The result is in doubt")
 @pytest.mark.parametrize("name", HARMLESS)
-def test_a_function_that_only_hides_gradients_gains_nothing(model, data, exact, name):
-    result = attack(model, *data, defenses=[HARMLESS[name]])
+@pytest.mark.parametrize("entry", ["auto", ADAPTIVE], ids=["auto", "pgd"])
+def test_a_function_that_only_hides_gradients_gains_nothing(model, data, exact, name, entry):
+    result = attack(model, *data, defenses=[HARMLESS[name]], attacks=[entry])
     assert result.robust_accuracy.value == pytest.approx(exact(model, *data, EPS).double().mean().item(), abs=1 / 24)
     assert set(result.metrics["knowledge"].to_pylist()) == {"adaptive"}
 
@@ -40,6 +42,14 @@ def test_a_function_with_a_gradient_is_descended_through_it(model, data, exact):
     x, y = data
     result = attack(model, x.flip(3), y, defenses=[lambda images: images.flip(3)])
     assert torch.equal(model(result.adversarial.flip(3)).argmax(1) == y, exact(model, x, y, EPS))
+
+
+def test_auto_gets_through_a_function_that_moves_pixels_and_rounds_them(model, data, exact):
+    x, y = data
+    result = attack(
+        model, x.flip(3), y, defenses=[lambda images: (images.flip(3) * 4096).round() / 4096], attacks="auto"
+    )
+    assert torch.equal(model(result.adversarial.flip(3)).argmax(1) == y, exact(model, x, y, EPS)) and not result.doubts
 
 
 def test_a_draw_for_the_whole_batch_becomes_a_draw_for_each_query(model, data):

@@ -19,7 +19,7 @@ from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.images.data.section import ImageData
-from quintain.tasks.images.defense import Defense, Differentiable, Scorer, at_least
+from quintain.tasks.images.defense import Defense, Differentiable, TensorScorer, at_least
 from quintain.tasks.images.victims.classifier import as_logits
 from quintain.tasks.images.victims.factory import Call
 from quintain.tasks.images.victims.victim import Deployed
@@ -87,6 +87,10 @@ class FunctionDefense(Defense):
     def randomises_labels(self) -> bool:
         return self.behaviour.random
 
+    @property
+    def has_stand_in(self) -> bool:
+        return False  # Its own gradient may cover only a part of it.
+
     def adapt(self, attack: Attack) -> Attack:
         adapted: Attack = super().adapt(attack)
         return at_least(adapted, bpda=True)
@@ -145,11 +149,9 @@ class OnImages(FunctionDefense, name="on-images"):
         images[1::2] /= 2  # Rows that all reach white would hide a scaling by the batch's brightest pixel.
         return self._observed(torch.from_numpy(images))
 
-    def wrap(self, victim: Scorer, context: Context) -> Scorer:
-        apply = torch.no_grad()(functools.partial(self._apply, self._load()))
-        return lambda x, row_seeds: victim(
-            apply(torch.tensor(x, device=context.device), row_seeds).numpy(force=True), row_seeds
-        )
+    def defend(self, victim: TensorScorer, context: Context) -> TensorScorer:
+        function = self._load()
+        return lambda x, row_seeds: victim(self._apply(function, x, row_seeds), row_seeds)
 
     def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
         """The function's own gradient or, where it has none, the identity's (BPDA)."""
@@ -177,18 +179,12 @@ class OnLogits(FunctionDefense, name="on-logits"):
         return self._observed(logits)
 
     def _as_logits(self, result: Tensor) -> Tensor:
-        return as_logits(
-            result.double(), "probabilities" if self.behaviour.probabilities else "logits", result.shape[1]
-        )
+        output = "probabilities" if self.behaviour.probabilities else "logits"
+        return as_logits(result.double(), output, result.shape[1])
 
-    def wrap(self, victim: Scorer, context: Context) -> Scorer:
-        apply = torch.no_grad()(functools.partial(self._apply, self._load()))
-
-        def defended(x: Array, row_seeds: Array) -> Array:
-            logits = torch.tensor(victim(x, row_seeds), dtype=torch.float32, device=context.device)
-            return self._as_logits(apply(logits, row_seeds)).numpy(force=True)
-
-        return defended
+    def defend(self, victim: TensorScorer, context: Context) -> TensorScorer:
+        function = self._load()
+        return lambda x, row_seeds: self._as_logits(self._apply(function, victim(x, row_seeds).float(), row_seeds))
 
     def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
         """The function's own gradient or, where it has none, the victim's logits."""
