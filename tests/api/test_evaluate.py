@@ -56,6 +56,13 @@ def test_the_views_show_intervals_and_keep_text_as_text(model, data):
     assert "&lt;b&gt;mine" in result._repr_html_() and "<b>" not in result._repr_html_()
 
 
+def test_a_doubt_travels_with_the_figure(model, data):
+    with pytest.warns(UserWarning, match="in doubt: No adaptive attack"):
+        result = attack(model, *data, defenses="sat", attacks="square", budget=2)
+    assert result.robust_accuracy.doubts == tuple(result.doubts) and not result.clean_accuracy.doubts
+    assert "in doubt" in repr(result.robust_accuracy) and f"Doubt: {result.doubts[0]}" in repr(result)
+
+
 def test_several_defenses_or_radii_must_be_told_apart(model, data, exact):
     result = attack(model, *data, eps={"grid": [0.01, "5/255"]})
     with pytest.raises(QuintainError, match=r"select\(eps=0.01\)"):
@@ -346,7 +353,7 @@ HELD = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning", "ignore:The result is in doubt")
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("way", HELD)
 def test_by_default_the_figure_is_the_exact_one_however_the_model_is_held(model, data, exact, way):
     result = quintain.evaluate(HELD[way](model), *data, eps=EPS, progress=False)

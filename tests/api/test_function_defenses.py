@@ -29,7 +29,6 @@ HARMLESS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The result is in doubt")
 @pytest.mark.parametrize("name", HARMLESS)
 @pytest.mark.parametrize("entry", ["auto", ADAPTIVE], ids=["auto", "pgd"])
 def test_a_function_that_only_hides_gradients_gains_nothing(model, data, exact, name, entry):
