@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 
 from quintain.core.campaign import Execution, Knowledge, Roles, is_nothing
 from quintain.core.doubts import NO_ADAPTIVE_ATTACK
+from quintain.core.services import Service
 from quintain.core.spec import Spec
 from quintain.core.steps import Needs
 from quintain.core.submission import Submission
@@ -27,6 +28,10 @@ class PlannedStep(Spec):
     models: tuple[str, ...] = ()
     """The keys of the models that it names."""
     needs: Needs = Needs()
+    service: Service | None = None
+    """The server that it sends requests to."""
+    queries: int | None = None
+    """The most of those, short of retries, if that is known."""
 
 
 class PlannedCell(TypedDict):

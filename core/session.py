@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 from quintain.core.errors import QuintainError
 from quintain.core.files import Code
+from quintain.core.services import RequestCounter
 from quintain.core.usercode import bundle, environment
 from quintain.core.usercode.bundle import Bundle
 from quintain.core.usercode.snapshot import Access, Snapshot
@@ -35,6 +36,8 @@ class Inputs(Protocol):
     def indexed(self, key: str) -> list[str]: ...
 
     def put_file(self, path: Path) -> str: ...
+
+    def counter(self, service: str) -> RequestCounter: ...
 
     def unpack(self, snapshot: Snapshot) -> str:
         """The folder that holds a checked copy of each of a snapshot's files, under its whole original path."""

@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from quintain.core.files import Files
+from quintain.core.services import Service
 from quintain.core.spec import Method, Spec
 
 Array = NDArray[Any]
@@ -50,6 +51,11 @@ class Model(Method):
     """A victim, purifier or detector that hosts keep loaded. Its fields are its identity."""
 
     kind = "model"
+
+    @property
+    def service(self) -> Service | None:
+        """The server that answers for it, if any. Each step then loads it for itself, and no host keeps it."""
+        return None
 
     def load(self, context: "Context") -> Loaded:
         raise NotImplementedError
@@ -112,6 +118,11 @@ class Step(Method):
     def runs_models(self) -> bool:
         """Whether it has a host load a model, so that the code which speeds up inference belongs in its key."""
         return bool(self.parts(Model))
+
+    @property
+    def most_queries(self) -> int | None:
+        """The most rows that it can send to its model, if it knows."""
+        return None
 
     def run(self, context: Context) -> Output:
         raise NotImplementedError

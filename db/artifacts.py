@@ -154,6 +154,22 @@ class Artifacts:
     def drop_checkpoint(self, key: str) -> None:
         self._delete(f"{self._root}/checkpoints/{key}")
 
+    def rewrite(self, name: str, record: bytes) -> None:
+        """Replace a small file that keeps its length, quickly enough to do so for every request to a server."""
+        path = f"{self._root}/{name}"
+        if self._local and Path(path).exists():
+            with Path(path).open("r+b", buffering=0) as file:
+                file.write(record)
+        else:
+            with self._writing(path) if self._local else self._fs.open_output_stream(path) as file:
+                file.write(record)
+
+    def records(self, folder: str) -> Iterator[bytes]:
+        for file in self.files(folder):
+            if not file.extension:
+                with self._fs.open_input_file(file.path) as content:
+                    yield content.read()
+
     def files(self, folder: str) -> list[fs.FileInfo]:
         """All that is under one of the store's folders, such as `objects`."""
         found = self._fs.get_file_info(fs.FileSelector(f"{self._root}/{folder}", allow_not_found=True, recursive=True))

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import sqlalchemy as sa
 
 from quintain.core.errors import Damaged, QuintainError
+from quintain.db import request_counts
 from quintain.db.artifacts import Artifacts
 from quintain.db.campaigns import rows, statuses
 from quintain.db.database import Database, now
@@ -93,7 +94,10 @@ def collect(database: Database, artifacts: Artifacts, dry_run: bool = False, gra
     wanted |= {"index": wanted["objects"], "damaged": set()}
     unfinished = sa.select(steps.c.key).where(steps.c.state != "done")
     wanted["checkpoints"] = {row["key"] for row in rows(database, unfinished)}
-    haul = CollectionReport()
+    submissions = sa.select(campaigns.c.provenance["submission"]["id"].as_string().label("id"))
+    known, counts = {row["id"] for row in rows(database, submissions)}, artifacts.files(request_counts.FOLDER)
+    wanted[request_counts.FOLDER] = {file.base_name for file in counts if file.path.split("/")[-2] in known}
+    report = CollectionReport()
     for folder, names in wanted.items():
         for file in artifacts.files(folder):
             if file.base_name in names:
@@ -101,13 +105,13 @@ def collect(database: Database, artifacts: Artifacts, dry_run: bool = False, gra
             # While nothing runs, no step can be about to record a finished step's output again.
             sure = idle and file.base_name in finished
             if artifacts.last_wanted(file) > started - (0 if sure else grace):
-                haul.spared, haul.spared_bytes = haul.spared + 1, haul.spared_bytes + file.size
+                report.spared, report.spared_bytes = report.spared + 1, report.spared_bytes + file.size
                 continue
-            haul.removed.append(file.base_name)
-            haul.bytes += file.size
+            report.removed.append(file.base_name)
+            report.bytes += file.size
             if not dry_run:
                 artifacts.remove(file)
-    return haul
+    return report
 
 
 def _referred(database: Database, artifacts: Artifacts, kept: sa.ColumnElement[bool]) -> set[str]:

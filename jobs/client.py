@@ -12,7 +12,7 @@ import pyarrow as pa
 from quintain.core.errors import QuintainError
 from quintain.core.submission import Submission
 from quintain.core.work import Json
-from quintain.db import campaigns, leases, results, searches
+from quintain.db import campaigns, leases, request_counts, results, searches
 from quintain.db.campaigns import Status
 from quintain.db.database import Database
 from quintain.db.schema import ACTIVE, SEARCH
@@ -59,6 +59,8 @@ class Client(History):
 
     def plan(self, source: Source, overrides: Overrides = None) -> Json:
         """Check a campaign and say what it would take, without running anything."""
+        from quintain.jobs.planning.request_bounds import request_bounds
+
         plan = self._plan(_campaign(source, overrides), {}, _submission(), start=False)
         reuse = self._reuse(plan)
         found = reuse.cached
@@ -72,6 +74,7 @@ class Client(History):
             "steps": len(plan.steps),
             "cached_steps": len(found),
             "estimated_seconds": plan.seconds(found),
+            "requests": request_bounds(plan, request_counts.sent(self.artifacts, plan.submission.id)),
             "notes": list(plan.notes),
             "reasons": reuse.reasons(plan, self.database, self.artifacts),
         }
@@ -180,6 +183,10 @@ class Client(History):
             tables = [*results.shard_tables(self.database, self.artifacts, status["id"], "samples")]
             return pa.concat_tables(tables, promote_options="permissive") if tables else pa.table({})
         return export.table_of(results.metric_rows(self.database, status["id"]))
+
+    def requests(self, campaign: str) -> dict[str, int]:
+        """The requests that a campaign, or a search with all its trials, has sent so far, by URL."""
+        return request_counts.sent(self.artifacts, campaigns.submission_of(self.database, self._id(campaign)))
 
     def examples(self, campaign: str) -> Iterator[pa.Table]:
         """The adversarial examples that the judge saw, a shard at a time, since they may not fit in memory."""

@@ -28,8 +28,14 @@ def _finish(client: "Client", campaign: str, as_json: bool, winner: Path | None 
     for line in messages(client.database, status["id"]):
         if line["level"] == "note":
             display.say(line["message"], "dim")
+    _say_requests(client.requests(status["id"]))
     display.say(f"{status['id']} {status['state']}", "green" if status["state"] == "done" else "red")
     raise typer.Exit(status["state"] != "done")
+
+
+def _say_requests(counts: dict[str, int]) -> None:
+    for url, count in counts.items():
+        display.say(f"Sent {count:,} requests to {url}.")
 
 
 def _show_results(client: "Client", campaign: str, as_json: bool, winner: Path | None = None) -> None:
@@ -84,6 +90,8 @@ def search(
 @app.command()
 def plan(file: File, sets: Sets = None, as_json: AsJson = False) -> None:
     """Check a campaign; show its cells, cached steps and estimated cost."""
+    from quintain.jobs.planning.request_bounds import in_words
+
     found = connect().plan(file, overrides_of(sets))
     if as_json:
         return display.as_json(found)
@@ -91,7 +99,8 @@ def plan(file: File, sets: Sets = None, as_json: AsJson = False) -> None:
     cost = display.duration(found["estimated_seconds"])
     counts = f"{len(found['cells'])} cells, {found['steps']} steps, {found['cached_steps']} of them cached"
     reasons = [f"Not cached: {each['step']}, since {each['why']}." for each in found["reasons"]]
-    return print(*found["notes"], *reasons, f"{counts}. The rest take roughly {cost} on one CPU core.", sep="\n")
+    total = f"{counts}. The rest take roughly {cost} on one CPU core."
+    return print(*found["notes"], *reasons, total, *map(in_words, found["requests"]), sep="\n")
 
 
 @app.command()
@@ -114,9 +123,13 @@ def status(campaign: Annotated[str | None, typer.Argument()] = None, as_json: As
 
     client = connect()
     rows = [client.status(campaign)] if campaign else statuses(client.database, active=True)
+    sent = client.requests(campaign) if campaign else {}
     if as_json:
-        return display.as_json(rows[0] if campaign else rows)
-    return display.statuses(rows) if rows else display.say("Nothing is queued or running.")
+        return display.as_json({**rows[0], "requests": sent} if campaign else rows)
+    if not rows:
+        return display.say("Nothing is queued or running.")
+    display.statuses(rows)
+    return _say_requests(sent)
 
 
 @app.command("list")

@@ -80,7 +80,8 @@ def write_yaml(content: Json, path: Path | TextIO) -> None:
 
 
 def read_yaml(text: bytes | str, origin: str) -> Any:
-    values, sizes = 0, {}
+    values = 0
+    sizes: dict[int, int] = {}
 
     class Counting(Composer):
         """Counts values as they are read, and an alias as all that it stands for, before anything is expanded."""

@@ -15,6 +15,7 @@ from quintain.core.usercode import environment
 from quintain.core.usercode.snapshot import Access, Snapshot, file_digest
 from quintain.core.usercode.views import folders_of
 from quintain.db.artifacts import Artifacts, is_intact
+from quintain.db.request_counts import StoredCounter
 
 if TYPE_CHECKING:
     from quintain.core.files import Files
@@ -86,6 +87,9 @@ class InputCache:
         if key:
             self.artifacts.add_to_index(key, name)
         return name
+
+    def counter(self, service: str) -> StoredCounter:
+        return StoredCounter(self.artifacts, self._submission or "", service)
 
     def indexed(self, key: str) -> list[str]:
         return self.artifacts.indexed(key)

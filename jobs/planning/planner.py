@@ -65,9 +65,9 @@ class _Steps:
         required = {part.key for part in parts if isinstance(part, Ref) and not isinstance(part, OptionalRef)}
         optional = tuple(read for read in reads if read not in required)
         models = tuple(dict.fromkeys(key_of(part) for part in parts if isinstance(part, Model)))
-        return PlannedStep(
-            key=key, title=title, spec=step.dump(), reads=reads, optional=optional, models=models, needs=needs
-        )
+        service = next((part.service for part in parts if isinstance(part, Model) and part.service), None)
+        own = {"reads": reads, "optional": optional, "models": models, "needs": needs, "service": service}
+        return PlannedStep(key=key, title=title, spec=step.dump(), queries=service and step.most_queries, **own)
 
 
 class _Count(_Steps):

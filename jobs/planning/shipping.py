@@ -11,6 +11,7 @@ from pathlib import Path
 from quintain.core import listing
 from quintain.core.errors import QuintainError
 from quintain.core.files import digest
+from quintain.core.onnx_files import OnnxFile, external_data
 from quintain.core.usercode.snapshot import Snapshot
 from quintain.jobs.planning.input_cache import InputCache
 
@@ -57,6 +58,8 @@ def _ship_data(role: str, path: Path, pattern: str, folder: Path, inputs: InputC
     sources = {file.relative_to(root).as_posix(): file for file in files}
     if role == "images" and main.lower().endswith(listing.TABLES):
         sources |= listing.beside(path)
+    elif role == OnnxFile.role:
+        sources |= external_data(path)
     with ThreadPoolExecutor(8) as threads:
         names = dict(zip(sources, threads.map(inputs.put_file, sources.values()), strict=True))
     manifest = inputs.put(json.dumps({"main": main, "files": names}, sort_keys=True).encode())

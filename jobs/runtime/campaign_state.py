@@ -47,6 +47,8 @@ class CampaignState:
         self.unplaceable_since: float | None = None
 
         self._ready: list[tuple[int, str]] = []
+        self._held: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        """Ready steps, by the server that they wait for."""
         self._readers: dict[str, list[str]] = defaultdict(list)
         self._line_up()
         self._total = sum(step.planned.needs.seconds for step in queued.steps) or 1.0
@@ -86,13 +88,24 @@ class CampaignState:
         if not self.open[key].missing:
             heapq.heappush(self._ready, (self.open[key].position, key))
 
-    def next_ready(self, taken: Container[str]) -> Assignment | None:
-        """The earliest ready step that is not in `taken`. It stays in line until it is taken or closed."""
-        while self._ready and (self._ready[0][1] not in self.open or self._ready[0][1] in taken):
+    def next_ready(self, taken: Container[str], busy: Container[str]) -> Assignment | None:
+        """The earliest ready step that is not in `taken`, and needs no server in `busy`.
+
+        It stays in line until it is taken or closed.
+        """
+        for service in [service for service in self._held if service not in busy]:
+            for entry in self._held.pop(service):
+                heapq.heappush(self._ready, entry)
+        while True:
+            if not self._ready:
+                return None
+            key = self._ready[0][1]
+            if key in self.open and key not in taken:
+                step = self.open[key].planned
+                if not step.service or step.service.name not in busy:
+                    break
+                self._held[step.service.name].append(self._ready[0])
             heapq.heappop(self._ready)
-        if not self._ready:
-            return None
-        step = self.open[self._ready[0][1]].planned
         reads = {read: self.outputs[read] for read in step.reads if read in self.outputs}
         return Assignment(
             step.key, step.spec, reads, step.models, step.needs, self.execution, self.plugins, self.submission

@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 
 from quintain.core import versions
+from quintain.core.services import Service
 from quintain.core.work import Failure, StepResult, WorkerPool
 from quintain.db.leases import Lease
 from quintain.db.queue import Changes, Queue, cached
@@ -24,6 +25,7 @@ _UNPLACEABLE_SECONDS = 600.0
 class _Attempt:
     starter: CampaignState
     heard: float
+    service: Service | None
     fraction: float = 0.0
     stopped: Failure | None = None
     """Why the supervisor ended it. This outranks whatever the pool then reports."""
@@ -98,9 +100,12 @@ class Supervisor:
         while line:
             state = min(line, key=lambda each: (-each.priority, each.running, each.turn))
             room = state.running < (state.execution.workers or 2**31)
-            assignment = state.next_ready(self._attempts) if room else None
+            busy = {attempt.service.name for attempt in self._attempts.values() if attempt.service}
+            assignment = state.next_ready(self._attempts, busy) if room else None
             if assignment and self.pool.start(assignment):
-                self._attempts[assignment.key] = _Attempt(state, time.monotonic())
+                self._attempts[assignment.key] = _Attempt(
+                    state, time.monotonic(), state.open[assignment.key].planned.service
+                )
                 state.running += 1
                 state.turn = next(self._turns)
             else:

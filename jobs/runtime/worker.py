@@ -268,6 +268,7 @@ class _Context:
         self.device = device
         self._report = report
         self.references: list[str] = []
+        self._connected: dict[str, Batcher] = {}
         self.checkpointed = self.resumed = False
         self._submission = submission
 
@@ -303,12 +304,16 @@ class _Context:
         return self._worker.artifacts.data(self._reads[ref.key][name])
 
     def forward(self, model: Model) -> Callable[..., Array]:
+        if served := self._served(model):
+            return served
         reference, host = self._reference(model), self._host
         if host is None:
             return self._worker.model(reference)
         return lambda inputs, seeds=None, **arguments: host.forward(reference, inputs, seeds, arguments)
 
     def load(self, model: Model) -> Any:
+        if served := self._served(model):
+            return served.loaded
         assert self._host is None, "A step that loads a model must say `resident` in its needs."
         return self._worker.model(self._reference(model)).loaded
 
@@ -323,6 +328,14 @@ class _Context:
         state = self._worker.artifacts.checkpoint(self._key)
         self.resumed = state is not None
         return state
+
+    def _served(self, model: Model) -> Batcher | None:
+        """A model behind a server is loaded with this context, so that its step can be cancelled while it waits."""
+        if not any(part.service for part in model.parts(Model)):
+            return None
+        if (name := model.model_dump_json()) not in self._connected:
+            self._connected[name] = Batcher(model.load(self))
+        return self._connected[name]
 
     def _reference(self, model: Model) -> str:
         reads = {ref.key: self._reads[ref.key] for ref in model.parts(Ref)}

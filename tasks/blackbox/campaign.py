@@ -30,7 +30,7 @@ from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.images.victims.victim import Victim
 from quintain.tasks.querying.cells import Baseline, CellGroup, Rows, add_shards, check_entries, per_defense, shard_rows
 
-_LIMITS = ("norm", "eps", "target")
+_LIMITS = ("norm", "eps", "target", "levels")
 """The keys of a threat that say what counts as an adversarial example."""
 
 
@@ -61,9 +61,10 @@ class Blackbox(Campaign, family="blackbox"):
         smaller: dict[Any, tuple[Ref, ...]] = {}
         for threat in threats:
             values = {key: "none" if (value := getattr(threat, key)) is None else value for key in swept}
-            params = {"threat": threat.dump(), "seed": self.seed}
+            own = dataclasses.replace(setting, threat=setting.possible(threat))
+            params = {"threat": own.threat.dump(), "seed": self.seed}
             group = CellGroup(planner, victim, setting.defense, baseline, params, values)
-            self._fill(group, dataclasses.replace(setting, threat=threat), budgets[threat], smaller)
+            self._fill(group, own, budgets[threat], smaller)
             yield from group.cells(WorstCase)
 
     def _set_up(self, planner: Planner, victim: Victim, defense: Defense, rows: list[int]) -> Setting:
@@ -82,7 +83,7 @@ class Blackbox(Campaign, family="blackbox"):
         for index, listed in self._members(setting.threat):
             with blame(f"attacks[{index}]"):
                 attack = defense.adapt(listed) if listed.adaptive else listed
-                threat = _threat_for(attack, setting.threat)
+                threat = _threat_for(attack, setting)
                 own = dataclasses.replace(setting, threat=threat)
                 preflight(own)
                 title = group.title(listed.title)
@@ -178,10 +179,10 @@ def _cost(setting: Setting, shards: tuple[Ref, ...], title: str) -> Ref:
     return setting.planner.add(step, f"cost of {title}", needs)
 
 
-def _threat_for(attack: Attack, threat: Threat) -> Threat:
+def _threat_for(attack: Attack, setting: Setting) -> Threat:
     """The campaign's threat with the attack's own changes, if the attack can work under it."""
-    threat = attack.own_threat(threat)
-    if objection := attack.objection(threat):
+    threat = setting.possible(attack.own_threat(setting.threat))
+    if objection := setting.objection(attack.access) or attack.objection(threat):
         raise QuintainError(objection)
     return threat
 

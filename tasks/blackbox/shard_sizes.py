@@ -4,13 +4,14 @@ import math
 
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.setting import Setting
-from quintain.tasks.images.victims.victim import row_seconds
+from quintain.tasks.images.victims.victim import Network, row_seconds
 
 _CHEAP_SECONDS = 0.001
 _LARGE_SECONDS = 0.005
 _STEP_SECONDS = 0.02
 """The work in one step of a batched search, beside which the step's fixed cost is small."""
 _VALUE_SECONDS = 1e-9
+_SERVED = 128
 
 
 def is_large(setting: Setting) -> bool:
@@ -21,6 +22,8 @@ def shard_sizes(setting: Setting, attack: Attack, gpu: bool) -> tuple[int, int]:
     """The size of the first shards, and the most that later ones grow to."""
     frame = setting.victim.frame
     values = math.prod(frame.shape)
+    if any(model.service for model in setting.victim.network.parts(Network)):
+        return _SERVED, _SERVED  # Its steps run one at a time, and each ends with few images left to ask about.
     if gpu and attack.batched:
         most = _power_of_two(min(4096, 2**27 // values))
         return max(1, most // 4), most

@@ -98,6 +98,8 @@ class Transfer(Attack, name="transfer"):
         for place, model in enumerate(self.models):
             with blame("surrogate"):  # With the victim's seed, a surrogate of its architecture would be the victim.
                 deployed = deploy(Undefended(), model, planner, data, seeds.derive(setting.seed, "surrogate", place))
+            if deployed.access != "gradients":
+                raise QuintainError(f"The surrogate {model.title} only answers. A surrogate must be a torch model.")
             members.append(taking(frame, deployed))
         surrogate = ensemble_of(members) if len(members) > 1 else members[0]
         classes = surrogate.classes, setting.victim.classes

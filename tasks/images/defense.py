@@ -1,5 +1,6 @@
 """The contract of a defense of an image model."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, TypeVar, final
 
@@ -66,6 +67,11 @@ class Defense(Entry):
     def needs_training(self) -> bool:
         """Whether it is nothing without its `hardening`, and so refuses a pretrained victim."""
         return bool(self.hardening)
+
+    @property
+    def passes(self) -> int:
+        """How often it runs the victim for one image, apart from any defenses inside it."""
+        return 1
 
     def seconds(self, frame: Frame) -> float:
         """Roughly what it adds to an image's time on one CPU core."""
@@ -139,6 +145,11 @@ def _on_tensors(scorer: Scorer) -> TensorScorer:
             return to_device(np.array(scorer(x.to("cpu", copy=True).numpy(), row_seeds), float, order="C"), x.device)
 
     return score
+
+
+def passes_of(defense: Defense) -> int:
+    """The most images that the victim is shown for one query."""
+    return math.prod(part.passes for part in defense.parts(Defense))
 
 
 def at_least(attack: AnyAttack, **settings: float) -> AnyAttack:

@@ -17,7 +17,7 @@ from quintain.tasks.blackbox.harness.system import Findings, System
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data.split import Frame, Split
-from quintain.tasks.images.defense import Defense
+from quintain.tasks.images.defense import Defense, passes_of
 from quintain.tasks.images.victims.training import Trainable
 from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.devices import sized_by, to_device
@@ -51,6 +51,10 @@ class Steal(Step, name="blackbox.steal"):
     rounds: int
     stride: float
     seed: int
+
+    @property
+    def most_queries(self) -> int:
+        return self.images * (1 << self.rounds) * passes_of(self.defense)
 
     def run(self, context: Context) -> Output:
         system = System(context, self.network, Findings.read(context, self.check), self.defense)

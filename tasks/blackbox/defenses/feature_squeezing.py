@@ -29,6 +29,11 @@ class FeatureSqueezing(DetectionDefense, name="feature-squeezing"):
             raise ValueError("with 8 bits and no median filter, it would squeeze nothing.")
         return self
 
+    @property
+    def passes(self) -> int:
+        """Once for the answer, and for the score on the image and on each squeezed copy."""
+        return 3 + (self.median > 1)
+
     def score(self, x: Tensor, victim: Differentiable) -> Tensor:
         squeezed = [reduce_depth(x, self.bits or (1 if x.shape[1] == 1 else 5))]
         if self.median > 1:

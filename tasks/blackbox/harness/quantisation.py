@@ -19,7 +19,7 @@ _NEAR = 1.05
 
 def nearest_level(images: Array, levels: int) -> Array:
     steps = np.float32(levels - 1)
-    return np.rint(images * steps) / steps  # type: ignore[no-any-return]
+    return np.rint(images * steps) / steps
 
 
 def quantised(x: Tensor, images: Tensor, threat: Threat) -> Tensor:

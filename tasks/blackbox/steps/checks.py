@@ -8,6 +8,7 @@ from scipy import special
 from quintain.core.batching import Batcher
 from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError, blames_sample
+from quintain.core.services import Refused
 from quintain.core.steps import Array, Context, Needs, Output, Ref, Step
 from quintain.tasks.blackbox.harness.system import Findings
 from quintain.tasks.images.data.classes import beyond_outputs
@@ -18,7 +19,7 @@ from quintain.tasks.images.victims.victim import Deployed, Network
 from quintain.tasks.nn.accelerate.fusion import random_state
 from quintain.tasks.nn.seeding import seeded
 
-_CHECKED_ROWS, _SCALING_ROWS = 8, 64
+_CHECKED_ROWS, _SCALING_ROWS, _SCALINGS = 8, 64, 5
 
 
 class Check(Step, name="blackbox.check"):
@@ -32,12 +33,17 @@ class Check(Step, name="blackbox.check"):
     """Whether to look for signs that the victim expects another range of pixels."""
     reject: int | None = None
 
+    @property
+    def most_queries(self) -> int:
+        return len(self.rows) * (1 + (self.network.random is None)) + self.scaling * _SCALING_ROWS * (1 + _SCALINGS)
+
     def run(self, context: Context) -> Output:
         classifier: Classifier = context.load(self.network)
         images, _ = self.split.load(context, self.rows)
         before = random_state()
-        raw, again = self._answers(classifier, images), self._answers(classifier, images)
-        random = before != random_state() or not np.array_equal(raw, again)
+        raw, random = self._answers(classifier, images), self.network.random
+        if random is None:
+            random = not np.array_equal(raw, self._answers(classifier, images)) or before != random_state()
 
         output = read_output(classifier.module, raw) if self.output == "auto" else self.output
         classes = max(2, raw.shape[1])
@@ -73,7 +79,7 @@ class Check(Step, name="blackbox.check"):
                     logits = Batcher(classifier)(x, output=output, original=True)
                 return np.asarray(np.delete(logits, [] if self.reject is None else self.reject, 1).argmax(1) == labels)
             except Exception as error:
-                if not blames_sample(error):
+                if not (blames_sample(error) or isinstance(error, Refused)):
                     raise
                 return np.full(len(x), x is images)  # A crash is no evidence of another range.
 

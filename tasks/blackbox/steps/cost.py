@@ -13,7 +13,7 @@ from quintain.core.summary import Metric, Summary
 from quintain.tasks.blackbox.harness.system import Findings, System
 from quintain.tasks.blackbox.steps.summary import Outcomes, chance_warning
 from quintain.tasks.images.data.split import Split
-from quintain.tasks.images.defense import Defense, Undefended
+from quintain.tasks.images.defense import Defense, Undefended, passes_of
 from quintain.tasks.images.victims.training import Trained
 from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.fitting import clock_for
@@ -34,6 +34,15 @@ class Cost(Step, name="blackbox.cost"):
     split: Split
     rows: tuple[int, ...]
     seed: int
+
+    @property
+    def most_queries(self) -> int:
+        timed = min(len(self.rows), self._batch_size) * _TIMINGS
+        return (len(self.rows) + timed) * passes_of(self.defense) + timed
+
+    @property
+    def _batch_size(self) -> int:
+        return max(4, _BATCH_VALUES // math.prod(self.split.frame.shape))
 
     def run(self, context: Context) -> Output:
         findings = Findings.read(context, self.check)
@@ -62,8 +71,7 @@ class Cost(Step, name="blackbox.cost"):
         return Summary(metrics=tuple(found), warnings=(*findings.mended, *chance_warning(clean, findings))).output()
 
     def _batches(self, context: Context) -> Iterator[tuple[Array, Array, Array]]:
-        frame = self.split.frame
-        size = max(4, _BATCH_VALUES // (frame.channels * frame.height * frame.width))
+        size = self._batch_size
         for start in range(0, len(self.rows), size):
             rows = self.rows[start : start + size]
             row_seeds = np.array([seeds.derive(self.seed, row, "cost") for row in rows], np.uint64)

@@ -1,5 +1,7 @@
 """From per-sample rows to metrics, curves and warnings."""
 
+from collections import Counter
+
 import pyarrow as pa
 
 from quintain.core import metrics
@@ -62,6 +64,8 @@ class Summarise(Step, name="blackbox.summarise"):
                     measured.append(metrics.rate(name, sum(known), len(known), "lower"))
         if len(findings.thresholds) == 1:
             measured.append(exactly("rejection_threshold", findings.thresholds[0]))
+        if fates := Counter(table["as_png"].drop_null().to_pylist()):
+            measured.append(metrics.rate("png_survival_rate", fates["survives"], fates.total(), "lower"))
         if self.preparation:
             measured.append(exactly("training_queries", int(context.data(self.preparation, "queries"))))
         return Summary(metrics=tuple(measured), curves=tuple(curves), **vars(found)).output(outcomes.scores)

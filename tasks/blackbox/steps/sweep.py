@@ -25,6 +25,12 @@ class Sweep(Shard, name="blackbox.sweep"):
 
     smaller: tuple[int, ...]
 
+    @property
+    def most_queries(self) -> int:
+        """If nothing is remembered."""
+        parts = (self.replace(threat=self.threat.replace(budget=budget), smaller=()) for budget in self.smaller)
+        return super().most_queries + sum(part.most_queries for part in parts)
+
     def run(self, context: Context) -> Output:
         system = self.system(context, _Remembering)
         output: dict[str, Any] = {}

@@ -17,6 +17,8 @@ def ensemble_of(members: Sequence[Deployed]) -> Deployed:
     """One victim that averages its members' probabilities. It takes images as the first member does."""
     first = members[0]
     for member in members:
+        if member.access != "gradients":
+            raise QuintainError("A model that only answers cannot be a member of an ensemble.")
         shapes = [f"{m.frame.channels}×{m.frame.height}×{m.frame.width}" for m in (first, member)]
         if shapes[0] != shapes[1]:
             raise QuintainError(f"The members of an ensemble take images of {' and '.join(shapes)}; they must agree.")

@@ -18,6 +18,11 @@ class Network(Model):
 
     optimize: Optimize = True
 
+    @property
+    def random(self) -> bool | None:
+        """Whether one image can get different answers, if that is known before the model is checked."""
+        return None
+
     def build(self, context: Context) -> nn.Module:
         raise NotImplementedError
 
@@ -41,6 +46,12 @@ class Deployed(Spec):
     """Whether the user, and not the model's source, answers for the range of its input."""
     reject: int | None = None
     """The output that stands for rejection, which `classes` leaves out."""
+    access: Literal["label", "top-k", "scores", "gradients"] = "gradients"
+    """The most that it can show an attacker."""
+    top_k: int | None = None
+    """How many classes it shows, if not all."""
+    levels: int | None = None
+    """The values that a pixel can have on its way to the model, if not any."""
 
     @property
     def seconds(self) -> float:

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from served_model import build, in_torch
 
 from quintain.core.errors import QuintainError
 from quintain.tasks.blackbox.harness.quantisation import nearest_level, quantised
@@ -103,10 +104,9 @@ def test_every_query_and_example_is_an_8_bit_image(client, campaign, victim, toy
     assert len(kept) > 20 and max(kept) <= eps * (1 + 1e-5)
 
 
-def test_without_levels_the_share_that_survives_as_a_png_is_reported(client, campaign, toy):
-    handle = client.run(campaign(threat={"norm": "l2", "eps": 0.3, "budget": 300}, attacks=["simba"]))
-    scope = {}
-    exec((toy / "model.py").read_text(), scope)
+def test_without_levels_the_share_that_survives_as_a_png_is_reported(client, campaign):
+    threat, attacks = {"norm": "l2", "eps": 0.3, "budget": 300}, [{"name": "simba", "step": 0.008}]
+    handle = client.run(campaign(victims=[in_torch()], threat=threat, attacks=attacks))
     rows = {row["sample"]: row for row in handle.results(samples=True).to_pylist() if row["outcome"] == "success"}
     for shard in client.examples(handle.id):
         for sample, image in zip(
@@ -115,9 +115,11 @@ def test_without_levels_the_share_that_survives_as_a_png_is_reported(client, cam
             Image.fromarray(np.uint8(np.rint(image * 255)).transpose(1, 2, 0)).save(file := io.BytesIO(), "PNG")
             saved = torch.tensor(np.array(Image.open(file))).permute(2, 0, 1)[None] / 255
             if row := rows.get(sample):
-                assert (row["as_png"] == "undone") == (scope["build"]()(saved).argmax() == row["label"])
+                assert (row["as_png"] == "undone") == (build()(saved).argmax() == row["label"])
     fates = [row["as_png"] for row in rows.values()]
     assert {"survives", "undone"} <= set(fates)
+    [share] = [row for row in handle.results().to_pylist() if row["metric"] == "png_survival_rate"]
+    assert (share["value"], share["n"]) == (fates.count("survives") / len(fates), len(fates))
 
 
 def test_rounded_scores_weaken_an_attack_that_reads_small_changes(evaluate):
