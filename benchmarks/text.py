@@ -41,7 +41,7 @@ from quintain.tasks.text.victims.victim import PlanContext, Victim
 THREAT = Threat()
 
 
-class Workshop(Sandbox):
+class LocalSandbox(Sandbox):
     """Runs the campaign's own steps in this process, to hand the peer the same victim and lexicon."""
 
     def __init__(self) -> None:
@@ -138,7 +138,7 @@ def main() -> None:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         home, path = Path(folder), str(options.data.resolve())
-        lookalikes = home / "lookalikes.txt"  # Neither side uses them, and a list saves learning them from a font.
+        lookalikes = home / "lookalikes.txt"  # Neither side uses them.
         lookalikes.write_text("未 末", "utf-8")
         campaign = {
             "family": "text",
@@ -156,12 +156,12 @@ def main() -> None:
         # Another size of shard gives the same work new keys, so that nothing of it is cached.
         results["Quintain, whole command"] = with_command({**campaign, "shard": 49}, home)
 
-        workshop = Workshop()
+        sandbox = LocalSandbox()
         source = Source(path=Files(manifest="", origin=path), text=options.text)
-        planning = PlanContext(workshop, Corpus(source=source, task="sentiment", seed=0), None)
-        model = workshop.load(Victim.parse(options.victim).deploy(planning).network)
+        planning = PlanContext(sandbox, Corpus(source=source, task="sentiment", seed=0), None)
+        model = sandbox.load(Victim.parse(options.victim).deploy(planning).network)
         files = LexiconFiles(lookalikes=Files(manifest="", origin=str(lookalikes)))
-        lexicon = Lexicon.read(workshop, files.schedule(workshop, planning.corpus))
+        lexicon = Lexicon.read(sandbox, files.schedule(sandbox, planning.corpus))
         documents = [planning.contents.parts["test"][row["sample"]] for row in rows if row["clean_correct"]]
         textattack = import_textattack(home / "textattack")
         for ranking in options.rankings:

@@ -11,6 +11,9 @@ NO_ADAPTIVE_ATTACK = "No adaptive attack met this defense, so the figure may ove
 NOTHING_TO_TRY = "the attack had nothing to try"
 """For `meter.doubts`. A doubt that starts so, unlike any other, ends where another attack did try."""
 
+FAILS_UNDEFENDED = "the attack fails even without the defense"
+"""It too ends where another attack tried."""
+
 
 class CellDoubts(NamedTuple):
     is_worst_case: bool

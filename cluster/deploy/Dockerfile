@@ -1,8 +1,8 @@
 # One image for every node, so that versions match. From the project's root:
 #   docker build -f cluster/deploy/Dockerfile -t quintain .
 FROM python:3.11-slim
-# KubeRay's health checks call wget, Triton compiles C on a GPU, and the text attack `cwc` draws Chinese characters.
-RUN apt-get update && apt-get install -y --no-install-recommends wget gcc libc6-dev fonts-noto-cjk \
+# KubeRay's health checks call wget, and Triton compiles C on a GPU.
+RUN apt-get update && apt-get install -y --no-install-recommends wget gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 COPY . /src
 RUN pip install --no-cache-dir '/src[all]' 'ray[default]' \

@@ -26,7 +26,11 @@ def show(client: "Client", search: str, as_json: bool, winner: Path | None = Non
                 "state": trial["state"]
                 + ", infeasible" * (trial["feasible"] is False)
                 + ", in doubt" * bool(trial["doubts"]),
-                "": "winner" if trial["number"] in front[:1] else peer if trial["number"] in front else "",
+                "": "winner"
+                if trial["number"] == (found["best"] or {}).get("number")
+                else peer
+                if trial["number"] in front
+                else "",
             }
             for trial in found["trials"]
         )

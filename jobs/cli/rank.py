@@ -24,7 +24,7 @@ def rank(
     inline: Inline = False,
     as_json: AsJson = False,
 ) -> None:
-    """Rank real users by how much their images look like steganography. A rank is no proof."""
+    """Say of each real user whether their images are suspect of steganography, and rank those who can be judged."""
     from quintain.jobs.planning.document import JobFile
 
     if not folder.is_dir():

@@ -10,7 +10,7 @@ from quintain.core.campaign import NOTHING
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
 from quintain.core.worst_case import is_worst_case
-from quintain.db.searches import Trial, doubted
+from quintain.db.searches import Stage, Trial, doubted
 from quintain.jobs.planning.document import overridden
 from quintain.jobs.search import measuring
 from quintain.jobs.search.spec import Objective, Search, SearchConfig
@@ -18,6 +18,9 @@ from quintain.jobs.search.trial_runner import TrialRunner
 
 _NEVER_PATHS = ("name", "family", "tags", "label", "part")
 """Their values may be spelt like a folder, as in `{path: test, part: test}`."""
+_NO_EFFECT = "All trials tied: within this space the settings have no effect"
+_DEFAULT_KEPT = ", so the default is kept."
+_DEFAULT_WORSE = ". The default is worse, so the first trial stands for them all."
 
 
 def front(search: Search, trials: Sequence[Trial]) -> list[Trial]:
@@ -34,6 +37,23 @@ def front(search: Search, trials: Sequence[Trial]) -> list[Trial]:
     return [trial for _, trial in kept]
 
 
+def _all_tie(search: Search, trials: Sequence[Trial]) -> bool:
+    """Whether several settings were tried, and at each stage all gave the same objectives."""
+    scored = [trial for trial in trials if trial.stages]
+    seen = {(rung, *search.signed_objectives(stage)) for trial in scored for rung, stage in enumerate(trial.stages)}
+    return any(trial.params != scored[0].params for trial in scored) and len(seen) == len({each[0] for each in seen})
+
+
+def _default_if_no_worse(runner: TrialRunner, tie: Stage) -> Stage | None:
+    """The default's own result on the validation data. It may lie outside the space that was searched."""
+    search, size = runner.search, runner.config.sizes[-1]
+    plan = measuring.narrowed(runner.plan(search.baseline, "validation", size), search)
+    campaign = runner.start(plan, "default on validation", search.baseline)
+    stage = runner.measure({"number": 0, "size": size, "campaign": campaign}).get("stage")
+    no_worse = stage and all(map(float.__ge__, search.signed_objectives(stage), search.signed_objectives(tie)))
+    return stage if stage and no_worse and stage["feasible"] and len(stage["doubts"]) <= len(tie["doubts"]) else None
+
+
 def conclude(runner: TrialRunner, trials: Sequence[Trial]) -> Json:
     search = runner.search
     if all(trial.state == "failed" for trial in trials):
@@ -44,8 +64,10 @@ def conclude(runner: TrialRunner, trials: Sequence[Trial]) -> Json:
         verdict = "No complete trial met the constraints, so there is no winner."
         return {**findings, "best": None, "test": None, "campaign": None, "verdict": verdict}
 
-    winner = best[0]
-    settings = {"winner": winner.params, "default": search.baseline}
+    tied, number, params, stage = _all_tie(search, trials), best[0].number, best[0].params, best[0].stages[-1]
+    default = _default_if_no_worse(runner, stage) if tied else None
+    chosen = {"number": None, "params": search.baseline} if default else {"number": number, "params": params}
+    settings = {"winner": search.baseline if default else params, "default": search.baseline}
     started = {
         role: runner.start(runner.plan(params, "test"), f"{role} on test", params) for role, params in settings.items()
     }
@@ -55,16 +77,17 @@ def conclude(runner: TrialRunner, trials: Sequence[Trial]) -> Json:
     ]
     values = measuring.values_of(search, cells["winner"])
     broken = [each.title for each in search.constraints if each.excess(values[each.title])]
-    sentences = [*map(_sentence, differences, search.objective)]
+    sentences = [_NO_EFFECT + (_DEFAULT_KEPT if default else _DEFAULT_WORSE)] * tied
+    sentences += [] if default else map(_sentence, differences, search.objective)
     sentences += [f"On the test data the winner breaks the constraint on {title}." for title in broken]
     doubts = measuring.doubts_of(search, cells["winner"])
     sentences += [f"In doubt: {doubt}" for doubt in doubts]
-    value = winner.stages[-1]["values"][search.names[0]]
+    value = (default or stage)["values"][search.names[0]]
     return {
         **findings,
-        "best": {"number": winner.number, "params": winner.params, "value": value},
+        "best": {**chosen, "value": value},
         "test": {**started, "differences": differences},
-        "campaign": _anchored(overridden(runner.config.campaign, winner.params), runner.config),
+        "campaign": _anchored(overridden(runner.config.campaign, settings["winner"]), runner.config),
         "doubts": doubts,
         "verdict": " ".join(sentences),
     }

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pydantic import BeforeValidator
 
 from quintain.core import metrics
-from quintain.core.doubts import NOTHING_TO_TRY
+from quintain.core.doubts import FAILS_UNDEFENDED, NOTHING_TO_TRY
 from quintain.core.spec import Spec
 from quintain.core.steps import Context, OptionalRef, Ref
 from quintain.core.summary import Metric
@@ -20,7 +20,7 @@ _NEGLIGIBLE = 0.01
 """What touches no more than this share of the samples is only a warning."""
 _ZERO_GRADIENT = "the attack met a gradient of zero"
 _USELESS = "the attack broke nothing, even without the defense"
-_ENDED_BY_ANOTHER = (_ZERO_GRADIENT, NOTHING_TO_TRY, _USELESS)
+_ENDED_BY_ANOTHER = (_ZERO_GRADIENT, NOTHING_TO_TRY, _USELESS, FAILS_UNDEFENDED)
 """These say that an attack did not really try. They end where another, at least as well informed, did."""
 
 OptionalRefs = Annotated[

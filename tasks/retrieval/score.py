@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from quintain.core.doubts import NOTHING_TO_TRY
+from quintain.core.doubts import FAILS_UNDEFENDED, NOTHING_TO_TRY
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Output, Step
 from quintain.core.summary import Curve
@@ -67,9 +67,13 @@ class Score(Step, name="retrieval.score"):
                     before = index.precisions(outputs["clean"], relevant)
                     if before["t_map"] <= before["map"]:
                         sample["outcome"] = "success" if sample["t_map"] > sample["map"] else "failure"
+                        if "sent" in outputs:
+                            bare = index.precisions(outputs["sent"], relevant)
+                            sample["undefended_success"] = bare["t_map"] > bare["map"]
                 if len(shown) < _SHOWN and (sample["attacked"] or not self.attacked):
                     shown.append(ShownQuery(rows[place], stages, self._found(context, index, stages), relevant))
             samples.append(sample)
+        _doubt_weak_attack(samples)
         table = pa.Table.from_pylist(samples, SAMPLES)
         pictures = pictures_of(context, self.collection.database, shown)
         found = review(context, [(self.attack, table)])
@@ -79,7 +83,7 @@ class Score(Step, name="retrieval.score"):
     def _queries(
         self, context: Context, count: int
     ) -> Iterator[tuple[dict[str, Any], dict[str, Array], dict[str, Array]]]:
-        """Each query's row so far, its image at each stage that it has, and the model's output for two of them."""
+        """Each query's row so far, its image at each stage that it has, and the model's output at each."""
         chosen = self.threat.attacked(count, self.collection.seed) & bool(self.attacked)
         forward, start = context.forward(self.encoder.network), 0
         for shard, route in enumerate(self.attacked or self.spared):
@@ -93,6 +97,8 @@ class Score(Step, name="retrieval.score"):
                     if taken.seen != taken.sent and taken.seen.step:
                         seconds[where] = context.table(taken.seen.step, "examples", ["seconds"])[0].to_numpy()[where]
             outputs = {"clean": forward(clean, output="raw"), "seen": forward(np.nan_to_num(seen), output="raw")}
+            if self.attacked and route.seen != route.sent:
+                outputs["sent"] = forward(np.nan_to_num(sent), output="raw")
             distance, likeness = self.threat.distance(sent, clean), ssim(torch.tensor(seen), torch.tensor(clean))
             for i, row in enumerate(route.sent.rows):
                 sample = {"sample": row, "outcome": "skipped", "attacked": bool(mask[i])}
@@ -135,6 +141,14 @@ class Score(Step, name="retrieval.score"):
             )
         if unmatched := int((~own[:, index.labels.any(axis=0)].any(axis=1)).sum()):
             yield f"{unmatched} queries share a label with no database item, and score 0."
+
+
+def _doubt_weak_attack(samples: list[dict[str, Any]]) -> None:
+    """A purifier earns nothing against an attack that fails on most queries without it."""
+    tried = [sample for sample in samples if "undefended_success" in sample]
+    failed = [sample for sample in tried if not sample["undefended_success"]]
+    for sample in failed if 2 * len(failed) > len(tried) else ():
+        sample["doubt"] = sample["doubt"] or FAILS_UNDEFENDED
 
 
 class _Index:

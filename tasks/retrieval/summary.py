@@ -28,6 +28,7 @@ SAMPLES = pa.schema(
         "queries": pa.int64(),
         "distance": pa.float64(),
         "attacked": pa.bool_(),
+        "undefended_success": pa.bool_(),
         "target": pa.int64(),
         **dict.fromkeys((*_MEANS, "purify_ms", "squared_change"), pa.float64()),
         "doubt": pa.string(),
@@ -69,6 +70,8 @@ def summarise(
         found.append(timing("purify_ms", times))
     if judged := outcomes["success"] + outcomes["failure"]:
         found.append(metrics.rate("success_rate", outcomes["success"], judged, "lower"))
+    if bare := table["undefended_success"].drop_null().to_pylist():
+        found.append(metrics.rate("undefended_success_rate", sum(bare), len(bare)))
     if len(changes := table["squared_change"].drop_null().to_numpy()):
         squared = bootstrap("perceptibility", changes)
         roots = {key: value and value**0.5 for key in ("value", "low", "high") for value in [getattr(squared, key)]}

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from quintain.core.campaign import Campaign, Cell, OneOrMore, Planner, Roles, check_labels
-from quintain.core.errors import SettingError, blame, suggest
+from quintain.core.errors import SettingError, suggest
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.stego.classifier import ImageClassifier
@@ -16,8 +16,8 @@ from quintain.tasks.stego.covers import CoverData, ImageSet
 from quintain.tasks.stego.detector import MOST_IMAGES, Detector
 from quintain.tasks.stego.embedder import Embedder
 from quintain.tasks.stego.extractor import Extractor
-from quintain.tasks.stego.ranking import Rank, Suspects
-from quintain.tasks.stego.shards import Decode
+from quintain.tasks.stego.ranking.planning import RankingPlan
+from quintain.tasks.stego.ranking.suspects import Suspects
 from quintain.tasks.stego.training import NumberOrMore, Training, TrainingPlan
 from quintain.tasks.stego.trials.cost import Cost
 from quintain.tasks.stego.trials.steps import BagSampler, InnocentProfiles, RunTrials, TrialSetup
@@ -25,7 +25,7 @@ from quintain.tasks.stego.trials.summary import Summarise
 
 _SHARD = 50
 _MOST_DRAWN = 10**6
-_REAL_SHARES = (0.2, 0.5, 1)
+REAL_SHARES = (0.2, 0.5, 1)
 """Attention that was trained on wholly stego bags may settle on a mixed bag's covers, and miss the rest."""
 
 
@@ -39,6 +39,8 @@ class Trials(Spec):
     """For each user. A list sweeps it."""
     distinct: bool = False
     """Draw no cover twice in a trial, as the paper does. That takes users × images covers."""
+    skip_flattest: Number = Field(0, ge=0, le=0.9)
+    """Give nobody the flattest covers, in which a payload shows most: this share of them."""
 
 
 class Stego(Campaign, family="stego"):
@@ -81,7 +83,7 @@ class Stego(Campaign, family="stego"):
         covers = self.data.image_set(planner, "train", domain, self.seed)
         training = self.train
         if self.suspects and "shares" not in training.model_fields_set:
-            training = training.replace(shares=_REAL_SHARES)
+            training = training.replace(shares=REAL_SHARES)
         plan = TrainingPlan(covers, training, self.features, self.screen, payloads, self.seed)
         if self.suspects:
             yield self._ranking(plan, self.suspects)
@@ -101,8 +103,10 @@ class Stego(Campaign, family="stego"):
         axes = (dict.fromkeys(axis) for axis in (payloads, self.shares, self.trials.images))
         for detector, embedder, payload, share, images in itertools.product(self.detectors, embedders, *axes):
             deployed, encoder = plan.detector(detector, payload)
-            sampler = BagSampler(users=self.trials.users, images=images, distinct=self.trials.distinct, seed=self.seed)
-            setup = innocent = TrialSetup(deployed=deployed, sampler=sampler, covers=vectors(encoder))
+            sampler = BagSampler(**self.trials.model_dump(exclude={"count", "images"}), images=images, seed=self.seed)
+            setup = innocent = TrialSetup(
+                deployed=deployed, sampler=sampler, decoded=tested.shards, covers=vectors(encoder)
+            )
             if payload and share:
                 hidden = max(1, round(share * images))
                 setup = setup.replace(stegos=vectors(encoder, embedder.title, payload), hidden=hidden)
@@ -127,6 +131,8 @@ class Stego(Campaign, family="stego"):
                 raise SettingError(f"embedders[{index}]", f"{problem}is a {trained.domain} one.")
         if self.features.jpeg_only and trained.domain != "jpeg":
             raise SettingError("features", f"{self.features.name} reads JPEG coefficients, so it needs JPEG embedders.")
+        if self.trials.distinct and self.data.source:
+            raise SettingError("trials.distinct", "cannot be combined with `data.source`.")
         if self.trials.users * max(self.trials.images) > _MOST_DRAWN:
             raise SettingError("trials", f"users × images may be at most {_MOST_DRAWN:,}.")
         for (index, detector), images in itertools.product(enumerate(self.detectors), self.trials.images):
@@ -158,7 +164,6 @@ class Stego(Campaign, family="stego"):
         summary = Summarise(
             setup=setup,
             batches=tuple(batches),
-            decoded=tested.shards,
             decoded_for_training=training.shards,
             thresholds=thresholds,
             cost=cost,
@@ -166,26 +171,12 @@ class Stego(Campaign, family="stego"):
         return planner.add(summary, f"summarise {title}"), tuple(batches)
 
     def _ranking(self, plan: TrainingPlan, suspects: Suspects) -> Cell:
-        planner, domain, known = plan.planner, self.train.embedder.domain, {d.title: d for d in self.detectors}
+        known = {d.title: d for d in self.detectors}
         title = suspects.detector or self.detectors[0].title
         if title not in known:
             raise SettingError("suspects.detector", f"no detector is called '{title}'. {suggest(title, known)}")
         if objection := known[title].objection(None):
             raise SettingError("suspects.detector", objection)
-        with blame("suspects.folder"):
-            source = suspects.source(planner)
-            decode = Decode(files=suspects.folder, rows=(), domain=domain, as_found=True)
-            tested = ImageSet.of(planner, "suspects' images", source, range(len(source.names)), decode)
-        deployed, encoder = plan.detector(known[title])
-        vectors = plan.encode(encoder, tested.features(plan.extractor, tested.covers))
-        step = Rank(
-            deployed=deployed,
-            decoded=tested.shards,
-            vectors=vectors,
-            domain=domain,
-            named=suspects.named,
-            seed=self.seed,
-        )
-        ref = planner.add(step, f"rank users with {title}")
+        ref = RankingPlan(plan, self.data, known[title]).rank(suspects)
         params = {**self._params(known[title]), "train": plan.training.dump()}
         return Cell(coordinates={"detector": title}, knowledge="oblivious", params=params, summary=ref, samples=(ref,))

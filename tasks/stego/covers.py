@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -19,11 +19,11 @@ from quintain.tasks.images.data.unlabelled import ImageSource, open_source
 from quintain.tasks.stego.embedder import Embed, Embedder
 from quintain.tasks.stego.extractor import Extract, Extractor
 from quintain.tasks.stego.planes import SMALLEST_SIDE, Domain
-from quintain.tasks.stego.shards import Decode, ImageShard
+from quintain.tasks.stego.shards import Decode, ImageShard, source_numbers
 
 _SURVEYED = 8
 _SHARD_PIXELS, _SHARD_FILES = 2**22, 256
-_PARTS = ("train", "validation", "test")
+_PARTS = {"train": [0], "validation": [1], "test": [2], "held-out": [1, 2]}
 
 _Fraction = Annotated[Number, Field(ge=0, le=1)]
 
@@ -77,6 +77,8 @@ class CoverData(Spec):
     """The Parquet column of images, if its name is not a usual one."""
     photo: str | None = None
     """The Parquet column that rows cut from one photograph share; by default `photo`, if there is one."""
+    source: str | None = None
+    """The Parquet column that names each cover's camera or editor, or `folder`. A user then has one source."""
     limit: int | None = Field(None, ge=1)
     """Use only the first files or rows."""
     tile: int | None = Field(None, ge=SMALLEST_SIDE, multiple_of=8)
@@ -98,19 +100,21 @@ class CoverData(Spec):
     def rows(self, source: ImageSource, part: str, seed: int) -> list[int]:
         photo = np.unique(source.photos[: self.limit], return_inverse=True)[1]
         order = seeds.stream(seed, "split").permutation(photo.max() + 1)
-        chosen = np.split(order, (np.cumsum(self.split[:2]) * len(order)).round().astype(int))[_PARTS.index(part)]
+        parts = np.split(order, (np.cumsum(self.split[:2]) * len(order)).round().astype(int))
+        chosen = np.concatenate([parts[index] for index in _PARTS[part]])
         if len(chosen) < 2:
             problem = f"leaves {len(chosen)} of the {len(order)} photographs for {part}, and it needs at least two."
             raise SettingError("data.split", problem)
         return list(np.flatnonzero(np.isin(photo, chosen)).tolist())
 
-    def image_set(
-        self, planner: Planner, part: Literal["train", "validation", "test"], domain: Domain, seed: int
-    ) -> ImageSet:
+    def image_set(self, planner: Planner, part: str, domain: Domain, seed: int) -> ImageSet:
         if self.quality and domain != "jpeg":
             raise SettingError("data.quality", "is for JPEG embedders, and this campaign's change pixels.")
-        settings = {key: getattr(self, key) for key in ("image", "photo", "quality", "tile")}
+        settings = {key: getattr(self, key) for key in ("image", "photo", "source", "quality", "tile")}
         step = Decode(files=self.covers, rows=(), domain=domain, **settings)
         with blame("data.covers"):
             source = open_source(planner.fetch(self.covers), self.image, self.photo)
+        with blame("data.source"):
+            source_numbers(planner.fetch(self.covers), self.image, self.source)
+        with blame("data.covers"):
             return ImageSet.of(planner, f"{part} covers", source, self.rows(source, part, seed), step)

@@ -59,6 +59,11 @@ class Plane:
         rows, columns = (range(0, max(1, length - step + 1), step) for length in self.values.shape[:2])
         return (Plane(self.values[y : y + step, x : x + step].copy(), self.table) for y in rows for x in columns)
 
+    def texture(self) -> float:
+        """The mean absolute difference between neighbouring pixels."""
+        x = self.pixels().astype(np.int16)
+        return float(abs(x[1:] - x[:-1]).mean() + abs(x[:, 1:] - x[:, :-1]).mean()) / 2
+
     def usable(self) -> bool:
         """Whether it is large and textured enough for costs and features to mean anything."""
         if min(self.size) < SMALLEST_SIDE:
@@ -79,7 +84,7 @@ def has_luminance(encoded: bytes, name: str) -> bool:
 def read_plane(encoded: bytes, name: str, domain: Domain, quality: int | None = None) -> Plane:
     """A JPEG file's luminance, or an image's green channel: mixing the channels would average ±1 changes away.
 
-    In the JPEG domain, other files are compressed first, and so is every file if `quality` is given.
+    In the JPEG domain, other files and CMYK ones are compressed first, and so is every file if `quality` is given.
     """
     picture = decode(io.BytesIO(encoded), name)
     if isinstance(picture, np.ndarray):

@@ -1,14 +1,16 @@
 """Decoded images as steps store them, a shard at a time, and the step that decodes them."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from quintain.core.errors import QuintainError
 from quintain.core.files import Files
 from quintain.core.spec import Spec
-from quintain.core.steps import Context, Output, Ref, Step
-from quintain.tasks.images.data.unlabelled import images_under, open_source
+from quintain.core.steps import Array, Context, Output, Ref, Step
+from quintain.tasks.images.data.unlabelled import FolderSource, images_under, open_source
 from quintain.tasks.stego.planes import Domain, Plane, has_luminance, is_jpeg, read_plane
 
 _IMAGES = pa.schema(
@@ -16,6 +18,8 @@ _IMAGES = pa.schema(
         "row": pa.int64(),
         "tile": pa.int64(),
         "photo": pa.int64(),
+        "source": pa.int64(),
+        "texture": pa.float64(),
         "name": pa.string(),
         "shape": pa.list_(pa.int64()),
         "values": pa.large_binary(),
@@ -23,6 +27,18 @@ _IMAGES = pa.schema(
         "jpeg": pa.bool_(),
     }
 )
+
+
+def source_numbers(path: Path, image: str | None, column: str | None) -> Array | None:
+    """For each image, the number of its value in a Parquet column, or of its folder."""
+    if column is None:
+        return None
+    found = open_source(path, image, column)
+    if not isinstance(found, FolderSource):
+        return found.photos
+    if column != "folder":
+        raise QuintainError("Image files have no columns. Write `source: folder`, with a folder for each source.")
+    return np.unique([Path(name).parent.as_posix() for name in found.names], return_inverse=True)[1]
 
 
 class Decode(Step, name="stego.decode"):
@@ -33,26 +49,29 @@ class Decode(Step, name="stego.decode"):
     domain: Domain
     image: str | None = None
     photo: str | None = None
+    source: str | None = None
     quality: int | None = None
     tile: int | None = None
     as_found: bool = False
-    """Read image files alone, and leave out any that would have to be compressed, which erases what it hides."""
+    """Read image files alone, and leave out any that would have to be compressed, which erases what it hides.
+    Of an image's tiles only the middle one is kept, since they are not independent."""
 
     def run(self, context: Context) -> Output:
         path = context.fetch(self.files)
         source = images_under(path) if self.as_found else open_source(path, self.image, self.photo)
-        kept, left_out = [], []
+        sources, kept, left_out = source_numbers(path, self.image, self.source), [], []
         for done, (row, (encoded, name)) in enumerate(zip(self.rows, source.read(self.rows), strict=True)):
             context.progress(done / len(self.rows))
             if self.as_found and self.domain == "jpeg" and not has_luminance(encoded, name):
                 left_out.append(name)
                 continue
             whole = read_plane(encoded, name, self.domain, self.quality)
-            for tile, plane in enumerate(whole.tiles(self.tile) if self.tile else [whole]):
-                if not plane.usable():
-                    left_out.append(name)
-                    continue
+            tiles = list(whole.tiles(self.tile)) if self.tile else [whole]
+            usable = [(tile, plane) for tile, plane in enumerate(tiles) if plane.usable()]
+            left_out += [name] * ((not usable) if self.as_found else len(tiles) - len(usable))
+            for tile, plane in usable[len(usable) // 2 :][:1] if self.as_found else usable:
                 place = {"row": row, "tile": tile, "photo": source.photos[row], "name": name, "jpeg": is_jpeg(encoded)}
+                place |= {"source": 0 if sources is None else sources[row], "texture": plane.texture()}
                 table = None if plane.table is None else plane.table.ravel()
                 kept.append({**place, "shape": plane.values.shape, "values": plane.values.tobytes(), "table": table})
         return {

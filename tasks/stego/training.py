@@ -42,19 +42,12 @@ class TrainingPlan:
         tested: Sequence[float],
         seed: int,
     ) -> None:
-        self.images, self.planner, self.training, self.screen, self.seed = (
-            images,
-            images.planner,
-            training,
-            screen,
-            seed,
-        )
+        self.images, self.planner = images, images.planner
+        self.training, self.screen, self.seed = training, screen, seed
         self.payloads = tuple(sorted(set(training.payloads)))
         self.stegos = images.stegos(training.embedder, [*self.payloads, *(tested if training.matched else ())], seed)
         pairs = Pairs(
-            images.covers,
-            tuple(self.stegos[each] for each in self.payloads),
-            images.pixels * len(images.shards),
+            images.covers, tuple(self.stegos[each] for each in self.payloads), images.pixels * len(images.shards)
         )
         self.extractor = extractor.trained(self.planner, pairs, seed)
         self.covers = images.features(self.extractor, images.covers)

@@ -26,7 +26,7 @@ class Answer:
 
 
 Search = Generator[list[Edits], Answer, None]
-"""Yields candidates, each as its edits, and receives their `Answer`."""
+"""Yields candidates, each as its edits, and receives their `Answer`. Edits that only measure go in a `Probe`."""
 
 
 class Attack(Entry):
@@ -35,6 +35,8 @@ class Attack(Entry):
     kind = "text-attack"
     loads_model: ClassVar[bool] = False
     """Whether it must run on a host's device, beside a model of its own."""
+    chinese_only: ClassVar[bool] = False
+    """Whether it edits nothing but Chinese, unless the `lexicon` gives it other substitutes."""
 
     surrogate: Victim | None = None
     """Craft on this victim, and show only the result to the campaign's: a transfer attack."""

@@ -82,7 +82,7 @@ class Text(Campaign, family="text"):
                 prepared, shards = attack_shards(
                     setting, attack, target, standing, *self.data.attacked(contents), title
                 )
-            knowledge, white_box = _knowledge(attack, defense), attack.gradients and not attack.surrogate
+            knowledge, white_box = _knowledge(prepared, defense), prepared.gradients and not attack.surrogate
             rows = group.rows(attack, knowledge, shards=shards, white_box=white_box, budget=budget)
             step = Summarise(
                 shards=shards,

@@ -13,6 +13,10 @@ Edits = tuple[Edit, ...]
 """In order and without overlap."""
 
 
+class Probe(tuple[Edit, ...]):
+    """Edits that only measure the model, such as a deleted word. They cost a query, and are never a success."""
+
+
 def apply(text: str, edits: Iterable[Edit]) -> str:
     parts: list[str] = []
     done = 0

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from quintain.core.steps import Array
 from quintain.tasks.querying.budget import QueryCounter
-from quintain.tasks.text.edits import Edits
+from quintain.tasks.text.edits import Edits, Probe
 from quintain.tasks.text.sample import Sample
 from quintain.tasks.text.system import System
 from quintain.tasks.text.victims.reader import Blend
@@ -22,7 +22,7 @@ class Meter(QueryCounter):
         self.gradient_calls = np.zeros(len(samples), np.int64)
         """Those of each sample's `queries` that were gradients."""
         self.found: dict[int, Edits] = {}
-        """Each sample's first valid query that fooled the model."""
+        """Each sample's first valid query that fooled the model, other than a `Probe`."""
 
     def going(self, owner: int) -> bool:
         return owner not in self.found and self.left(owner) > 0
@@ -37,7 +37,8 @@ class Meter(QueryCounter):
             self.errors.setdefault(owners[row], why)
         for row in np.flatnonzero(fooled).tolist():
             owner, edits = owners[row], candidates[row]
-            if edits and owner not in self.found and not self.samples[owner].rule.objection(edits):
+            candidate = edits and not isinstance(edits, Probe)
+            if candidate and owner not in self.found and not self.samples[owner].rule.objection(edits):
                 self.found[owner] = edits
         return margins, fooled
 

@@ -7,6 +7,7 @@ from quintain.core.errors import QuintainError
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.querying.cells import Rows, add_shards, shard_rows
 from quintain.tasks.text.attack import Attack
+from quintain.tasks.text.chinese.words import is_chinese
 from quintain.tasks.text.data.corpus import PartName
 from quintain.tasks.text.defense import Defense, Undefended
 from quintain.tasks.text.models.language import SentenceModel
@@ -57,10 +58,17 @@ def attack_shards(
     if attack.gradients and not own.gradients:
         cause = f"{own.victim.title} gives none" if own.threat.access == "gradients" else "the threat denies them"
         raise QuintainError(f"{attack.name} needs gradients, but {cause}. Give it a `surrogate`, such as char-cnn.")
+    documents = setting.planning.contents.parts[part]
+    editable = sum(any(map(is_chinese, documents[row].text)) for row in rows)
+    if attack.chinese_only and not setting.files.has_substitutes and 2 * editable < len(rows):
+        raise QuintainError(
+            f"{attack.name} edits only Chinese, and {len(rows) - editable} of the {len(rows)} texts hold none, so they "
+            "would all seem robust. Check `data.text`, or give substitutes for their language under `lexicon`."
+        )
     prepared, threat = attack.prepare(own), setting.threat
     queried = own.plain if attack.surrogate else target
     large = queried.seconds > _LARGE_SECONDS
-    size, documents = setting.shard or (5 if large else 50), setting.planning.contents.parts[part]
+    size = setting.shard or (5 if large else 50)
 
     def shard(rows: Rows) -> tuple[Shard, Needs]:
         step = Shard(
@@ -76,6 +84,6 @@ def attack_shards(
             rows=rows,
         )
         seconds = sum(len(documents[row].text) for row in step.rows) * queried.seconds * threat.budget / 2
-        return step, Needs(seconds=seconds, large=large, resident=attack.gradients or attack.loads_model)
+        return step, Needs(seconds=seconds, large=large, resident=prepared.gradients or attack.loads_model)
 
     return prepared, add_shards(setting.planning.planner, shard_rows(rows, size, size), f"{title}, texts", shard)

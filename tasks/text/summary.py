@@ -18,6 +18,7 @@ from quintain.tasks.text.edits import load_edits
 from quintain.tasks.text.models.loaded import boxed
 
 _SHOWN = 12
+_BATCH = 256
 _RESAMPLES = 1000
 Row = dict[str, Any]
 
@@ -104,11 +105,12 @@ class Summarise(Step, name="text.summarise"):
         """Perplexity is per character, whatever the model's tokens are. The gap is equation 1 less equation 2."""
         if not self.language:
             return []
-        likelihoods, lengths = np.empty((2, len(broken), 2))  # (texts, original or adversarial)
-        for index, row in enumerate(broken):
-            context.progress(index / len(broken))
-            likelihoods[index] = context.forward(self.language)(boxed([row["text"], row["adversarial"]]))
-            lengths[index] = len(row["text"]), max(1, len(row["adversarial"]))
+        texts, answers = [row[key] for row in broken for key in ("text", "adversarial")], []
+        for start in range(0, len(texts), _BATCH):
+            context.progress(start / len(texts))
+            answers += context.forward(self.language)(boxed(texts[start : start + _BATCH])).tolist()
+        likelihoods = np.reshape(answers, (-1, 2))  # (texts, original or adversarial)
+        lengths = np.reshape([max(1, len(text)) for text in texts], (-1, 2))
         before, after = (-likelihoods / lengths).T
         return [
             _geometric("perplexity", after),

@@ -75,6 +75,16 @@ def test_a_setting_that_changes_nothing_is_called_noise_and_refused_draws_cost_n
     assert "within noise" in found["verdict"]
 
 
+@pytest.mark.parametrize(("x", "mode", "kept"), [(0, "max", True), (3, "max", True), (3, "min", False)])
+def test_when_all_trials_tie_the_default_is_kept_unless_it_is_worse(client, x, mode, kept):
+    space = {"guard.x": {"choice": [x]}, "guard.high": {"choice": [2, 3]}}
+    objective = {"metric": "clean", "mode": mode, "where": {"defense": "guard"}}
+    found = client.search(bowl_search(**GRID | {"space": space}, objective=objective)).findings()
+    assert "the settings have no effect" in found["verdict"]
+    assert found["best"]["params"] == ({} if kept else found["trials"][0]["params"])
+    assert ("guard" in found["campaign"], found["best"]["number"]) == ((False, None) if kept else (True, 0))
+
+
 @pytest.mark.parametrize("bound", [{"max_drop": 0.25}, {"min": 0.75}])
 def test_a_constraint_rules_out_the_best_trial(client, bound):
     constraint = {"metric": "clean", "where": {"defense": "guard"}, **bound}

@@ -2,7 +2,6 @@
 
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn import functional
 
 from quintain.core.spec import Number
 from quintain.tasks.stego.detectors.sagcn import heat_kernel, node_layers
@@ -54,5 +53,5 @@ class _Network(nn.Module):
     def forward(self, x: Tensor) -> Views:
         x = self.nodes(x)
         x, adjacency, first = self.first(x, heat_kernel(x))
-        x, _, second = self.second(functional.leaky_relu(x), adjacency)
+        x, _, second = self.second(x, adjacency)
         return {"score": self.output(x.mean(1)), "penalty": self.penalty * (first + second)}

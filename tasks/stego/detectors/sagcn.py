@@ -18,15 +18,15 @@ def heat_kernel(x: Tensor) -> Tensor:
 
 
 def node_layers(features: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(features, 160), nn.ReLU(True), nn.Linear(160, 80))
+    return nn.Sequential(nn.Linear(features, 160), nn.ReLU(True), nn.Linear(160, 80), nn.ReLU(True))
 
 
 class GraphNetwork(nn.Module):
-    """Two layers on each image, two graph units down to 5 features, a read-out and a classifier."""
+    """Two layers on each image, two graph units with no activation between them, a read-out and a classifier."""
 
     def __init__(self, features: int, first: nn.Module, second: nn.Module, flattened: int | None = None) -> None:
         super().__init__()
-        self.layers = nn.Sequential(node_layers(features), first, nn.LeakyReLU(), second)
+        self.layers = nn.Sequential(node_layers(features), first, second)
         self.flattened = flattened
         self.output = LogitDifference(5 * (flattened or 1))
 

@@ -1,5 +1,6 @@
 """Trials: each user gets a bag of covers, one of them hides something, and a detector ranks them all."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.tasks.stego.detector import Deployed
 from quintain.tasks.stego.extractor import read_features
+from quintain.tasks.stego.shards import describe
 
 
 class Trial(NamedTuple):
@@ -34,14 +36,21 @@ class BagSampler(Spec):
     users: int
     images: int
     distinct: bool
+    skip_flattest: float = 0
     seed: int
 
-    def draw(self, number: int, covers: int) -> Trial:
+    def draw(self, number: int, sources: Sequence[Array]) -> Trial:
+        """From the cover numbers of each source. Users share a source only if there are too few."""
+        covers = sum(map(len, sources))
         if covers < (needed := self.users * self.images if self.distinct else 2):
             raise QuintainError(f"A trial needs {needed:,} covers, but only {covers:,} are usable.")
         rng = seeds.stream(self.seed, "trial", number)
         # Drawing each bag without replacement from a small pool would make innocent users too alike.
-        bags = rng.choice(covers, (self.users, self.images), replace=not self.distinct)
+        if len(sources) == 1:
+            bags = rng.choice(sources[0], (self.users, self.images), replace=not self.distinct)
+        else:
+            own = np.resize(rng.permutation(len(sources)), self.users)
+            bags = np.stack([rng.choice(sources[each], self.images) for each in own.tolist()])
         return Trial(bags, int(rng.integers(self.users)), rng.permutation(self.images), rng.permutation(self.users))
 
 
@@ -50,10 +59,17 @@ class TrialSetup(Spec):
 
     deployed: Deployed
     sampler: BagSampler
+    decoded: tuple[Ref, ...]
     covers: Ref
     stegos: Ref | None = None
     hidden: int = 0
     """How many of the guilty user's images carry a payload."""
+
+    def sources(self, context: Context) -> list[Array]:
+        """The numbers of each source's covers that users may be given."""
+        source, texture = (each.to_numpy() for each in describe(context, self.decoded, ["source", "texture"]).columns)
+        given = np.sort(texture.argsort(kind="stable")[int(self.sampler.skip_flattest * len(texture)) :])
+        return [given[source[given] == each] for each in np.unique(source[given])]
 
     def vectors(self, context: Context) -> tuple[Array, int]:
         """Those of the covers and then of their stego versions, and the number of covers."""
@@ -70,11 +86,10 @@ class InnocentProfiles(Step, name="stego.crowd"):
     stop: int
 
     def run(self, context: Context) -> Output:
-        vectors, covers = self.setup.vectors(context)
-        profiles = []
+        vectors, sources, profiles = self.setup.vectors(context)[0], self.setup.sources(context), []
         for number in range(self.start, self.stop):
             context.progress((number - self.start) / (self.stop - self.start))
-            bags = self.setup.sampler.draw(number, covers).bags
+            bags = self.setup.sampler.draw(number, sources).bags
             profiles.append(self.setup.deployed.profiles(context, vectors, bags))
         return {"profiles": safetensors.numpy.save({"profiles": np.stack(profiles)})}
 
@@ -90,7 +105,8 @@ class RunTrials(Step, name="stego.trials"):
     def run(self, context: Context) -> Output:
         deployed, sampler, numbers = self.setup.deployed, self.setup.sampler, range(self.start, self.stop)
         vectors, covers = self.setup.vectors(context)
-        trials = [sampler.draw(number, covers) for number in numbers]
+        sources = self.setup.sources(context)
+        trials = [sampler.draw(number, sources) for number in numbers]
         bags = np.stack([trial.guilty_bag(covers, self.setup.hidden) for trial in trials])
         guilty = deployed.profiles(context, vectors, bags)
         innocents = (

@@ -23,8 +23,11 @@ class BertAttack(Attack, name="bert-attack"):
 
     Li et al., "BERT-ATTACK: Adversarial Attack Against BERT Using BERT" (2020). A Chinese token is one character,
     so a word's candidates are its likeliest changes of one character. The campaign's validity rule replaces the
-    paper's cap of 40% of the words, and importance is the fall in the margin on masking.
+    paper's cap of 40% of the words, and importance is the fall in the margin on masking. A prediction seldom looks or
+    sounds like its original, so `threat.similarity` binds first: by default it edits 5% of a text, and others 15%.
     """
+
+    chinese_only = True
 
     model: Pretrained = Pretrained(model=BERT)
     """The masked language model: its name on the Hub, or `{path: folder}`."""
@@ -37,12 +40,9 @@ class BertAttack(Attack, name="bert-attack"):
 
     def craft(self, meter: Meter, context: Context) -> dict[int, Edits]:
         assert self.predictor
-        searches = []
-        for sample in meter.samples:
-            context.progress(0)
-            (predictions,) = context.forward(self.predictor)(boxed([sample.text]))
-            searches.append(self._search(sample, meter.budget, predictions))
-        return drive(meter, searches)
+        predictions = context.forward(self.predictor)(boxed([sample.text for sample in meter.samples]))
+        pairs = zip(meter.samples, predictions, strict=True)
+        return drive(meter, (self._search(sample, meter.budget, own) for sample, own in pairs))
 
     def _search(self, sample: Sample, budget: int, predictions: dict[int, dict[str, float]]) -> Search:
         def propose(word: Span) -> list[Edit]:

@@ -21,6 +21,8 @@ class NoAttack(Attack, name="none"):
 class RandomSubstitution(QueryAttack, name="random-substitution"):
     """Random look-alikes and homophones at random positions, up to the cap, drawn again until one text succeeds."""
 
+    chinese_only = True
+
     draws: int = Field(137, ge=1)
     """Texts to try. The default is the most calls that `diffuadv` can make at its defaults."""
 
@@ -40,12 +42,15 @@ class GreedyGradient(Attack, name="greedy-gradient"):
     (2018).
     """
 
+    chinese_only = True
+
     @property
     def gradients(self) -> bool:
         return True
 
     def craft(self, meter: Meter, context: Context) -> dict[int, Edits]:
         paths = {owner: _GreedyPath(sample) for owner, sample in enumerate(meter.samples)}
+        paths = {owner: path for owner, path in paths.items() if substitutes(path.codes).any()}
         while going := [owner for owner in paths if meter.left(owner) > 1 and owner not in meter.found]:
             gains, margins = meter.gradient(going, [blend_of(paths[o].codes, paths[o].slots) for o in going])
             # The margin of the text so far comes with its gradient, so only a likely success costs a query.

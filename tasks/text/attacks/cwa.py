@@ -16,6 +16,8 @@ class WordAttacker(GreedyAttack, name="cwa"):
     ranked by deletion, and reordering swaps neighbouring characters of a word.
     """
 
+    chinese_only = True
+
     synonyms: int = Field(20, ge=0)
     """Synonyms to try for each word."""
     symbols: str = "*~"

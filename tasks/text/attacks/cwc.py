@@ -4,12 +4,9 @@ from collections.abc import Iterable
 
 from pydantic import Field
 
-from quintain.core.errors import QuintainError
-from quintain.tasks.text.attack import Attack
 from quintain.tasks.text.attacks.greedy import GreedyAttack, swaps
 from quintain.tasks.text.edits import Edit
 from quintain.tasks.text.sample import Sample, Span
-from quintain.tasks.text.setting import Setting
 
 
 class WordCheater(GreedyAttack, name="cwc"):
@@ -19,18 +16,13 @@ class WordCheater(GreedyAttack, name="cwc"):
     its Universal Sentence Encoder; `threat.encoder` adds such a check for every attack.
     """
 
+    chinese_only = True
+
     lookalikes: int = Field(10, ge=1)
     """Look-alikes to try for each character."""
     homophones: int = Field(3, ge=0)
     marks: str = "、"
     """Punctuation to try inside a word."""
-
-    def prepare(self, setting: Setting) -> Attack:
-        if not setting.files.has_lookalikes:
-            raise QuintainError(
-                "cwc needs a Chinese font. Install Noto Sans CJK, or set `lexicon.font` or `lexicon.lookalikes`."
-            )
-        return self
 
     def propose(self, sample: Sample, word: Span) -> Iterable[Edit]:
         yield from swaps(sample, word, sample.lexicon.lookalikes, self.lookalikes)

@@ -1,6 +1,6 @@
 """DiffuAdv, and DiffuSeq, on which it builds."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, cast
 
 from pydantic import Field
 
@@ -9,7 +9,7 @@ from quintain.core.spec import Number
 from quintain.core.steps import Context, Needs, Ref
 from quintain.tasks.text.attack import Attack
 from quintain.tasks.text.diffusion.sampling import Sampler
-from quintain.tasks.text.diffusion.training import Generator, Recipe, TrainDenoiser
+from quintain.tasks.text.diffusion.training import Generator, LoadedGenerator, Recipe, TrainDenoiser
 from quintain.tasks.text.edits import Edits
 from quintain.tasks.text.meter import Meter
 from quintain.tasks.text.scheduling import PAIRS, training_pairs
@@ -20,7 +20,7 @@ from quintain.tasks.text.victims.victim import Victim
 class DiffusionAttack(Attack):
     """Trains a denoiser on (original, adversarial) pairs, and samples it until the victim errs."""
 
-    loads_model = True
+    loads_model = chinese_only = True
     conditioned: ClassVar[bool]
     """Whether the denoiser learns from the victim's gradient."""
 
@@ -63,9 +63,9 @@ class DiffusionAttack(Attack):
         weights = planning.planner.add(step, f"train {self.name}'s denoiser for {source.victim.title}", needs)
         return self.replace(generator=Generator(recipe=recipe, weights=weights, embeddings=step.embeddings))
 
-    def sampler(self, context: Context, guidance: float, snap: bool) -> Sampler:
+    def loaded(self, context: Context) -> LoadedGenerator:
         assert self.generator
-        return Sampler(context.load(self.generator), self.steps, self.draws, guidance, snap)
+        return cast(LoadedGenerator, context.load(self.generator))
 
 
 class DiffuAdv(DiffusionAttack, name="diffuadv"):
@@ -74,25 +74,35 @@ class DiffuAdv(DiffusionAttack, name="diffuadv"):
     基于攻击引导扩散的中文对抗样本生成方法, equations 3 to 7. The paper states
     no architecture, η, λ or rounding. Here the text keeps its length; each position chooses among 16 look-alikes,
     homophones and learnt substitutes; the denoiser predicts the clean embedding, and its gradient input is taken at
-    the original. The rounded text is tried at each step where the latest gradient expects it to succeed.
+    the original. The rounded text is tried at each step where the latest gradient expects it to succeed. So the
+    gradient is used in three ways, and a setting turns off each.
     """
 
     conditioned = True
 
     guidance: Number = Field(0.3, ge=0)
-    """η of equation 6, in units of σ_t, for a gradient of unit RMS. 0 is the ablation, with no gradient at all."""
+    """η of equation 6, in units of σ_t, for a gradient of unit RMS. 0 turns off that term alone."""
+    gradient_input: bool | None = None
+    """Show the denoiser the gradient at the original, as in equation 5. By default, wherever there are gradients."""
+    early_queries: bool | None = None
+    """Try the rounded text before the last step, which the paper does not. By default likewise."""
     weight: Number = Field(4, ge=0)
     """λ of equation 7: the weight of the loss on original→adversarial beside that on original→original."""
 
     @property
     def gradients(self) -> bool:
-        return self.guidance > 0
+        return bool(self.guidance or self.gradient_input or self.early_queries)
+
+    def prepare(self, setting: Setting) -> Attack:
+        unset = [key for key in ("gradient_input", "early_queries") if getattr(self, key) is None]
+        return super().prepare(setting).replace(**dict.fromkeys(unset, setting.gradients))
 
     def copy_share(self) -> float:
         return 1 / (1 + self.weight)
 
     def craft(self, meter: Meter, context: Context) -> dict[int, Edits]:
-        return self.sampler(context, self.guidance, snap=False).attack(meter)
+        uses = self.guidance, bool(self.gradient_input), bool(self.early_queries)
+        return Sampler(self.loaded(context), self.steps, self.draws, *uses).attack(meter)
 
 
 class DiffuSeq(DiffusionAttack, name="diffuseq"):
@@ -109,4 +119,4 @@ class DiffuSeq(DiffusionAttack, name="diffuseq"):
     """Move each prediction to its likeliest candidate's embedding, the paper's clamping trick. It lowers success."""
 
     def craft(self, meter: Meter, context: Context) -> dict[int, Edits]:
-        return self.sampler(context, 0, self.snap).attack(meter)
+        return Sampler(self.loaded(context), self.steps, self.draws, snap=self.snap).attack(meter)

@@ -21,6 +21,8 @@ class Genetic(QueryAttack, name="ga"):
     not the best of eight. Synonyms come from a list, not from embeddings and a language model.
     """
 
+    chinese_only = True
+
     population: int = Field(10, ge=2)
     synonyms: int = Field(20, ge=1)
     """Synonyms to choose from for each word."""

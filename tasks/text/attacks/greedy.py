@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 import numpy as np
 
 from quintain.tasks.text.attack import Answer, QueryAttack, Search
-from quintain.tasks.text.edits import Edit, Edits
+from quintain.tasks.text.edits import Edit, Edits, Probe
 from quintain.tasks.text.sample import Sample, Span
 
 Proposer = Callable[[Span], Iterable[Edit]]
@@ -35,7 +35,7 @@ def _rank(
     """The words by importance, and the clean margin. If `queries` are too few, neighbours are ranked together."""
     size = -(-len(words) // queries)
     groups = [words[first : first + size] for first in range(0, len(words), size)]
-    probes = [tuple((start, end, blank * (end - start)) for start, end in group) for group in groups]
+    probes = [Probe((start, end, blank * (end - start)) for start, end in group) for group in groups]
     margins = (yield [(), *(probes if len(groups) > 1 else [])]).margins
     order = np.argsort(margins[1:], kind="stable").tolist() or [0]
     return [word for index in order for word in groups[index]], float(margins[0])

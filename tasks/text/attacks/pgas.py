@@ -14,6 +14,8 @@ class Polyphones(GreedyAttack, name="pgas"):
     compatibility ideographs, which encode a polyphone's second reading. NFC undoes every edit.
     """
 
+    chinese_only = True
+
     polyphones_only: bool = True
     """With false, any character that has a compatibility ideograph."""
 

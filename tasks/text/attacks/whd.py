@@ -17,6 +17,8 @@ class WordHandling(GreedyAttack, name="whd"):
     available, so words are ranked by deletion. A character's homophones share its commonest toneless reading.
     """
 
+    chinese_only = True
+
     candidates: int = Field(HOMOPHONES, ge=1)
     """Homophones to try for each character, commonest first."""
 

@@ -1,7 +1,6 @@
 """Characters that look alike, found by a convolutional autoencoder of a font's glyphs as in CWordCheater."""
 
 import functools
-import hashlib
 import json
 from pathlib import Path
 
@@ -20,10 +19,6 @@ from quintain.tasks.nn.seeding import seeded
 NEIGHBOURS = 10
 _SIDE, _CODE, _EPOCHS = 32, 64, 6
 _LEAST_COSINE = 0.65
-_SYSTEM_FONTS = (
-    *("NotoSansCJK-Regular.ttc", "NotoSansCJKsc-Regular.otf", "NotoSansSC-Regular.otf", "SourceHanSansSC-Regular.otf"),
-    *("wqy-microhei.ttc", "wqy-zenhei.ttc", "Hiragino Sans GB.ttc", "msyh.ttc"),
-)
 
 
 @functools.cache
@@ -31,18 +26,6 @@ def common_characters() -> str:
     """The 6,763 characters of GB 2312, the commoner 3,755 first."""
     cells = (bytes([row, cell]) for row in range(0xB0, 0xF8) for cell in range(0xA1, 0xFF))
     return "".join(cell.decode("gb2312", "ignore") for cell in cells)
-
-
-@functools.cache
-def system_font() -> tuple[Path, str] | None:
-    """An installed Chinese font, and the digest of its file."""
-    for name in _SYSTEM_FONTS:
-        try:
-            path = Path(str(ImageFont.truetype(name).path))
-        except OSError:
-            continue
-        return path, hashlib.sha256(path.read_bytes()).hexdigest()
-    return None
 
 
 def _simplified_face(path: Path) -> ImageFont.FreeTypeFont:
@@ -76,21 +59,12 @@ def render(path: Path, characters: str) -> tuple[str, Tensor]:
 
 
 class Glyphs(Step, name="text.glyphs"):
-    font: Files | str
-    """The user's font, or the digest of the system's."""
+    font: Files
     characters: str | None = None
     """By default GB 2312."""
 
-    def _path(self, context: Context) -> Path:
-        if isinstance(self.font, Files):
-            return context.fetch(self.font)
-        found = system_font()
-        if not found or found[1] != self.font:
-            raise QuintainError("This node lacks the font that the campaign was planned with. Set `lexicon.font`.")
-        return found[0]
-
     def run(self, context: Context) -> Output:
-        characters, glyphs = render(self._path(context), self.characters or common_characters())
+        characters, glyphs = render(context.fetch(self.font), self.characters or common_characters())
         glyphs = glyphs.to(context.device)
         with seeded(0):
             encoder = nn.Sequential(

@@ -14,7 +14,8 @@ from quintain.core.errors import QuintainError, require
 from quintain.core.files import Files
 from quintain.core.spec import Spec
 from quintain.core.steps import Context, Needs, Output, Ref, Step
-from quintain.tasks.text.chinese.glyphs import Glyphs, common_characters, system_font
+from quintain.tasks.text.chinese.glyphs import Glyphs, common_characters
+from quintain.tasks.text.chinese.lookalikes import LOOKALIKES
 from quintain.tasks.text.chinese.meaning import Meaning
 from quintain.tasks.text.chinese.synonyms import GROUPS
 from quintain.tasks.text.chinese.words import is_chinese
@@ -28,7 +29,7 @@ class LexiconFiles(Spec):
     """A campaign's `lexicon`. Each list is a UTF-8 file that replaces or adds to what fonts and libraries give."""
 
     font: Files | None = None
-    """The font in which characters look alike. By default an installed one, such as Noto Sans CJK."""
+    """The font in which characters look alike. By default, a built-in list that was made from Noto Sans CJK SC."""
     lookalikes: Files | None = None
     """In place of a font: on each line a character, then those that look like it."""
     homophones: Files | None = None
@@ -40,16 +41,15 @@ class LexiconFiles(Spec):
     negative: Files | None = None
 
     @property
-    def has_lookalikes(self) -> bool:
-        return bool(self.lookalikes or self.font or system_font())
+    def has_substitutes(self) -> bool:
+        """Whether the user lists any, which may be of another language."""
+        return bool(self.lookalikes or self.homophones or self.synonyms)
 
     def schedule(self, planner: Planner, corpus: Corpus) -> Ref:
         glyphs = None
-        if not self.has_lookalikes:
-            planner.note("No Chinese font is installed, so no characters look alike. Set `lexicon.font`.")
-        elif not self.lookalikes:
-            step = Glyphs(font=self.font or (system_font() or ("", ""))[1])
-            glyphs = planner.add(step, "learn which characters look alike", Needs(seconds=8, resident=True))
+        if self.font and not self.lookalikes:
+            needs = Needs(seconds=8, resident=True)
+            glyphs = planner.add(Glyphs(font=self.font), "learn which characters look alike", needs)
         return planner.add(Compile(files=self, glyphs=glyphs, corpus=corpus), "compile the lexicon", Needs(seconds=2))
 
 
@@ -68,7 +68,8 @@ class Compile(Step, name="text.lexicon"):
         for each, reading in readings.items():
             by_reading[reading] = by_reading.get(reading, "") + each
         homophones = {each: by_reading[reading].replace(each, "") for each, reading in readings.items()}
-        lookalikes = json.loads(context.data(self.glyphs, "lookalikes")) if self.glyphs else {}
+        built_in = {entry[0]: entry[1:] for entry in LOOKALIKES.split()}
+        lookalikes = json.loads(context.data(self.glyphs, "lookalikes")) if self.glyphs else built_in
         converted = require("opencc", "text").OpenCC("s2t").convert("\n".join(common)).split("\n")
         traditional = {old: new for old, new in zip(common, converted, strict=True) if new not in common}
         twins = {unicodedata.normalize("NFC", chr(code)): chr(code) for code in reversed(range(0xF900, 0xFADA))}

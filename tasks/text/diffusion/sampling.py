@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from quintain.core.steps import Array
 from quintain.tasks.nn.devices import sized_by, to_device
-from quintain.tasks.text.candidates import SLOTS, blend_of, first_valid
+from quintain.tasks.text.candidates import SLOTS, blend_of, first_valid, substitutes
 from quintain.tasks.text.diffusion.denoiser import WINDOW, Conditioning, windows
 from quintain.tasks.text.diffusion.process import posterior, time_at
 from quintain.tasks.text.diffusion.training import LoadedGenerator
@@ -69,18 +69,21 @@ class Sampler:
     generator: LoadedGenerator
     steps: int
     draws: int
-    guidance: float
-    snap: bool
+    guidance: float = 0
+    gradient_input: bool = False
+    early_queries: bool = False
+    snap: bool = False
 
     @sized_by("shard")
     def attack(self, meter: Meter) -> dict[int, Edits]:
         chains = [
             _Chain(owner, sample, self.generator.candidate_codes(sample)) for owner, sample in enumerate(meter.samples)
         ]
-        if self.guidance and meter.budget > 1:
+        chains = [chain for chain in chains if substitutes(chain.codes).any()]
+        if (self.gradient_input or self.early_queries) and meter.budget > 1:
             originals = _differentiate(meter, chains, [blend_of(chain.codes) for chain in chains])
             for chain, gains in zip(chains, originals, strict=True):
-                chain.gains = gains
+                chain.gains = gains if self.gradient_input else None
         for _ in range(self.draws):
             batch: list[_Chain] = []
             for chain in (chain for chain in chains if meter.going(chain.owner)):
@@ -94,19 +97,22 @@ class Sampler:
 
     def _draw(self, meter: Meter, chains: list[_Chain]) -> None:
         device = self.generator.device
-        conditioning = Conditioning.joined([Conditioning.of(chain.codes, chain.gains) for chain in chains]).embedded(
-            self.generator.embed
-        )
+        parts = [Conditioning.of(chain.codes, chain.gains) for chain in chains]
+        conditioning = Conditioning.joined(parts).embedded(self.generator.embed)
         z = _noise(chains, device)
         times = time_at(torch.linspace(0, 1, self.steps + 1, device=device))
         for t, s in itertools.pairwise(times):
             with torch.set_grad_enabled(self.guidance > 0):
                 logits = self.generator.denoiser(z.requires_grad_(self.guidance > 0), t, conditioning)
                 weights = logits.softmax(dim=2)
-            guidance = self._guidance(meter, chains, z, logits.detach(), weights) if self.guidance else 0
+            if self.early_queries:
+                _ask(meter, chains, logits.detach(), promising_only=True)
+            # Early queries are chosen by the latest gradient, so they take it at every step as guidance does.
+            gains = _gains(meter, chains, weights) if self.guidance or self.early_queries else None
+            direction = _direction(chains, z, weights, gains) if self.guidance and gains is not None else 0
             weights = functional.one_hot(weights.argmax(dim=2), SLOTS).float() if self.snap else weights.detach()
             mean, sigma = posterior(z.detach(), conditioning.mixed(weights), t, s)
-            z = mean + sigma * (_noise(chains, device) + self.guidance * guidance)
+            z = mean + sigma * (_noise(chains, device) + self.guidance * direction)
             if not all(going := [meter.going(chain.owner) for chain in chains]):
                 rows = to_device(np.repeat(going, [chain.windows for chain in chains]).nonzero()[0], device)
                 chains = [chain for chain, goes in zip(chains, going, strict=True) if goes]
@@ -117,20 +123,22 @@ class Sampler:
             logits = self.generator.denoiser(z, times[-1], conditioning)
         _ask(meter, chains, logits, promising_only=False)
 
-    @staticmethod
-    def _guidance(meter: Meter, chains: list[_Chain], z: Tensor, logits: Tensor, weights: Tensor) -> Tensor:
-        """The gradient of the victim's loss at the prediction with respect to z_t, at unit RMS for each text."""
-        _ask(meter, chains, logits, promising_only=True)
-        sizes = [chain.windows for chain in chains]
-        own = dict(zip(chains, weights.detach().cpu().split(sizes), strict=True))
-        # The last call is kept for the finished text.
-        guided = [chain for chain in chains if meter.going(chain.owner) and meter.left(chain.owner) > 1]
-        gains = _differentiate(meter, guided, [Blend(chain.codes, chain.unfolded(own[chain])) for chain in guided])
-        found = dict(zip(guided, map(windows, gains), strict=True))
-        upstream = torch.cat([found.get(chain, torch.zeros_like(own[chain])) for chain in chains])
-        (gradient,) = torch.autograd.grad(weights, z, to_device(upstream, z.device))
-        parts = zip(chains, gradient.split(sizes), strict=True)
-        return torch.cat([part * (len(c.codes) * WIDTH) ** 0.5 / part.norm().clamp(min=1e-20) for c, part in parts])
+
+def _gains(meter: Meter, chains: list[_Chain], weights: Tensor) -> Tensor:
+    """The gradient of the victim's loss at the prediction, along the weight of each candidate."""
+    own = dict(zip(chains, weights.detach().cpu().split([chain.windows for chain in chains]), strict=True))
+    # The last call is kept for the finished text.
+    guided = [chain for chain in chains if meter.going(chain.owner) and meter.left(chain.owner) > 1]
+    gains = _differentiate(meter, guided, [Blend(chain.codes, chain.unfolded(own[chain])) for chain in guided])
+    found = dict(zip(guided, map(windows, gains), strict=True))
+    return torch.cat([found.get(chain, torch.zeros_like(own[chain])) for chain in chains])
+
+
+def _direction(chains: list[_Chain], z: Tensor, weights: Tensor, gains: Tensor) -> Tensor:
+    """That gradient with respect to z_t, at unit RMS for each text."""
+    (gradient,) = torch.autograd.grad(weights, z, to_device(gains, z.device))
+    parts = zip(chains, gradient.split([chain.windows for chain in chains]), strict=True)
+    return torch.cat([part * (len(c.codes) * WIDTH) ** 0.5 / part.norm().clamp(min=1e-20) for c, part in parts])
 
 
 def _noise(chains: list[_Chain], device: str) -> Tensor:

@@ -26,13 +26,21 @@ _UNKNOWN = 0
 
 class CharacterReader(Reader):
     def __init__(
-        self, alphabet: Array, vectors: Tensor, encoder: nn.Module, head: nn.Module, task: TaskName, length: int | None
+        self,
+        alphabet: Array,
+        vectors: Tensor,
+        encoder: nn.Module,
+        head: nn.Module,
+        task: TaskName,
+        length: int | None,
+        unknown_rate: float,
     ) -> None:
         super().__init__()
         # The table is stored this much smaller than it is read, so that Adam moves it this much faster.
         self.scale = 12 if task == "sentiment" else 4
         self.table = nn.Parameter(functional.pad(vectors, (0, 0, 1, 0)) / self.scale)
         self.encoder, self.head, self.task, self.length = encoder, head, TASKS[task], length
+        self.unknown_rate = unknown_rate
         self._ids = np.full(0x110000, _UNKNOWN, np.int32)
         self._ids[alphabet] = np.arange(1, len(alphabet) + 1)
 
@@ -51,7 +59,7 @@ class CharacterReader(Reader):
         if blends is None:
             ids = to_device(self._ids[codes], device)
             if self.training:  # So that [UNK] means something, and no single character is relied on.
-                ids = ids.masked_fill(torch.rand(ids.shape, device=device) < 0.05, _UNKNOWN)
+                ids = ids.masked_fill(torch.rand(ids.shape, device=device) < self.unknown_rate, _UNKNOWN)
             x = functional.embedding(ids, self.table)
         else:
             ids = torch.from_numpy(self._ids[np.concatenate([blend.codes[: self.length] for blend in blends])])
@@ -75,6 +83,9 @@ class CharacterModel(Trainable):
 
     length: int = Field(512, ge=1)
     """For sentiment, read this many characters of a text. Extraction reads them all."""
+    unknown_rate: Number = Field(0.05, ge=0, lt=1)
+    """The share of characters that become [UNK] in training. It hardens the model against edits that it reads so,
+    which are all of `pgas`'s."""
 
     def encoder(self, task: TaskName) -> nn.Module:
         """From embeddings (N, L, WIDTH), zero where the mask (N, L) is, to features (N, L, `features`)."""
@@ -93,7 +104,7 @@ class CharacterModel(Trainable):
             head = Tag(self.features) if task == "causal" else Pair(self.features)
         length = self.length if task == "sentiment" else None
         vectors = character_vectors(context, embeddings)(alphabet)
-        return CharacterReader(alphabet, vectors, self.encoder(task), head, task, length)
+        return CharacterReader(alphabet, vectors, self.encoder(task), head, task, length, self.unknown_rate)
 
 
 class _Convolutions(nn.Module):

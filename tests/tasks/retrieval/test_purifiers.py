@@ -14,7 +14,7 @@ from quintain.tasks.images.diffusion.filters import blur, ssim
 from quintain.tasks.images.diffusion.guidance import Guidance, guidance_gradient
 from quintain.tasks.images.diffusion.prior import load_prior
 from quintain.tasks.images.diffusion.sampler import respaced, reverse
-from quintain.tasks.images.diffusion.vgg import Vgg
+from quintain.tasks.images.diffusion.vgg import Vgg, lpips
 from quintain.tasks.images.purifiers.impure import Autoencoder
 from quintain.tasks.images.purifiers.purifier import LoadedPurifier
 from quintain.tasks.images.victims.noise import RowNoise
@@ -156,3 +156,15 @@ def test_a_wrong_prior_or_depth_is_named(loaded, tmp_path):
         load_prior(local(tmp_path), HERE)
     with pytest.raises(QuintainError, match="has 1000 levels"):
         purifier(depth=1001).purify(loaded, images(1, 3, 8, 8), noise(1))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_lpips_is_that_of_its_authors_package(tmp_path):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        theirs = pytest.importorskip("lpips").LPIPS(net="vgg", pnet_rand=True, verbose=False)
+    state = {f"features.{name.partition('.')[2]}": weight for name, weight in theirs.net.state_dict().items()}
+    torch.save(state, tmp_path / "vgg.pt")
+    vgg, (x, y) = Vgg(local(tmp_path / "vgg.pt"), HERE), images(4, 3, 32, 32).split(2)
+    expected = theirs(x, y, normalize=True).flatten()
+    torch.testing.assert_close(lpips(vgg(x, 5), vgg(y, 5)), expected, rtol=1e-3, atol=0)

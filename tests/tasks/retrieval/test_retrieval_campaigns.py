@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 from ruamel.yaml import YAML
 
+from quintain.core.doubts import FAILS_UNDEFENDED
 from quintain.core.errors import QuintainError
 from quintain.core.files import Shipment
 from quintain.core.keys import key_of
@@ -282,3 +283,12 @@ def test_shuffling_the_database_changes_no_attacks_result(measure, files, tmp_pa
         for path in (files / "train.parquet", tmp_path / "shuffled.parquet")
     )
     assert shuffled == pytest.approx(ordered)
+
+
+def test_a_purifier_is_not_credited_against_an_attack_that_fails_without_it(client, measure, retpur):
+    weak = {"name": "dhta", "label": "weak", "steps": 1, "step": 0.01}
+    handle, found = measure(attacks=[weak, DHTA], defenses=[retpur], limit=8)
+    rates = {key[1]: value for key, value in found.items() if key[3] == "undefended_success_rate"}
+    assert rates["weak"] < 0.5 < rates["dhta"]
+    doubted = {row["attack"] for row in handle.results().to_pylist() if FAILS_UNDEFENDED in str(row["doubts"])}
+    assert "weak" in doubted and "dhta" not in doubted

@@ -1,4 +1,6 @@
+import io
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -11,20 +13,30 @@ from quintain.tasks.stego.embedder import Embedder
 from quintain.tasks.stego.planes import Plane
 
 GUILTY = "[bold]mallory"
+UNFAMILIAR = ("converted", "grainy", "saved")
 
 
 @pytest.fixture(scope="module")
 def suspects(tmp_path_factory, photo):
-    """Six users with different numbers of colour images. One hides a payload in half of theirs."""
+    """Users with different numbers of colour images. One hides a payload in half of theirs, and three are innocent
+    but unlike the covers."""
     folder = tmp_path_factory.mktemp("suspects")
     for number, user in enumerate(["ann", "bo", GUILTY, "dee", "007", "张"]):
         (folder / user / "album").mkdir(parents=True)
-        for index in range(8 + number):
+        for index in range(8 + 6 * number):
             plane, name = Plane(photo(1000 + 100 * number + index, 44, 50)), f"cover{index}.png"
             if user == GUILTY and index % 2:
                 changes = Embedder.parse("s-uniward").prepare(plane)(0.6, np.random.default_rng(index))
                 plane, name = plane.changed(changes), f"album/stego{index}.png"
             Image.fromarray(plane.values).convert("RGB").save(folder / user / name)
+    for user in UNFAMILIAR:
+        (folder / user).mkdir()
+        for index in range(20):
+            picture = Image.fromarray(photo(5000 + index, 44, 50, grain=0.6 * (user == "grainy")))
+            if user == "converted":
+                picture.save(file := io.BytesIO(), "JPEG", quality=100)
+                picture = Image.open(file)
+            picture.save(folder / user / f"{index}.{'jpg' if user == 'saved' else 'png'}", quality=95)
     (folder / "empty").mkdir()
     (folder / "ann" / "notes.txt").write_text("no image")
     Image.new("L", (8, 8)).save(folder / "bo" / "icon.png")
@@ -49,11 +61,24 @@ def test_the_guilty_user_and_their_images_are_named(rank, suspects, detector):
     detectors = [{"name": "milgcn", "epochs": 1}, "mean-score", "lof"]
     result = rank(suspects, "--json", "--detector", detector, detectors=detectors)
     rows = json.loads(result.stdout)
-    assert [row["rank"] for row in rows[:2]] == [1, 2] and len(rows) == 6
-    assert (rows[0]["user"], rows[0]["images"]) == (GUILTY, 10)
+    assert [row["rank"] for row in rows[:2]] == [1, 2]
+    assert [row["finding"] for row in rows] == ["suspect", *["no evidence"] * 5, *["unfamiliar"] * 3]
+    assert (rows[0]["user"], rows[0]["images"]) == (GUILTY, 20) and rows[0]["p_value"] <= 0.05
+    assert {row["user"]: (row["rank"], row["score"]) for row in rows[6:]} == dict.fromkeys(UNFAMILIAR, (None, None))
     assert rows[0]["noticed"].count("album/stego") == 3
     for said in ("A rank is no proof", "read from them: empty.", "first bo/icon.png"):
         assert said in result.stderr
+
+
+def test_covers_of_a_users_own_source_make_them_familiar(rank, suspects, covers, photo, tmp_path):
+    shutil.copytree(covers, tmp_path / "covers" / "plain")
+    (tmp_path / "covers" / "grainy").mkdir()
+    for seed in range(100):
+        Image.fromarray(photo(9000 + seed, 44, 46, grain=0.6)).save(tmp_path / "covers" / "grainy" / f"{seed}.png")
+    data = {"covers": str(tmp_path / "covers"), "source": "folder"}
+    rows = json.loads(rank(suspects, "--json", data=data, detectors="mean-score").stdout)
+    findings = {row["user"]: row["finding"] for row in rows}
+    assert (findings[GUILTY], findings["grainy"], findings["saved"]) == ("suspect", "no evidence", "unfamiliar")
 
 
 def test_the_table_shows_names_as_text(rank, suspects):

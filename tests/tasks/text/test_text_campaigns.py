@@ -7,6 +7,7 @@ from rapidfuzz.distance import Levenshtein
 from ruamel.yaml import YAML
 
 from quintain.core.errors import QuintainError
+from quintain.tasks.text.attack import Attack
 from quintain.tasks.text.edits import apply, load_edits
 from quintain.tasks.text.models.pretrained import Pretrained
 from quintain.tasks.text.victims import huggingface
@@ -63,6 +64,34 @@ def test_each_baseline_makes_its_own_kind_of_edit(attack, own_model):
         assert unicodedata.normalize("NFC", row["adversarial"]) == row["text"] != row["adversarial"]
     assert found["whd", "none", "perplexity_ratio"] > 1 and found["whd", "none", "likelihood_gap"] > 0
     assert ("whd", "none", "success_rate_without_unk") not in found
+
+
+@pytest.mark.parametrize("name", ["whd", "pgas", "cwc", "cwa"])
+def test_a_success_is_made_of_the_attacks_own_edits_and_never_of_a_probe(attack, own_model, sandbox, name):
+    """Deleting a word is valid here, and fools this victim on many positive texts."""
+    answer = "[0, score(t) - 9 * (min(map(len, t.split('，'))) < 4)]"
+    brittle = own_model(f"build = lambda: lambda texts: [{answer} for t in texts]")
+    rows = attack(victims=[brittle], attacks=[name], threat={"similarity": 0.5}, data={"limit": 40})[0][name]
+    assert broken(rows)
+    for row in broken(rows):
+        sample = sandbox.sample(row["text"])
+        own = {edit for word in sample.words for edit in Attack.parse(name).propose(sample, word)}
+        assert set(load_edits(row["edits"])) <= own
+
+
+def test_texts_that_an_attack_cannot_edit_are_refused(client, text_campaign, own_model, tmp_path):
+    rows = "".join(f"room {row} was {('bad', 'good')[row % 2]},{row % 2}\n" for row in range(40))
+    (tmp_path / "english.csv").write_text("text,label\n" + rows)
+    keys = {"victims": [own_model()], "data": {"path": str(tmp_path / "english.csv")}, "lexicon": {}}
+    for name in SEARCHES[:-1]:
+        with pytest.raises(QuintainError, match=f"{name} edits only Chinese, and 8 of the 8 texts hold none"):
+            client.plan(text_campaign(attacks=[name], **keys))
+    assert client.plan(text_campaign(attacks=["none"], **keys))["cells"]
+
+
+def test_unguided_sampling_runs_on_a_victim_without_gradients(attack, own_model):
+    rows = attack(victims=[own_model()], attacks=[{**DIFFUSION[0], "guidance": 0}])[0]["diffuadv"]
+    assert broken(rows) and not any(row["gradient_calls"] for row in rows)
 
 
 def test_edits_that_become_unk_are_told_apart(attack, own_model):

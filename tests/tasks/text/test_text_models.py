@@ -107,9 +107,9 @@ def draw(sandbox):
     recipe = {"updates": 30, "width": 16, "layers": 1, "batch": 8}
     generator = sandbox.load(DiffuAdv(pairs=40, teachers="whd", training=recipe).prepare(setting).generator)
 
-    def run(guidance):
-        meter = Spy(system, [sandbox.sample(each.text, each.gold) for each in documents], 100, guidance > 0)
-        Sampler(generator, 4, 1, guidance, False).attack(meter)
+    def run(guidance, uses=True):
+        meter = Spy(system, [sandbox.sample(each.text, each.gold) for each in documents], 100, uses)
+        Sampler(generator, 4, 1, guidance, uses, uses).attack(meter)
         return meter
 
     return run
@@ -120,11 +120,10 @@ def test_a_guided_step_lowers_the_soft_margin(draw):
     assert np.array_equal(idle[1], guided[1]) and guided[2].mean() < idle[2].mean() - 0.1
 
 
-def test_vanishing_guidance_is_unguided_sampling(draw, monkeypatch):
-    unguided = draw(0)
-    plain = Conditioning.of
-    monkeypatch.setattr(Conditioning, "of", lambda codes, gains: plain(codes, None))
-    assert draw(1e-9).asked == unguided.asked != [] and not unguided.gradient_calls.any()
+def test_no_guidance_changes_nothing_but_equation_6(draw):
+    vanishing, off, blind = draw(1e-9), draw(0), draw(0, uses=False)
+    assert off.asked == vanishing.asked != [] and np.array_equal(off.gradient_calls, vanishing.gradient_calls)
+    assert blind.asked and off.gradient_calls.all() and not blind.gradient_calls.any()
 
 
 def test_the_random_control_may_call_as_often_as_diffuadv():
@@ -156,9 +155,9 @@ def test_normalising_mends_only_what_makes_no_sense(sandbox):
 
 
 def test_trigrams():
-    assert np.exp(-Trigrams([])("房间很好") / 4) == pytest.approx(ALPHABET)
+    assert np.exp(-Trigrams([])(["房间很好"])[0] / 4) == pytest.approx(ALPHABET)
     model = Trigrams(["房间很好", "房间很大", "很好"])
-    following = {each: np.exp(model("房间很" + each) - model("房间很")) for each in "房间很好大鑫"}
+    following = {each: np.exp(np.subtract(*model(["房间很" + each, "房间很"]))) for each in "房间很好大鑫"}
     unseen = following.pop("鑫")
     assert sum(following.values()) + unseen * (ALPHABET - 5) == pytest.approx(1)
     assert following["好"] > following["大"] > following["房"] > unseen

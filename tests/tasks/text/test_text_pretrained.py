@@ -8,7 +8,7 @@ from quintain.core.errors import QuintainError
 from quintain.tasks.text.candidates import blend_of, candidate_codes
 from quintain.tasks.text.edits import codes_of, load_edits
 from quintain.tasks.text.models.embeddings import WIDTH, Embed, character_vectors
-from quintain.tasks.text.models.language import CausalModel
+from quintain.tasks.text.models.language import CausalModel, MaskedModel, SentenceModel
 from quintain.tasks.text.models.pretrained import Pretrained
 from quintain.tasks.text.victims.huggingface import TokenReader
 
@@ -82,6 +82,18 @@ def test_a_uniform_model_has_its_vocabularys_size_as_perplexity(sandbox, models)
     model = sandbox.load(CausalModel(model=Pretrained(path=sandbox.ship(models[0] / "causal"))))
     known, unknown = model(np.array(["房间很好", "房间很鑫"], object))
     assert np.exp(-known / 4) == pytest.approx(len(models[1]), rel=1e-4) and unknown < known
+
+
+def test_a_batch_of_texts_is_answered_as_each_alone(sandbox, models):
+    texts = np.array(["房间很好", "早餐很差，朋友也来了" * 8, "好"], object)
+    causal, masked = (Pretrained(path=sandbox.ship(models[0] / name)) for name in ("causal", "masked"))
+    for spec in (CausalModel(model=causal), SentenceModel(model=masked), MaskedModel(model=masked, top=5)):
+        model = sandbox.load(spec)
+        for together, text in zip(model(texts), texts, strict=True):
+            (alone,) = model(np.array([text], object))
+            if isinstance(alone, dict):
+                together, alone = ({(at, c): p for at in x for c, p in x[at].items()} for x in (together, alone))
+            assert together == pytest.approx(alone, rel=1e-4, abs=1e-5)
 
 
 def test_the_sentence_encoder_can_reject_an_example(attack, models, own_model):

@@ -3,12 +3,14 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn import functional
 
 from quintain.tasks.text.candidates import candidate_codes
-from quintain.tasks.text.chinese.glyphs import Glyphs, common_characters, system_font
-from quintain.tasks.text.chinese.lexicon import Lexicon
+from quintain.tasks.text.chinese import glyphs
+from quintain.tasks.text.chinese.lexicon import Lexicon, LexiconFiles
 from quintain.tasks.text.chinese.meaning import Meaning
 from quintain.tasks.text.edits import apply, moved
 from quintain.tasks.text.tasks import TASKS
@@ -124,11 +126,19 @@ def test_answers_survive_encoding(task, text, items):
     assert len(chosen) == TASKS[task].choices(text) and TASKS[task].decode(chosen) == items
 
 
-@pytest.mark.skipif(not system_font(), reason="no Chinese font is installed")
-def test_the_autoencoder_finds_lookalikes(sandbox):
-    step = Glyphs(font=system_font()[1], characters=common_characters()[:400] + "未末己已\U000f0001")
-    alike = json.loads(step.run(sandbox)["lookalikes"])
-    assert (alike["未"][0], alike["己"][0]) == ("末", "已") and "\U000f0001" not in alike
+def test_the_autoencoder_finds_lookalikes(sandbox, monkeypatch):
+    """On made-up glyphs, in pairs that differ by one stroke."""
+    shapes = torch.rand(40, 1, 8, 8, generator=torch.Generator().manual_seed(0)).round().repeat_interleave(2, 0)
+    shapes[::2, :, 0] = 1
+    characters = glyphs.common_characters()[:80]
+    monkeypatch.setattr(glyphs, "render", lambda *_: (characters, functional.interpolate(shapes, 32)))
+    alike = json.loads(glyphs.Glyphs(font=sandbox.ship("font.otf")).run(sandbox)["lookalikes"])
+    assert sum(alike[each][:1] == characters[at ^ 1] for at, each in enumerate(characters)) > 70
+
+
+def test_characters_look_alike_without_any_font(sandbox):
+    lexicon = Lexicon.read(sandbox, LexiconFiles().schedule(sandbox, sandbox.corpus("sentiment")))
+    assert (lexicon.lookalikes["未"][0], lexicon.lookalikes["己"][0]) == ("末", "已")
 
 
 def test_a_users_lists(sandbox, tmp_path):

@@ -1,0 +1,1 @@
+"""Ranking real users, each a folder of images, without accusing the innocent."""
