@@ -62,6 +62,7 @@ class RayPool:
 
     def plan(self, request: PlanRequest, timeout: float, attempts: int) -> PlanReply:
         """Check and plan a campaign in a process of its own, since that runs the user's code."""
+        request = request.replace(gpu=not self.refusal(Execution(device="cuda")))
         for _ in range(attempts):
             try:
                 return cast(PlanReply, ray.get(self._planning_host().plan.remote(request), timeout=timeout))

@@ -102,6 +102,8 @@ class PlanRequest(Spec):
     submission: Submission = Field(default_factory=Submission)
     watch: bool = False
     """The planner is on the submitter's machine, and is to learn there what the user's code depends on."""
+    gpu: bool = False
+    """Whether there is any GPU to run on."""
 
 
 class PlanReply(Spec):

@@ -48,7 +48,7 @@ class Artifacts:
         import pyarrow.parquet as pq
 
         buffer = io.BytesIO()
-        pq.write_table(content, buffer, compression="zstd")
+        pq.write_table(content, buffer, compression="zstd", write_statistics=False)
         return self.put_file(buffer, ".parquet")
 
     def put_file(self, file: IO[bytes], suffix: str = "") -> str:

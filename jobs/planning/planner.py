@@ -34,8 +34,8 @@ class _Full(Exception):
 
 
 class _Steps:
-    def __init__(self, fetcher: Fetcher, most: int) -> None:
-        self._fetcher, self._most = fetcher, most
+    def __init__(self, fetcher: Fetcher, most: int, gpu: bool) -> None:
+        self._fetcher, self._most, self.gpu = fetcher, most, gpu
         self.steps: dict[str, PlannedStep | None] = {}
         self.notes: dict[str, None] = {}
 
@@ -80,13 +80,15 @@ class _Count(_Steps):
         return None
 
 
-def _expand(campaigns: list[tuple[Campaign, Json]], fetcher: Fetcher) -> tuple[_Steps, list[tuple[Cell, Json]]]:
+def _expand(
+    campaigns: list[tuple[Campaign, Json]], fetcher: Fetcher, gpu: bool
+) -> tuple[_Steps, list[tuple[Cell, Json]]]:
     """Planning up to the limit takes a minute, so a large campaign's steps are counted first."""
     with contextlib.suppress(_Full):
-        return (steps := _Steps(fetcher, _COUNTED_PAST)), steps.cells(campaigns)
+        return (steps := _Steps(fetcher, _COUNTED_PAST, gpu)), steps.cells(campaigns)
     try:
-        _Count(fetcher, MAX_STEPS).cells(campaigns)
-        return (steps := _Steps(fetcher, MAX_STEPS)), steps.cells(campaigns)
+        _Count(fetcher, MAX_STEPS, gpu).cells(campaigns)
+        return (steps := _Steps(fetcher, MAX_STEPS, gpu)), steps.cells(campaigns)
     except _Full:
         raise QuintainError(f"A campaign may have at most {MAX_STEPS:,} steps. Split it, or raise `shard`.") from None
 
@@ -141,8 +143,9 @@ def _plan(request: PlanRequest, shipment: Shipment, fetcher: Fetcher, origins: d
     if shipment.wanted:
         raise _Wanted
 
-    steps, cells = _expand(campaigns, fetcher)
     first = campaigns[0][0]
+    gpu = request.gpu if first.execution.device == "auto" else first.execution.device == "cuda"
+    steps, cells = _expand(campaigns, fetcher, gpu)
     if any((c.name, c.priority, c.execution) != (first.name, first.priority, first.execution) for c, _ in campaigns):
         raise QuintainError("`name`, `priority` and `execution` cannot be swept.")
     submission = dataclasses.replace(request.submission, installed=dict(installed.digests))

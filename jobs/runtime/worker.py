@@ -97,7 +97,7 @@ class Worker:
         try:
             with self._session(request.submission, True, watched), contextlib.redirect_stdout(sys.stderr):
                 registry.reload_plugins()
-                reply = planner.plan(request, self.inputs)
+                reply = planner.plan(request.replace(gpu=request.gpu or self.device == "cuda"), self.inputs)
         except (Exception, SystemExit):
             reply = PlanReply(error=f"Planning crashed.\n{traceback.format_exc()}")
         return reply.replace(error=self._told(reply.error)) if reply.error else reply

@@ -128,9 +128,7 @@ class Blackbox(Campaign, family="blackbox"):
     def _shards(self, setting: Setting, attack: Attack, budgets: list[int], title: str) -> tuple[Ref, ...]:
         """One step serves all the `budgets`, which ascend."""
         victim, threat, planner = setting.victim, setting.threat, setting.planner
-        sizes = (
-            (self.shard, self.shard) if self.shard else shard_sizes(setting, attack, self.execution.device == "cuda")
-        )
+        sizes = (self.shard, self.shard) if self.shard else shard_sizes(setting, attack)
         *smaller, budget = budgets
 
         def shard(rows: Rows) -> tuple[Shard, Needs]:

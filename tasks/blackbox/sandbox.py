@@ -77,7 +77,7 @@ class _Reader(Reader):
 class Sandbox:
     """A planner that runs each step as it is added, and the context of those steps."""
 
-    device = "cpu"
+    device, gpu = "cpu", False
 
     def __init__(self, defense: Defense | None = None) -> None:
         self.defense = defense or Undefended()

@@ -18,13 +18,13 @@ def is_large(setting: Setting) -> bool:
     return setting.seconds > _LARGE_SECONDS
 
 
-def shard_sizes(setting: Setting, attack: Attack, gpu: bool) -> tuple[int, int]:
+def shard_sizes(setting: Setting, attack: Attack) -> tuple[int, int]:
     """The size of the first shards, and the most that later ones grow to."""
     frame = setting.victim.frame
     values = math.prod(frame.shape)
     if any(model.service for model in setting.victim.network.parts(Network)):
         return _SERVED, _SERVED  # Its steps run one at a time, and each ends with few images left to ask about.
-    if gpu and attack.batched:
+    if setting.planner.gpu and attack.batched:
         most = _power_of_two(min(4096, 2**27 // values))
         return max(1, most // 4), most
     if is_large(setting):

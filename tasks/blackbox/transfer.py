@@ -88,7 +88,7 @@ class Transfer(Attack, name="transfer"):
             )
             return step, Needs(seconds=len(rows) * min(own.threat.budget, 1000) * own.seconds, resident=True)
 
-        shards = shard_rows(own.rows, *shard_sizes(own, attack, gpu=False))
+        shards = shard_rows(own.rows, *shard_sizes(own, attack))
         steps = add_shards(own.planner, shards, f"{self.title} on its surrogate, images", craft)
         return self.replace(crafted=[Crafted(rows=rows, step=step) for rows, step in zip(shards, steps, strict=True)])
 

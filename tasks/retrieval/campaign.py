@@ -108,8 +108,9 @@ class _Expansion:
         known = self.target(source).replace(purifier=purifier if attack.adaptive else None)
         if known.encoder.frame.shape != target.encoder.frame.shape:
             raise QuintainError(f"{source.title} and {victim.title} take images of different sizes. Set `data.size`.")
-        most = campaign.shard or (32 if known.encoder.seconds < _CHEAP_SECONDS and not known.purifier else 8)
-        cuts = shard_rows(self.rows, campaign.shard or 8, most)
+        # A gradient through a purifier takes too much memory for more than a few images.
+        most = 8 if known.purifier else 64 if planner.gpu else 32 if known.encoder.seconds < _CHEAP_SECONDS else 8
+        cuts = shard_rows(self.rows, campaign.shard or (most if planner.gpu else 8), campaign.shard or most)
         clean = [Queries(split=target.collection.queries, rows=rows) for rows in cuts]
         share = 0 if isinstance(attack, Clean) else campaign.threat.share
         crafted = self._craft(attack, known, clean, f"{attack.title} on {source.title}") if share else []

@@ -59,7 +59,8 @@ class Judge(BaseJudge[Sample, Array]):
         self, samples: Sequence[Sample], examples: Sequence[Array], row_seeds: Array
     ) -> tuple[list[int], dict[int, str]]:
         device = self.system.context.device
-        size, labels, faults = rows_per_call(examples[0].size, device), [], {}
+        size, labels = rows_per_call(examples[0].size, device), []
+        faults: dict[int, str] = {}
         for start in range(0, len(examples), size):
             self.system.context.progress(0)
             x = to_device(np.stack(examples[start : start + size], dtype=np.float32), device)

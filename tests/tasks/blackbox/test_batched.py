@@ -139,6 +139,15 @@ def test_a_task_sends_its_host_no_images_and_gets_the_same_rows(evaluate, campai
     assert len(sizes["step"]) > 3 and max(sizes["step"]) < 64 * 50  # An image has 768 bytes.
 
 
+def test_shards_are_sized_for_the_device(campaign, tmp_path):
+    def steps(present, device):
+        client = Client(home=tmp_path, executor="inline")
+        client._here.runner.device = present
+        return client.plan(campaign(victims=["resnet18"], execution={"device": device}))["steps"]
+
+    assert steps("cpu", "auto") == steps("cuda", "cpu") == steps("cuda", "auto") + 1  # Two shards of 32, or one.
+
+
 def test_the_nearest_query_is_exact_on_large_images():
     sandbox, threat, rng = Sandbox(), Threat(eps=0.01), np.random.default_rng(0)
     sandbox.system.answer = lambda x, _: (torch.zeros(len(x), 4), np.ones(len(x), int), {})

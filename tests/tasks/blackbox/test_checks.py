@@ -81,8 +81,9 @@ def test_what_has_one_reading_is_mended(run, victim, source, warning):
 
 @pytest.mark.parametrize("last", ["nn.Identity()", "nn.Sigmoid()"])
 def test_one_output_is_the_score_of_class_one(run, victim, two_classes, last):
-    expected, _ = run(victim(BINARY.format(outputs=2, last="nn.Identity()")), data=two_classes)
-    rows, cell = run(victim(BINARY.format(outputs=1, last=last)), data=two_classes)
+    keys = {"data": two_classes, "threat": {**THREAT, "budget": 100}}
+    expected, _ = run(victim(BINARY.format(outputs=2, last="nn.Identity()")), **keys)
+    rows, cell = run(victim(BINARY.format(outputs=1, last=last)), **keys)
     assert {outcome for outcome, _ in expected} == {"success", "failure"}
     assert rows == expected and "one output" in cell["warnings"][-1]
 
