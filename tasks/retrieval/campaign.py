@@ -40,7 +40,7 @@ class Retrieval(Campaign, family="retrieval"):
     metric: Convention = Convention()
     """Which definition of MAP."""
     shard: int | None = Field(None, ge=1, le=4096)
-    """Queries per step that attacks or purifies. By default 8, or up to 32 for a small model. A GPU wants 64."""
+    """Queries per step that attacks or purifies. By default 8, up to 32 for a small model, or 64 on GPUs."""
 
     def expand(self, planner: Planner) -> Iterator[Cell]:
         check_entries(self.victims, self.defenses, self.attacks)

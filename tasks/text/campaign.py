@@ -41,7 +41,7 @@ class Text(Campaign, family="text"):
     language_model: Pretrained | None = None
     """A causal language model, for perplexity. By default character trigrams of the training texts."""
     shard: int | None = Field(None, ge=1, le=4096)
-    """Texts per step. By default 5 for a large model, otherwise 50."""
+    """Texts per step. By default 5 for a large model on CPUs, otherwise 50."""
 
     def expand(self, planner: Planner) -> Iterator[Cell]:
         check_entries(self.victims, self.defenses, self.attacks)

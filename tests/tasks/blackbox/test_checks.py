@@ -85,7 +85,9 @@ def test_one_output_is_the_score_of_class_one(run, victim, two_classes, last):
     expected, _ = run(victim(BINARY.format(outputs=2, last="nn.Identity()")), **keys)
     rows, cell = run(victim(BINARY.format(outputs=1, last=last)), **keys)
     assert {outcome for outcome, _ in expected} == {"success", "failure"}
-    assert rows == expected and "one output" in cell["warnings"][-1]
+    # Many edits leave this model's loss as it was, so rounding decides which are kept, and with that the queries.
+    assert [outcome for outcome, _ in rows] == [outcome for outcome, _ in expected]
+    assert "one output" in cell["warnings"][-1]
 
 
 def test_one_output_that_may_be_either_is_refused(run, victim, two_classes):
