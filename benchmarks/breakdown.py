@@ -18,7 +18,7 @@ import psutil
 _PARTS = {
     "loading": r"/images/|/artifacts\.py|;_load |;_fuse |importlib|/corpus\.py",
     "judging": r"/judge\.py|/checks\.py|/score\.py|/summary\.py|/pictures\.py",
-    "model": r"torch/nn/|torch/autograd/|/patching\.py",
+    "model": r"torch/nn/|torch/autograd/|/patching\.py|/lanes\.py",
     "search": r"/tasks/",
     "engine": r"",
 }

@@ -11,8 +11,8 @@ from pydantic import Field
 from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Needs, Ref
 from quintain.tasks.blackbox.attack import ScoreAttack, Search
+from quintain.tasks.blackbox.attacks.adam import Adam
 from quintain.tasks.blackbox.attacks.decoders import Autoencoder, TrainAutoencoder, stretch
-from quintain.tasks.blackbox.attacks.descent import Adam
 from quintain.tasks.blackbox.harness.driver import drive
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.sample import Sample

@@ -14,8 +14,8 @@ from quintain.core.spec import Number
 from quintain.core.steps import Array, Context, Needs, Ref
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import Attack
-from quintain.tasks.blackbox.attacks.descent import logit_loss
 from quintain.tasks.blackbox.attacks.stealing import Copy, Steal
+from quintain.tasks.blackbox.harness.losses import loss_of
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.threat import Access
@@ -111,8 +111,8 @@ class Substitute(Attack, name="substitute"):
             context.progress(done)
             targeted, logits = threat.target is not None, copy.differentiable(x)
             if self.method == "cw":
-                return logit_loss("margin", targeted, logits, goals).clamp_min(-self.confidence)
-            return logit_loss("cross-entropy", targeted, logits, goals)
+                return loss_of("margin", logits, goals, targeted).clamp_min(-self.confidence)
+            return loss_of("cross-entropy", logits.log_softmax(1), goals, targeted)
 
         descend = self.carlini_wagner if self.method == "cw" else self.momentum
         examples: list[Array | None] = []

@@ -9,8 +9,8 @@ from quintain.core.spec import Number
 from quintain.core.steps import Array
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import ScoreAttack, Search
+from quintain.tasks.blackbox.attacks.adam import Adam
 from quintain.tasks.blackbox.attacks.decoders import stretch
-from quintain.tasks.blackbox.attacks.descent import Adam
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Threat
 

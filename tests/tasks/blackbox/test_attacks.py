@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from quintain.tasks.blackbox import probes
 from quintain.tasks.blackbox.attack import Attack
+from quintain.tasks.blackbox.attacks.adam import Adam
 from quintain.tasks.blackbox.attacks.decoders import stretch
-from quintain.tasks.blackbox.attacks.descent import Adam
 from quintain.tasks.blackbox.attacks.directions import Directions
 from quintain.tasks.blackbox.attacks.one_pixel import paint
 from quintain.tasks.blackbox.attacks.poba_ga import visibility
@@ -325,6 +325,12 @@ def test_blocks_of_large_images_stay_small(name):
         sizes.append(len(search.send(answer)))
         answer = Answer(np.ones(sizes[-1], bool), None, None, np.zeros(sizes[-1]), 999)
     assert max(sizes) * large.image.nbytes <= 2**24
+
+
+def test_probes_find_a_fooling_image_and_the_boundary_on_the_way_to_it():
+    _, start = follow(probes.fooling_start(sample()), 2, 99)
+    _, share = follow(probes.bisect(lambda t: 0.5 + t * (start - 0.5), 1, 1e-4), 2, 99)
+    assert 0 <= share + 2 / np.vdot(start - 0.5, W) < 2e-4
 
 
 def test_signs_are_fair():
