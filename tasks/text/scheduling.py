@@ -58,6 +58,7 @@ def attack_shards(
     if attack.gradients and not own.gradients:
         cause = f"{own.victim.title} gives none" if own.threat.access == "gradients" else "the threat denies them"
         raise QuintainError(f"{attack.name} needs gradients, but {cause}. Give it a `surrogate`, such as char-cnn.")
+    documents = setting.planning.contents.parts[part]
     editable = sum(any(map(is_chinese, documents[row].text)) for row in rows)
     if attack.chinese_only and not setting.files.has_substitutes and 2 * editable < len(rows):
         raise QuintainError(
