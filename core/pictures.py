@@ -89,5 +89,12 @@ class Passages(Spec):
     passages: tuple[Passage, ...]
 
 
-Picture = Annotated[Gallery | Chart | Matrix | Passages, Field(discriminator="kind")]
+class Table(Spec):
+    kind: Literal["table"] = "table"
+    title: str
+    rows: tuple[dict[str, str | int | float | None], ...]
+    """The first row's keys are the columns."""
+
+
+Picture = Annotated[Gallery | Chart | Matrix | Passages | Table, Field(discriminator="kind")]
 PICTURES = TypeAdapter(tuple[Picture, ...], config={"defer_build": True})

@@ -89,6 +89,7 @@ def panels(dashboard: Dashboard, chosen: Sequence[Record], everything: Sequence[
             **details[cell.cell],
             "missing": missing,
             "galleries": [each for each in pictures if each.kind == "gallery"],
+            "tables": [each for each in pictures if each.kind == "table" and each.rows],
             "figures": [charts.of_picture(each) for each in pictures if isinstance(each, Chart | Matrix)],
             "texts": [
                 (each.title, [(passage.label, list(_pieces(passage))) for passage in each.passages])

@@ -32,8 +32,10 @@ def _panels(dashboard: Dashboard, values: Json) -> dict[int, Markup]:
     for panel in campaign.panels(dashboard, chosen, values["cells"]):
         html = dashboard.render("cell", served=False, **panel)
         if len(html) > room:
-            left_out = {"galleries": [], "figures": [], "texts": [], "missing": "This file has no room for them."}
-            html = dashboard.render("cell", served=False, **panel | left_out)
+            left_out: Json = {key: [] for key in ("galleries", "tables", "figures", "texts")}
+            html = dashboard.render(
+                "cell", served=False, **panel | left_out | {"missing": "This file has no room for them."}
+            )
         panels[panel["cell"].cell], room = Markup(html), max(0, room - len(html))
     return panels
 

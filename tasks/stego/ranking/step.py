@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from quintain.core import seeds
 from quintain.core.errors import QuintainError
+from quintain.core.pictures import Table
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.core.summary import Metric, Summary
@@ -21,6 +22,7 @@ from quintain.tasks.stego.ranking.reference import Reference
 from quintain.tasks.stego.ranking.suspects import FEWEST_USERS, user_of
 from quintain.tasks.stego.shards import describe
 
+_SHOWN = 200
 _FEWEST_PEERS = 5
 _FEWEST_PHOTOS = 20
 
@@ -143,7 +145,10 @@ class Rank(Step, name="stego.rank"):
         }
         metrics = [Metric(metric=name, value=n, low=None, high=None, n=n) for name, n in counts.items()]
         summary = Summary(metrics=tuple(metrics), warnings=tuple(warnings))
-        return {**summary.output(), "samples": pa.Table.from_pylist(samples, _SAMPLES).sort_by("rank")}
+        table = pa.Table.from_pylist(samples, _SAMPLES).sort_by("rank")
+        shown = table.select(["rank", "user", "finding", "p_value", "images", "reason"])[:_SHOWN].to_pylist()
+        title = "What was found of each user" + f", for the first {_SHOWN}" * (len(table) > _SHOWN)
+        return {**summary.output(pictures=[Table(title=title, rows=shown)]), "samples": table}
 
     def _places(self, context: Context, vectors: Array, findings: list[Finding]) -> list[dict[str, float | None]]:
         """Each user's rank and score. Suspects come first, and equal users share a rank."""

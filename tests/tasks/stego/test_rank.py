@@ -81,8 +81,10 @@ def test_covers_of_a_users_own_source_make_them_familiar(rank, suspects, covers,
     assert (findings[GUILTY], findings["grainy"], findings["saved"]) == ("suspect", "no evidence", "unfamiliar")
 
 
-def test_the_table_shows_names_as_text(rank, suspects):
+def test_the_table_and_the_report_show_names_as_text(rank, suspects, client, tmp_path):
     assert GUILTY in rank(suspects).stdout.splitlines()[2]
+    client.report(client.list()["id"][0].as_py(), tmp_path / "report.html")
+    assert f"<td>1</td><td>{GUILTY}</td><td>suspect</td>" in (tmp_path / "report.html").read_text()
 
 
 def test_mistakes_are_named(rank, suspects, covers, tmp_path):
