@@ -23,7 +23,7 @@ def call(database: Database, body: Json, meanwhile: Callable[[], object]) -> Jso
     asked = time.monotonic()
     try:
         while True:
-            time.sleep(min(0.1, 0.005 + (time.monotonic() - asked) / 10))
+            time.sleep(min(0.1, 0.002 + (time.monotonic() - asked) / 10))
             with database.read() as connection:
                 if reply := connection.scalar(sa.select(requests.c.reply).where(this)):
                     return dict(reply)

@@ -64,12 +64,13 @@ class RayExecutor:
     @contextlib.contextmanager
     def running(self, campaign: str) -> Iterator[Callable[[Status], None]]:
         """Yields what to call with the running campaign's status, between looks at it."""
+        began = time.monotonic()
 
         def tick(status: Status) -> None:
             if not self._cluster.settings.ray_address:  # A remote cluster restarts its own supervisor.
                 self._cluster.ensure()
-            # Looking costs CPU that a local cluster's steps could use, so look often only near the end.
-            time.sleep(min(1, max(0.03, (status["eta"] or 1) / 20)))
+            # Looking costs CPU that a local cluster's steps could use, so look often only near the start and the end.
+            time.sleep(min(1, max(0.005, min(status["eta"] or 1, time.monotonic() - began) / 20)))
 
         yield tick
 

@@ -21,11 +21,12 @@ _scheduled: dict[str, Future[None]] = {}
 def send(database: Database, settings: Settings, campaign: str) -> None:
     sender = mirror.Mirror(database, settings.mlflow_uri, settings.home)
     mirror.import_mlflow()
-    threading.Thread(target=sender.drain, daemon=True).start()
-    wait(database, settings, campaign)
+    sending = threading.Thread(target=sender.drain, daemon=True)
+    sending.start()
+    wait(database, settings, campaign, sending)
 
 
-def wait(database: Database, settings: Settings, campaign: str) -> None:
+def wait(database: Database, settings: Settings, campaign: str, sending: threading.Thread | None = None) -> None:
     """Give MLflow a moment to catch up. A server that is down or slow is left for later."""
     local = settings.mlflow_uri.startswith("sqlite") and not settings.ray_address
     deadline = time.monotonic() + (_LOCAL_SECONDS if local else _REMOTE_SECONDS)
@@ -33,7 +34,10 @@ def wait(database: Database, settings: Settings, campaign: str) -> None:
         waiting, error = mirror.backlog(database, campaign)
         if error or not waiting:
             return
-        time.sleep(0.01)
+        if sending and sending.is_alive():
+            sending.join(0.2)  # Looking more often would take the interpreter from it.
+        else:
+            time.sleep(0.005)
 
 
 def send_later(database: Database, settings: Settings) -> None:

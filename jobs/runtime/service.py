@@ -78,7 +78,8 @@ def _answer_requests(supervisor: Supervisor, pool: "RayPool", attempts: int, ove
                 supervisor.expect()
                 pool.wake()
                 continue
-        over.wait(0.005 if time.monotonic() - answered < 0.5 else 0.05)  # A client that shipped files asks again.
+        idle = 0.015 if database.sqlite else 0.05
+        over.wait(0.002 if time.monotonic() - answered < 0.2 else idle)  # A client that shipped files asks again.
 
 
 def start(settings: Settings, owner: str) -> Any:
