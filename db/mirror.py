@@ -72,8 +72,7 @@ class Mirror:
 
     def follow(self, stop: threading.Event) -> None:
         """Drain the outbox until told to stop, backing off while MLflow is down."""
-        with contextlib.suppress(Exception):  # Creating a store takes seconds; any error recurs in `drain`.
-            _ = self.client
+        self._connect()
         pause = 0.0
         while not stop.wait(pause):
             self.due.wait(_POLL_SECONDS)
@@ -88,6 +87,7 @@ class Mirror:
         entries = sa.select(outbox).order_by(outbox.c.id)
         if not rows(self.database, entries.limit(1)):
             return None
+        self._connect()
         lease = Lease.take(self.database, "mirror", f"{socket.gethostname()}:{os.getpid()}:{id(self)}")
         if lease is None:
             return None
@@ -107,6 +107,11 @@ class Mirror:
         finally:
             lease.release()
         return error
+
+    def _connect(self) -> None:
+        """Ahead of the lease, which creating a store could outlast. Any error recurs where it can be recorded."""
+        with contextlib.suppress(Exception):
+            _ = self.client
 
     @functools.cached_property
     def client(self) -> Any:

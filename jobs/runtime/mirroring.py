@@ -1,5 +1,6 @@
 """Getting a finished campaign to MLflow: while the caller waits, or from a process of its own."""
 
+import contextlib
 import subprocess
 import sys
 import threading
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from quintain.db import mirror
 from quintain.db.database import Database
+from quintain.db.leases import LeaseLost
 from quintain.jobs.settings import Settings
 
 _SENDER = [sys.executable, "-c", "from quintain.jobs.runtime.mirroring import main; main()"]
@@ -59,9 +61,12 @@ def catch_up(database: Database, settings: Settings) -> str | None:
     """Send all that waits, or wait for the process that is sending it. Returns the last error, if any."""
     sender = mirror.Mirror(database, settings.mlflow_uri, settings.home)
     deadline = time.monotonic() + _LOCAL_SECONDS
-    while not (error := sender.drain()) and mirror.backlog(database)[0] and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return error
+    while mirror.backlog(database)[0] and time.monotonic() < deadline:
+        with contextlib.suppress(LeaseLost):
+            if error := sender.drain():
+                return error
+        time.sleep(0.05)
+    return None
 
 
 def _exists(database: Database) -> bool:
