@@ -52,9 +52,11 @@ def evaluate(
     client = client or Client(executor="inline")
     with _global_state_kept(), Borrowed() as borrowed, tempfile.TemporaryDirectory(prefix="quintain-") as folder:
         images, data = _data(x, y, keys, Path(folder))
-        objects = LiveObjects(borrowed, images, {key: plain(keys[key]) for key in keys.keys() & {"mean", "std"}})
+        here = client.settings.executor == "inline"
+        common = {key: plain(keys[key]) for key in keys.keys() & {"mean", "std"}}
+        objects = LiveObjects(borrowed, images, {**common, "threads": torch.get_num_threads() if here else 1})
         campaign = _campaign(model, objects, data, keys)
-        if client.settings.executor == "inline":
+        if here:
             campaign["execution"] = {"device": objects.device, **campaign.get("execution", {})}
         else:
             campaign["plugins"] = [*_listed(campaign.get("plugins", [])), objects.as_plugin(Path(folder))]

@@ -39,9 +39,9 @@ live.add(torch.load(Path(__file__).with_name("objects.pt"), map_location="cpu", 
 
 
 class LiveObjects:
-    def __init__(self, borrowed: Borrowed, images: LabelledImages, normalisation: Json) -> None:
-        """The `mean` and `std` in `normalisation` are those of every model, surrogates too."""
-        self._borrowed, self._images, self._normalisation = borrowed, images, normalisation
+    def __init__(self, borrowed: Borrowed, images: LabelledImages, common: Json) -> None:
+        """The settings in `common` are those of every model, surrogates too."""
+        self._borrowed, self._images, self._common = borrowed, images, common
         self.by_id: dict[str, Any] = {}
         self.device = "auto"
         """Where the last model is, as `execution.device` says it."""
@@ -92,7 +92,7 @@ class LiveObjects:
         self.device = "cuda" if device.type == "cuda" else "cpu"
         identity = live.new_id(_title(model))
         self.by_id[identity] = module
-        entry = {"name": "live", "model": {"id": identity}, "label": _title(model), **self._normalisation}
+        entry = {"name": "live", "model": {"id": identity}, "label": _title(model), **self._common}
         return {**entry, "optimize": not isinstance(module, Adapter)}  # No copy could reach a function's modules.
 
     def _spec(self, spec: Spec) -> Json:

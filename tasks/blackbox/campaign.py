@@ -144,7 +144,9 @@ class Blackbox(Campaign, family="blackbox"):
             )
             seconds = len(rows) * attack.usual_queries(budget) * setting.seconds
             resident = attack.resident or (attack.batched and bool(smaller))  # A sweep's memory is beside its search.
-            return step, Needs(seconds=seconds, large=is_large(setting), resident=resident, batched=attack.batched)
+            large = is_large(setting)
+            threads = setting.victim.threads if large else 1
+            return step, Needs(seconds=seconds, large=large, resident=resident, batched=attack.batched, threads=threads)
 
         refs = add_shards(planner, shard_rows(setting.rows, *sizes), f"{title}, images", shard)
         if threat.budget < budget:

@@ -359,3 +359,13 @@ def test_by_default_the_figure_is_the_exact_one_however_the_model_is_held(model,
     result = quintain.evaluate(HELD[way](model), *data, eps=EPS, progress=False)
     assert torch.equal(model(result.adversarial).argmax(1) == data[1], exact(model, *data, EPS))
     assert bool(result.robust_accuracy.doubts) == (way == "through NumPy") and not result.errors
+
+
+def test_a_large_model_is_attacked_with_the_callers_threads(model, data):
+    seen, before = [], torch.get_num_threads()
+    model.register_parameter("ballast", nn.Parameter(torch.zeros(1).expand(10**8)))
+    model.register_forward_pre_hook(lambda *_: seen.append(torch.get_num_threads()))
+    torch.set_num_threads(3)
+    attack(model, *data, limit=2, attacks="square", budget=2)
+    torch.set_num_threads(before)
+    assert seen[-1] == 3

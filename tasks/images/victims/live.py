@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -35,6 +36,8 @@ class Live(Victim, name="live"):
     """What the model returns."""
     output_key: OutputKey = None
     """Where the scores are if it returns several tensors: a place in a tuple, a key or an attribute."""
+    threads: int = Field(1, ge=1)
+    """CPU threads for a large model. In the calling process, as many as torch has there."""
 
     def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
         network, frame = LiveNetwork(victim=self, optimize=self.optimize), data.frame(planner, "test")
@@ -49,6 +52,7 @@ class Live(Victim, name="live"):
             outputs=count,
             weights=own.weights if isinstance(own, Adapter) else count_weights(module),
             output=self.output,
+            threads=self.threads,
             own_scaling=True,
         )
 

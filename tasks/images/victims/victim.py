@@ -42,6 +42,8 @@ class Deployed(Spec):
     weights: int
     """The number of parameters, for estimates."""
     output: Literal["auto", "logits", "probabilities"] = "logits"
+    threads: int = 1
+    """The CPU threads of an attack on it, if it is large. A cluster runs several steps at once instead."""
     own_scaling: bool = False
     """Whether the user, and not the model's source, answers for the range of its input."""
     reject: int | None = None
