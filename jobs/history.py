@@ -17,7 +17,6 @@ from quintain.db import cleanup
 from quintain.db.artifacts import Artifacts
 from quintain.db.campaigns import rows
 from quintain.db.database import Database
-from quintain.db.history import lookup, records
 from quintain.db.schema import ESTIMATE, SEARCH, campaigns
 from quintain.jobs import export
 from quintain.jobs.settings import Settings
@@ -39,6 +38,8 @@ class History:
         The filters are `family`, `name`, `victim`, `attack`, `defense`, `where` (such as `"threat.eps<=8/255"`),
         `tag`, `since`, `until`, `metric`, `data`, `threat`, `strongest`, `best` and `trials`, as on the command line.
         """
+        from quintain.db.history import lookup
+
         chosen = lookup.Filter(**filters)
         found = lookup.find_cells(self.database, chosen)[:limit]
         return export.table_of(lookup.metric_rows(found, chosen.metric), COLUMNS)
@@ -67,7 +68,7 @@ class History:
 
     def verdicts(self, campaign: str) -> list[str]:
         """A plain sentence on each defender, under each threat and condition."""
-        from quintain.db.history import conclusions, verdicts
+        from quintain.db.history import conclusions, records, verdicts
 
         found = verdicts.verdicts(records.records(self.database, campaigns.c.id == self._id(campaign)))
         return [each.sentence for each in conclusions.conclude(self.database, self.artifacts, found).values()]
@@ -130,7 +131,9 @@ class History:
         return {**vars(freed), "removed": len(freed.removed)}
 
     def _id(self, campaign: str) -> str:
-        return records.resolve(self.database, campaign)
+        from quintain.db.history.records import resolve
+
+        return resolve(self.database, campaign)
 
     def _enrol(self) -> None:
         self.artifacts.enrol(self.settings.store_id, redact(self.settings.db_url))
