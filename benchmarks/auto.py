@@ -86,14 +86,13 @@ BY_HAND: dict[str, list[dict[str, Any]]] = {
         {"name": "pgd", "adaptive": True, "objective": "margin", "steps": 100, "step": 0.1},
     ],
     "scores": [
-        {"name": "square"},
+        {"name": "square", "confirm": 10},
         {"name": "square", "adaptive": True},
         {"name": "nes", "adaptive": True},
         {"name": "nes", "sigma": 0.05, "confirm": 10},
         {"name": "rays", "adaptive": True},
     ],
     "top-k": [
-        {"name": "square"},
         {"name": "square", "adaptive": True},
         {"name": "nes", "partial": True, "adaptive": True},
         {"name": "rays", "adaptive": True},
@@ -241,7 +240,8 @@ def defenses(runner: Runner, work: Path, given: argparse.Namespace) -> None:
     """On the digits, where the campaign can train whatever a defense needs. Every attack has the same budget."""
     trained = {"epochs": 4, "width": 8, "threads": 1}
     settings: dict[str, dict[str, Any]] = {
-        **{name: {} for name in ("none", "sat", "aaa", "rnd", "adv-train", "transform")},
+        **{name: {} for name in ("none", "sat", "rnd", "adv-train", "transform")},
+        "aaa": {"iterations": 30},
         "rse": {"passes": 3},
         "ensemble": {"members": [{"name": "small-cnn", **trained}]},
         "patchgan": {"width": 8, "epochs": 4},
@@ -252,9 +252,9 @@ def defenses(runner: Runner, work: Path, given: argparse.Namespace) -> None:
             attacks = [{**attack, "label": json.dumps(attack)} for attack in BY_HAND[access]]
             campaign = {
                 "family": "blackbox",
-                "data": {"train": {"name": "digits"}, "test": {"name": "digits"}, "limit": 128},
+                "data": {"train": {"name": "digits"}, "test": {"name": "digits"}, "limit": given.images},
                 "victims": [{"name": "small-cnn", **trained, "epochs": 8}],
-                "threat": {"eps": 0.1, "budget": 1000, "access": access, "top_k": 5},
+                "threat": {"eps": 0.1, "budget": 500, "access": access, "top_k": 5},
                 "attacks": ["auto", *attacks],
                 "defenses": [{"name": name, **settings[name]}],
                 "shard": 128,
@@ -272,6 +272,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", help=f"cases, masks or defenses; also {', '.join(LARGE_CASES)}")
     parser.add_argument("--attacks", nargs="*", default=["auto"])
     parser.add_argument("--access", nargs="+", default=list(BY_HAND))
+    parser.add_argument("--images", type=int, default=128, help="under `defenses`")
     parser.add_argument("--inline", action="store_true")
     parser.add_argument("--keep", type=Path)
     given = parser.parse_args()

@@ -102,7 +102,7 @@ class PackedConv2d(nn.Conv2d):
         return super().forward(input)
 
     def convolve(self, x: Tensor, padding: tuple[int, int]) -> Any:
-        if not self._takes(x):
+        if not self._takes(x) or self.in_channels == 1:  # For one channel, torch's own is the faster.
             return torch.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
         geometry = padding, self.stride, self.dilation, self.groups
         if self._packed is None:
