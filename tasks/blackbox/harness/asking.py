@@ -14,8 +14,8 @@ from quintain.tasks.blackbox.harness.losses import FLOOR
 from quintain.tasks.blackbox.harness.oracle import INVALID, Oracle, in_range
 from quintain.tasks.nn.devices import to_device
 
-_FEWEST_ROWS = 12
-"""In fewer, checking and counting a part would cost more than making its images."""
+_PART_VALUES = 2**21
+"""In a smaller part, checking and counting would cost more than making the images."""
 
 
 @dataclass(slots=True)
@@ -38,6 +38,7 @@ class Asker:
 
     def __init__(self, oracle: Oracle, attack: Searching, defense_seeds: Array) -> None:
         self._oracle, self._attack, self._seeds, self._device = oracle, attack, defense_seeds, oracle.device
+        self._part_rows = max(oracle.batch_size, _PART_VALUES // oracle.samples[0].image.size)
         self.repeats = min(attack.repeats, oracle.threat.budget)
         self.hits: Tensor | None = None
         """For each sample that is `seen`, its latest query that fooled the model from inside the radius."""
@@ -56,7 +57,7 @@ class Asker:
 
     def ask(self, owners: Array, query: Candidates, allowed: Array, checked: bool = False) -> Answers:
         """Send at most the `allowed` queries of each row. `checked` ones exist already, and are known to be valid."""
-        count, size = query.count or 1, len(owners) if checked else max(_FEWEST_ROWS, self._oracle.batch_size)
+        count, size = query.count or 1, len(owners) if checked else self._part_rows
         fooled = np.zeros((len(owners), count), bool)
         places, measured = [], []
         for rows, columns, x in self._parts(query, np.minimum(allowed, count), size):
