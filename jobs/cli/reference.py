@@ -16,12 +16,11 @@ def init(
     file: Annotated[Path | None, typer.Argument(help="By default campaign.yaml, or search.yaml.")] = None,
     family: Annotated[str, typer.Option(help="blackbox, retrieval, stego, text, or search.")] = "blackbox",
 ) -> None:
-    """Write a starter campaign, and a JSON Schema beside it for your editor."""
+    """Write a starter campaign that runs as it is, and a JSON Schema beside it for your editor."""
     from quintain.jobs.starter import write
 
     path = write(family, file)
-    steps = {"blackbox": "quintain run", "search": "quintain search"}
-    display.say(f"Wrote {path}. Next: {steps.get(family, 'fill in its paths, then quintain run')} {path}")
+    display.say(f"Wrote {path}. Next: quintain {'search' if family == 'search' else 'run'} {path}")
 
 
 @app.command()

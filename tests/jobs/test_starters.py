@@ -1,5 +1,6 @@
 """What a new user meets first: starters, the schema for editors and the method reference."""
 
+import importlib.metadata
 import json
 from pathlib import Path
 
@@ -48,6 +49,27 @@ def test_the_starter_plans_as_written_and_is_never_overwritten(client, tmp_path)
     assert json.loads((tmp_path / starter.SCHEMA).read_text())["definitions"]
     with pytest.raises(QuintainError, match="there already"):
         starter.write("text", path)
+
+
+@pytest.mark.training
+@pytest.mark.parametrize(
+    ("family", "metric", "control", "attacked"),
+    [
+        ("retrieval", "t_map", {"attack": "none"}, {"attack": "dhta"}),
+        ("stego", "top1_accuracy", {"detector": "milgcn", "payload": 0}, {"detector": "milgcn", "payload": 0.4}),
+        ("text", "success_rate", {"attack": "random-substitution"}, {"attack": "whd"}),
+    ],
+)
+def test_a_starter_runs_as_written_and_shows_an_effect(client, tmp_path, family, metric, control, attacked):
+    handle = client.run(starter.write(family, tmp_path / "campaign.yaml"))
+    assert handle.status()["state"] == "done"
+    rows = [row for row in handle.results().to_pylist() if row["metric"] == metric]
+    lower, higher = (next(row for row in rows if place.items() <= row.items()) for place in (control, attacked))
+    assert lower["value"] < higher["value"]
+
+
+def test_the_version_is_printed(tmp_path):
+    assert quintain("--version", home=tmp_path).stdout == f"quintain {importlib.metadata.version('quintain')}\n"
 
 
 def test_the_method_reference_is_up_to_date(tmp_path):
