@@ -1,8 +1,9 @@
 # Both `make demo` and `make test` do all their set-up. VENV=… names another virtual environment.
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: demo test lint wheel install
+.PHONY: demo test quick lint wheel install
 
 install: $(VENV)/.quintain-installed
 
@@ -15,7 +16,10 @@ demo: install
 	$(BIN)/quintain run jobs/starters/blackbox.yaml
 
 test: install
-	$(BIN)/pytest
+	$(PYTEST)
+
+quick: install
+	$(PYTEST) -m "not (cluster or browser or training)"
 
 # mypy and import-linter need the installed shape, in which each folder is quintain.<folder>.
 lint: install

@@ -49,6 +49,13 @@ def write_images(path, count, seed=0):
     pq.write_table(pa.table({"image": cells, "label": labels}), path, row_group_size=25)
 
 
+def pytest_collection_modifyitems(items):
+    """A test that uses the fixture `cluster` or `browser` has that marker too."""
+    for item in items:
+        for name in {"cluster", "browser"}.intersection(item.fixturenames):
+            item.add_marker(name)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_environment(tmp_path_factory):
     """No test sees the developer's own workspace, database or cluster."""

@@ -20,6 +20,8 @@ from quintain.core.errors import QuintainError
 from quintain.db import campaigns, mirror, schema
 from quintain.jobs import Client
 
+pytestmark = pytest.mark.cluster
+
 
 def family_of(client):
     daemon = psutil.Process(client.cluster.status()["pid"])

@@ -13,6 +13,8 @@ from quintain.core.errors import QuintainError
 from quintain.db import campaigns, schema
 from quintain.jobs import Client
 
+pytestmark = pytest.mark.cluster
+
 
 class Site:
     def __init__(self, folder, patch):
