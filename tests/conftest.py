@@ -14,6 +14,8 @@ from PIL import Image
 from quintain.db.database import Database
 from quintain.jobs import Client
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # Planning asks the Hub which weights a name stands for.
+
 settings.register_profile("quick", max_examples=30, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from quintain.core.errors import QuintainError, require
 from quintain.core.files import Fetcher, Files
+from quintain.tasks.images.diffusion.pretrained import name_and_commit
 
 
 class Prior(nn.Module):
@@ -61,9 +62,11 @@ def load_prior(source: str | Files, fetcher: Fetcher) -> Prior:
     diffusers = require("diffusers", "retrieval")
     from huggingface_hub import snapshot_download
 
-    where = source if isinstance(source, str) else str(fetcher.fetch(source))
+    where, commit = name_and_commit(source) if isinstance(source, str) else (str(fetcher.fetch(source)), None)
     try:
-        folder = Path(snapshot_download(where, allow_patterns="*.json") if isinstance(source, str) else where)
+        folder = Path(
+            snapshot_download(where, revision=commit, allow_patterns="*.json") if isinstance(source, str) else where
+        )
         unet, scheduler = (part if (folder / part).is_dir() else None for part in ("unet", "scheduler"))
         config = diffusers.UNet2DModel.load_config(folder, subfolder=unet)
         if config.get("_class_name") != "UNet2DModel" or config["in_channels"] not in (1, 3):
@@ -71,11 +74,11 @@ def load_prior(source: str | Files, fetcher: Fetcher) -> Prior:
         if config.get("num_class_embeds") or config.get("class_embed_type"):
             raise QuintainError("The `prior` must be unconditional, since a query's class is unknown.")
         return Prior(
-            diffusers.UNet2DModel.from_pretrained(where, subfolder=unet, low_cpu_mem_usage=False),
+            diffusers.UNet2DModel.from_pretrained(where, revision=commit, subfolder=unet, low_cpu_mem_usage=False),
             diffusers.DDPMScheduler.from_pretrained(folder, subfolder=scheduler),
         )
     except (OSError, ValueError) as error:
-        shown = source if isinstance(source, str) else source.origin
+        shown = where if isinstance(source, str) else source.origin
         raise QuintainError(
             f"Cannot load the prior {shown} ({type(error).__name__}). Give the name of a diffusers DDPM, "
             "or the folder that its pipeline's `save_pretrained` wrote, beginning with ./ if it is relative."

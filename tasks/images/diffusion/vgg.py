@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from quintain.core.errors import QuintainError, require
 from quintain.core.files import Fetcher, Files
+from quintain.tasks.images.diffusion.pretrained import name_and_commit
 from quintain.tasks.images.victims.layers import IMAGENET, Normalise
 from quintain.tasks.images.victims.saved_tensors import read_state
 
@@ -20,7 +21,7 @@ _STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21), (24, 26, 28))
 class Vgg(nn.Module):
     def __init__(self, source: str | Files, fetcher: Fetcher) -> None:
         super().__init__()
-        state = read_state(_download(source) if isinstance(source, str) else fetcher.fetch(source))
+        state = read_state(_download(*name_and_commit(source)) if isinstance(source, str) else fetcher.fetch(source))
         state = {name[name.find("features.") :]: weight for name, weight in reversed(state.items())}
         self.stages = nn.ModuleList()
         for places in _STAGES:
@@ -65,10 +66,10 @@ def _lpips_weights(device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     return [state[key].to(device, dtype) for key in sorted(state)]
 
 
-def _download(name: str) -> Path:
+def _download(name: str, commit: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, "model.safetensors"))
+        return Path(hf_hub_download(name, "model.safetensors", revision=commit))
     except (OSError, ValueError) as error:
         raise QuintainError(f"Cannot download {name}. Give VGG-16's weights as a file, under `features`.") from error

@@ -10,7 +10,7 @@ from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.split import Frame
-from quintain.tasks.images.diffusion.pretrained import Pretrained
+from quintain.tasks.images.diffusion.pretrained import Pretrained, pinned
 from quintain.tasks.images.diffusion.sampler import Guide, Noise, diffuse, respaced, reverse
 from quintain.tasks.images.purifiers.purifier import LoadedPurifier, Purifier, PurifierModel
 from quintain.tasks.images.victims.victim import Deployed
@@ -35,7 +35,7 @@ class DiffPure(Purifier, name="diffpure"):
     """What is done with an image larger than the prior's. A smaller one is always enlarged, and reduced afterwards."""
 
     def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Self:
-        return self.replace(model=PurifierModel(prior=self.prior))
+        return self.replace(model=PurifierModel(prior=pinned(self.prior)))
 
     def seconds(self, frame: Frame) -> float:
         return 7e-5 * frame.height * frame.width * self.rounds * (len(respaced(self.depth, self.steps)) - 1)

@@ -1,7 +1,7 @@
 """Purification by a masked autoencoder."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pydantic import Field
@@ -11,6 +11,7 @@ from torch.nn import functional
 from quintain.core.spec import Number
 from quintain.core.steps import Context
 from quintain.tasks.images.data.split import Frame
+from quintain.tasks.images.diffusion.pretrained import pinned
 from quintain.tasks.images.diffusion.sampler import Noise
 from quintain.tasks.images.diffusion.vgg import Vgg
 from quintain.tasks.images.purifiers.restoring import Examples, Restoring
@@ -45,6 +46,9 @@ class ImPure(Restoring, name="impure"):
 
     def restored(self, network: nn.Module, x: Tensor, noise: Noise) -> Any:
         return network(x, noise)
+
+    def with_pinned_features(self) -> Self:
+        return self.replace(features=pinned(self.features)) if self.perceptual_weight else self
 
     def objective(self, context: Context, network: nn.Module, examples: Examples, frame: Frame) -> TrainingObjective:
         vgg = Vgg(self.features, context).to(context.device) if self.perceptual_weight else None

@@ -14,6 +14,7 @@ from quintain.core.steps import Context, Needs, Output, Ref, Step
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.data.split import Frame, Split
 from quintain.tasks.images.diffusion.guidance import Guidance, guidance_gradient
+from quintain.tasks.images.diffusion.pretrained import pinned
 from quintain.tasks.images.diffusion.sampler import Noise
 from quintain.tasks.images.purifiers.purifier import LoadedPurifier, Purifier, PurifierModel
 from quintain.tasks.images.victims.victim import Deployed, Network
@@ -59,16 +60,20 @@ class Restoring(Guidance, Purifier):
     def _guides(self) -> bool:
         return self.guided or self.scale is not None
 
+    def with_pinned_features(self) -> Self:
+        """The recipe, with VGG's weights named by their commit if training uses them."""
+        return self
+
     def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Self:
         unguided = {key: field.default for key, field in Guidance.model_fields.items() if key != "features"}
-        recipe = self.replace(guided=False, **unguided)
+        recipe = self.replace(guided=False, **unguided).with_pinned_features()
         split = data.split(planner, "train", victim.frame, None)
         step = TrainRestorer(recipe=recipe, victim=victim.network, split=split, seed=seed)
         each = 3 * (self.seconds(victim.frame) + self.steps * victim.seconds)
         seconds = self.epochs * (self.images or len(split.labels(planner))) * each
         ref = planner.add(step, f"train {self.title}", Needs(seconds=seconds, resident=True, threads=self.threads))
         restorer = Restorer(recipe=recipe, frame=victim.frame, weights=ref)
-        features = self.features if self._guides and self.perceptual else None
+        features = pinned(self.features) if self._guides and self.perceptual else None
         return self.replace(model=PurifierModel(restorer=restorer, features=features))
 
     def purify(self, loaded: LoadedPurifier, x: Tensor, noise: Noise) -> Tensor:

@@ -10,6 +10,7 @@ from quintain.core.campaign import Planner
 from quintain.core.spec import Number
 from quintain.tasks.images.data.section import ImageData
 from quintain.tasks.images.diffusion.guidance import Distance, Guidance, guidance_gradient
+from quintain.tasks.images.diffusion.pretrained import pinned
 from quintain.tasks.images.diffusion.prior import Prior
 from quintain.tasks.images.diffusion.sampler import Guide, Noise, diffuse, posterior_variance
 from quintain.tasks.images.purifiers.diffpure import DiffPure
@@ -39,7 +40,8 @@ class RetPur(Guidance, DiffPure, name="retpur"):
     """Whether the query is compared as it is, or diffused afresh to each level."""
 
     def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Self:
-        return self.replace(model=PurifierModel(prior=self.prior, features=self.features if self.perceptual else None))
+        features = pinned(self.features) if self.perceptual else None
+        return self.replace(model=PurifierModel(prior=pinned(self.prior), features=features))
 
     def guide(self, loaded: LoadedPurifier, query: Tensor, noise: Noise) -> Guide | None:
         prior = loaded.prior

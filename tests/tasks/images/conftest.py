@@ -2,8 +2,10 @@ import pytest
 from pydantic import TypeAdapter
 
 from quintain.core.files import Shipment
+from quintain.core.session import Session
 from quintain.db.artifacts import Artifacts
-from quintain.jobs.planning.shipping import InputCache, ship
+from quintain.jobs.planning.input_cache import InputCache
+from quintain.jobs.planning.shipping import ship
 from quintain.tasks.images.data.section import ImageData
 
 
@@ -12,15 +14,15 @@ class Desk:
 
     def __init__(self, folder, store):
         self.folder, self.notes = folder, []
-        self.artifacts = Artifacts(str(store / "artifacts"))
-        self.fetch = InputCache(self.artifacts, store / "inputs").fetch
+        self.inputs = InputCache(Artifacts(str(store / "artifacts")), store)
+        self.fetch = self.inputs.fetch
         self.note = self.notes.append
 
     def parse(self, kind, value):
         """A spec whose files are shipped."""
         validate, shipment = TypeAdapter(kind).validate_python, Shipment({})
         validate(value, context=shipment)
-        stored = {request: ship(request, self.folder, self.artifacts) for request in shipment.wanted}
+        stored = {request: ship(request, self.folder, self.inputs) for request in shipment.wanted}
         return validate(value, context=Shipment(stored))
 
     def data(self, test, **keys):
@@ -35,4 +37,6 @@ class Desk:
 
 @pytest.fixture
 def desk(tmp_path, tmp_path_factory):
-    return Desk(tmp_path, tmp_path_factory.mktemp("store"))
+    desk = Desk(tmp_path, tmp_path_factory.mktemp("store"))
+    with Session(desk.inputs, submitters_variables=True).entered():
+        yield desk

@@ -11,11 +11,11 @@ from quintain.core.errors import QuintainError
 from quintain.core.files import Shipment
 from quintain.core.keys import key_of
 from quintain.core.pictures import PICTURES
-from quintain.core.plan import PlanRequest
+from quintain.core.submission import Submission
 from quintain.db import results
 from quintain.jobs import Client
-from quintain.jobs.planning import planner, sweeps
-from quintain.jobs.planning.shipping import InputCache, ship
+from quintain.jobs.planning import sweeps
+from quintain.jobs.planning.document import JobFile
 from quintain.jobs.runtime.worker import Worker
 from quintain.tasks.retrieval.campaign import Retrieval
 from quintain.tasks.retrieval.hasher import Hasher
@@ -50,11 +50,9 @@ def steps_of(client, tmp_path):
     """A campaign's planned steps, as {kind of step: {key: job}}."""
 
     def plan(document):
-        files, inputs = {}, InputCache(client.artifacts, tmp_path / "inputs")
-        while (answer := planner.plan(PlanRequest(document={"name": "x", **document}, files=files), inputs)).wanted:
-            files |= {request: ship(request, tmp_path, client.artifacts) for request in answer.wanted}
+        planned = client._plan(JobFile({"name": "x", **document}, "test", tmp_path), {}, Submission())
         found = {}
-        for step in answer.plan.steps:
+        for step in planned.steps:
             found.setdefault(step.spec["name"].removeprefix("retrieval."), {})[step.key] = step.dump()
         return found
 
