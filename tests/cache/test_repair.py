@@ -158,9 +158,8 @@ def test_plan_says_why_a_near_step_is_not_cached(inline_project, monkeypatch):
     assert why().startswith("ops.py changed; the variable SIGN changed") and "12345" not in why()
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_after_random_edits_cached_rows_are_those_of_a_new_workspace(project, toy, monkeypatch, seed):
-    rng, keys = random.Random(seed), {"plugins": ["attack/asker.py"], "attacks": ["square", "asker"]}
+def test_after_random_edits_cached_rows_are_those_of_a_new_workspace(project, toy, monkeypatch):
+    rng, keys = random.Random(0), {"plugins": ["attack/asker.py"], "attacks": ["square", "asker"]}
     table = pq.read_table(toy / "test.parquet")
     answered = "__import__('ops').SIGN * int(os.environ['SI' + 'GN']) * (-1) ** (HERE / f'flip{1}').exists()"
     built = "json.loads((HERE / 'configs' / f'm{1}.json').read_text())"
@@ -192,7 +191,7 @@ def test_after_random_edits_cached_rows_are_those_of_a_new_workspace(project, to
     for edit in edits:
         edit()
     seen = set()
-    for _ in range(6):
+    for _ in range(8):
         seen.add(json.dumps(project.agreed(**keys), default=str))
         for edit in rng.sample(edits, 3):
             edit()

@@ -82,8 +82,10 @@ def test_an_outside_counter_confirms_the_queries(evaluate, victim, tmp_path, att
     rows, _ = evaluate(victims=[victim(counted)], attacks=[attack], threat={"eps": 0.04, "budget": budget})
     assert {row["queries"] for row in rows if row["outcome"] == "failure"} == {budget}
     assert {row["queries"] for row in rows if row["outcome"] == "skipped"} == {0}
-    # Outside the budget: the checks (8 in planning, 8 twice, 64 for the range), each clean image and each example.
+    # Outside the budget: the checks (8 in planning, 8 twice, 64 for the range), each clean image, each example,
+    # and each success once more as a PNG.
     judged = sum(row["distance"] is not None and row["distance"] <= 0.040001 for row in rows)
+    judged += sum(row["outcome"] == "success" for row in rows)
     assert len((tmp_path / "rows").read_text()) == sum(row["queries"] for row in rows) + 88 + len(rows) + judged
 
 
