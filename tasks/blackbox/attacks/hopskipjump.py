@@ -76,6 +76,7 @@ class HopSkipJump(QueryAttack, name="hopskipjump"):
         count = int(self.probes * t**0.5)
         batch.offsets = directions.draw(batch, t, count)
         batch.length = lengths(batch.x - batch.images, "l2") * (self.delta / batch.x[0].numel() ** 0.5)
+        batch.length.clamp_min_(batch.threat.level / 2)  # Shorter probes would be lost in the rounding.
 
         def probes(rows: Rows, columns: slice) -> Tensor:
             u, length = directions[batch.offsets[rows, columns]], per_image(batch.length[rows])

@@ -82,7 +82,7 @@ def test_a_step_smaller_than_a_level_is_kept_on_average():
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.0411), ("l2", 0.5)])
 def test_every_query_and_example_is_an_8_bit_image(client, campaign, victim, toy, tmp_path, norm, eps):
     (tmp_path / "own.py").write_text(PLUGIN)
-    attacks = ["square", "nes", "simba", "zoo", "hopskipjump", "pgd", "shaker", "silent"]
+    attacks = ["square", "nes", "simba", "zoo", "hopskipjump", "pgd", "auto", "shaker", "silent"]
     handle = client.run(
         campaign(
             data={"test": str(toy / "test.parquet"), "limit": 16},
@@ -96,7 +96,8 @@ def test_every_query_and_example_is_an_8_bit_image(client, campaign, victim, toy
     assert {row["outcome"] for row in rows} == {"success", "failure", "skipped"}
     seen = np.fromfile(tmp_path / "seen", np.float32).reshape(-1, 192)
     off_grid = seen[(nearest_level(seen, 256) != seen).any(1)]
-    assert len(seen) > 2000 and len(off_grid) < 10, "only the few images with which a model is first tried"
+    assert len(seen) > 2000 and len(off_grid) < 20, "only the grey and the noise with which a model is first tried"
+    assert not ((off_grid.std(1) > 0.01) & (off_grid.std(1) < 0.2)).any()
     for shard in client.examples(handle.id):
         values = shard["image"].combine_chunks().storage.flatten().to_numpy()
         assert np.array_equal(values, np.uint8(np.rint(values * 255)) / np.float32(255))

@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 from history_kit import cli
+from manual_jobs import jobs_on
 from model_server import NAMES, ModelServer
 from served_model import WEIGHT, in_torch
 
@@ -234,6 +235,14 @@ def test_a_redirect_is_followed_only_on_the_same_server(client, small, serve):
         with contextlib.nullcontext() if allowed else pytest.raises(QuintainError, match=f"redirects to {target}"):
             client.plan(small(server.victim("/old")))
     assert not other.arrivals
+
+
+def test_the_jobs_of_the_manual(client, serve, toy, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", SECRET)
+    server = serve(reply=lambda scores: {"result": [{"n": int(i), "p": scores[i]} for i in np.argsort(-scores)[:2]]})
+    for job, path in zip(jobs_on("http", toy), ("/v2/models/toy", "/form"), strict=True):
+        handle = client.run(job, {"victims.http.url": server.victim(path)["url"], "victims.http.rate": 2000})
+        assert len(outcomes(client, handle)) == 8
 
 
 def test_mistakes_name_their_cause(client, small, serve):

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from manual_jobs import jobs_on
 from onnx import helper, numpy_helper
 from served_model import WEIGHT, in_torch
 
@@ -81,6 +82,12 @@ def test_an_input_of_bytes_implies_8_bit_images(evaluate, toy, tmp_path):
     victim = write(tmp_path / "m.onnx", shape=("N", 8, 8, 3), kind=UINT8)
     threat = {"eps": 0.04, "budget": 50, "levels": 256}
     assert outcomes(evaluate, toy, victims=[victim]) == outcomes(evaluate, toy, threat=threat)
+
+
+def test_the_jobs_of_the_manual(client, toy, tmp_path):
+    path = write(tmp_path / "model.onnx")["path"]
+    runs = [client.run(job, {"victims.onnx.path": path}) for job in jobs_on("onnx", toy)]
+    assert [run.status()["state"] for run in runs] == ["done", "done"]
 
 
 def test_mistakes_name_their_cause(client, campaign, tmp_path):
