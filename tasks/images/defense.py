@@ -69,7 +69,7 @@ class Defense(Entry):
         return bool(self.hardening)
 
     @property
-    def passes(self) -> int:
+    def victim_calls(self) -> int:
         """How often it runs the victim for one image, apart from any defenses inside it."""
         return 1
 
@@ -147,9 +147,9 @@ def _on_tensors(scorer: Scorer) -> TensorScorer:
     return score
 
 
-def passes_of(defense: Defense) -> int:
+def calls_per_query(defense: Defense) -> int:
     """The most images that the victim is shown for one query."""
-    return math.prod(part.passes for part in defense.parts(Defense))
+    return math.prod(part.victim_calls for part in defense.parts(Defense))
 
 
 def at_least(attack: AnyAttack, **settings: float) -> AnyAttack:

@@ -17,7 +17,7 @@ from quintain.tasks.blackbox.harness.system import Findings, System
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data.split import Frame, Split
-from quintain.tasks.images.defense import Defense, passes_of
+from quintain.tasks.images.defense import Defense, calls_per_query
 from quintain.tasks.images.victims.training import Trainable
 from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.devices import sized_by, to_device
@@ -54,7 +54,7 @@ class Steal(Step, name="blackbox.steal"):
 
     @property
     def most_queries(self) -> int:
-        return self.images * (1 << self.rounds) * passes_of(self.defense)
+        return self.images * (1 << self.rounds) * calls_per_query(self.defense)
 
     def run(self, context: Context) -> Output:
         system = System(context, self.network, Findings.read(context, self.check), self.defense)

@@ -30,7 +30,7 @@ class FeatureSqueezing(DetectionDefense, name="feature-squeezing"):
         return self
 
     @property
-    def passes(self) -> int:
+    def victim_calls(self) -> int:
         """Once for the answer, and for the score on the image and on each squeezed copy."""
         return 3 + (self.median > 1)
 

@@ -31,6 +31,10 @@ class Rse(RandomDefense, name="rse"):
     """Noisy passes whose probabilities are averaged to answer one query."""
 
     @property
+    def victim_calls(self) -> int:
+        return self.passes
+
+    @property
     def hardening(self) -> tuple[Hardening, ...]:
         return (LayerNoise(first=self.first, inner=self.inner),)
 

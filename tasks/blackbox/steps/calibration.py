@@ -12,7 +12,7 @@ from quintain.tasks.blackbox.detection import DetectionDefense
 from quintain.tasks.blackbox.harness.system import Findings, System
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.images.data.split import Split
-from quintain.tasks.images.defense import Defense, passes_of
+from quintain.tasks.images.defense import Defense, calls_per_query
 from quintain.tasks.images.victims.classifier import rows_per_call
 from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.devices import to_device
@@ -34,7 +34,7 @@ class Calibrate(Step, name="blackbox.calibrate"):
 
     @property
     def most_queries(self) -> int:
-        return len(self.rows) * passes_of(self.defense)
+        return len(self.rows) * calls_per_query(self.defense)
 
     def run(self, context: Context) -> Output:
         system = System(context, self.network, Findings.read(context, self.check), self.defense)

@@ -13,7 +13,7 @@ from quintain.core.summary import Metric, Summary
 from quintain.tasks.blackbox.harness.system import Findings, System
 from quintain.tasks.blackbox.steps.summary import Outcomes, chance_warning
 from quintain.tasks.images.data.split import Split
-from quintain.tasks.images.defense import Defense, Undefended, passes_of
+from quintain.tasks.images.defense import Defense, Undefended, calls_per_query
 from quintain.tasks.images.victims.training import Trained
 from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.fitting import clock_for
@@ -38,7 +38,7 @@ class Cost(Step, name="blackbox.cost"):
     @property
     def most_queries(self) -> int:
         timed = min(len(self.rows), self._batch_size) * _TIMINGS
-        return (len(self.rows) + timed) * passes_of(self.defense) + timed
+        return (len(self.rows) + timed) * calls_per_query(self.defense) + timed
 
     @property
     def _batch_size(self) -> int:

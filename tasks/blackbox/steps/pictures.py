@@ -10,7 +10,7 @@ from quintain.core.steps import Array, Context, Needs, Output, Ref, Step
 from quintain.tasks.blackbox.harness.system import Findings, System
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.images.data.split import Split
-from quintain.tasks.images.defense import Defense, Undefended, passes_of
+from quintain.tasks.images.defense import Defense, Undefended, calls_per_query
 from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.querying.outcomes import read_samples
 
@@ -94,7 +94,7 @@ class OutputMap(Step, name="blackbox.output-map"):
 
     @property
     def most_queries(self) -> int:
-        return len(self.rows) * passes_of(self.defense)
+        return len(self.rows) * calls_per_query(self.defense)
 
     def run(self, context: Context) -> Output:
         from sklearn.manifold import TSNE

@@ -19,7 +19,7 @@ from quintain.tasks.blackbox.steps.hosted import hosted_session
 from quintain.tasks.blackbox.steps.samples import load_samples
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.data.split import Split
-from quintain.tasks.images.defense import Defense, passes_of
+from quintain.tasks.images.defense import Defense, calls_per_query
 from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.devices import to_device
 
@@ -65,7 +65,7 @@ class Shard(Step, name="blackbox.shard"):
         random = self.network.random is not False or self.defense.randomises_labels
         judged = (2 if self.threat.levels else 3) * (self.threat.draws if random else 1)
         budget = 0 if self.attack.transfers or self.attack.name == "none" else self.threat.budget
-        return len(self.rows) * (judged + budget * (1 + random)) * passes_of(self.defense)
+        return len(self.rows) * (judged + budget * (1 + random)) * calls_per_query(self.defense)
 
     def run(self, context: Context) -> Output:
         return self.attack_on(self.system(context, System))

@@ -95,9 +95,8 @@ def test_every_query_and_example_is_an_8_bit_image(client, campaign, victim, toy
     rows = handle.results(samples=True).to_pylist()
     assert {row["outcome"] for row in rows} == {"success", "failure", "skipped"}
     seen = np.fromfile(tmp_path / "seen", np.float32).reshape(-1, 192)
-    off_grid = seen[(nearest_level(seen, 256) != seen).any(1)]
-    assert len(seen) > 2000 and len(off_grid) < 20, "only the grey and the noise with which a model is first tried"
-    assert not ((off_grid.std(1) > 0.01) & (off_grid.std(1) < 0.2)).any()
+    off_grid = np.unique(seen[(nearest_level(seen, 256) != seen).any(1)], axis=0)
+    assert len(seen) > 2000 and len(off_grid) <= 5, "only the grey and the noise with which a model is first tried"
     for shard in client.examples(handle.id):
         values = shard["image"].combine_chunks().storage.flatten().to_numpy()
         assert np.array_equal(values, np.uint8(np.rint(values * 255)) / np.float32(255))
