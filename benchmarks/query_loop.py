@@ -40,15 +40,13 @@ def campaigns(python: str, side: int, attacks: list[str], *size: int) -> dict[st
 
 
 def peer_rate(side: int, clock: str) -> float:
-    """torchattacks' rows a second, in the better of two sizes of batch, on a quarter of the images."""
+    """torchattacks' rows a second on one batch: of all the images or of a quarter, whichever is faster."""
     with tempfile.TemporaryDirectory() as folder:
         model, x, y = free_model.prepare(Path(folder), side)
-    x, y, rates = x[: len(x) // 4], y[: len(y) // 4], []
-    for batch in (len(x), len(x) // 3):
+    threat, rates = {"eps": free_model.EPS, "budget": free_model.SIZES[side][1]}, []
+    for batch in (len(x) // 4, len(x)):
         start = time.process_time()
-        run = time_peer(
-            with_torchattacks, model, x, y, eps=free_model.EPS, budget=free_model.SIZES[side][1], batch=batch
-        )
+        run = time_peer(with_torchattacks, model, x[:batch], y[:batch], batch=batch, **threat)
         rates.append(run["rows"] / (run["seconds"] if clock == "wall" else time.process_time() - start))
     return max(rates)
 

@@ -17,7 +17,7 @@ from quintain.tasks.images.victims.classifier import rows_per_call
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.nn.norms import lengths
 
-_GLANCE = 128
+_GLANCE = 32
 INVALID = "the attack sent a query that is not finite or not in [0, 1]"
 
 
