@@ -48,7 +48,9 @@ class Artifacts:
         import pyarrow.parquet as pq
 
         buffer = io.BytesIO()
-        pq.write_table(content, buffer, compression="zstd", write_statistics=False)
+        # Groups of about 4 MiB are encoded within the cache, which for images takes less than half the time.
+        rows = max(1, 2**22 * len(content) // max(1, content.nbytes))
+        pq.write_table(content, buffer, rows, compression="zstd", write_statistics=False)
         return self.put_file(buffer, ".parquet")
 
     def put_file(self, file: IO[bytes], suffix: str = "") -> str:
