@@ -3,11 +3,12 @@ import functools
 import numpy as np
 import pytest
 import torch
-from scipy import ndimage
+from scipy import ndimage, optimize
 from torch import nn
 
 import quintain
 from quintain.core.errors import QuintainError
+from quintain.tasks.blackbox.attacks.auto.evasion import NO_DETECTOR_GRADIENT
 from quintain.tasks.blackbox.defenses.feature_squeezing import FeatureSqueezing, median_filter
 
 EPS = 0.03
@@ -43,16 +44,78 @@ def guarded(request, model, detector):
     }[request.param]
 
 
-@pytest.mark.parametrize("attack", ["pgd", "square"])
-def test_a_rejected_example_is_no_success(guarded, model, detector, data, attack):
+def test_a_rejected_example_is_no_success(guarded, model, detector, data):
     x, y = data
-    result = run(x=x, y=y, attacks=[attack], budget=60, **guarded)
+    result = run(x=x, y=y, attacks=["pgd", "square"], budget=60, **guarded)
     accepted = detector(x)[:, 0] <= 0
     assert 0 < result.clean_rejection_rate.value == pytest.approx(1 - accepted.double().mean().item())
     assert result.clean_accuracy.value == pytest.approx((accepted & (model(x).argmax(1) == y)).double().mean().item())
-    success = np.array(result.samples["outcome"]) == "success"
-    evades = (model(result.adversarial).argmax(1) != y) & (detector(result.adversarial)[:, 0] <= 0)
-    assert success.any() and evades[success].all()
+    for own in (result.select(attack=name) for name in ("pgd", "square")):
+        success = np.array(own.samples["outcome"]) == "success"
+        evades = (model(own.adversarial).argmax(1) != y) & (detector(own.adversarial)[:, 0] <= 0)
+        assert success.any() and evades[success].all()
+
+
+def can_evade(model, detector, image, label):
+    """By linear programming: whether any accepted image in the ball gets another label."""
+    (weight, bias), (alarm, offset) = (
+        (each[1].weight.data.numpy(), each[1].bias.data.numpy()) for each in (model, detector)
+    )
+    bounds = [(value - EPS, value + EPS) for value in image.flatten().tolist()]
+    for rival in set(range(4)) - {label}:
+        found = optimize.linprog(weight[label] - weight[rival], alarm, -offset, bounds=bounds)
+        if found.success and found.fun + bias[label] - bias[rival] < 0:
+            return True
+    return False
+
+
+def exactly_robust(model, detector, data):
+    clean = (model(data[0]).argmax(1) == data[1]) & (detector(data[0])[:, 0] <= 0)
+    robust = [not can_evade(model, detector, image, int(label)) for image, label in zip(*data, strict=True)]
+    return (clean & torch.tensor(robust)).double().mean().item()
+
+
+def test_auto_finds_the_exact_robust_accuracy_of_classifier_and_detector(guarded, model, detector, data):
+    result = run(x=data[0], y=data[1], **guarded)
+    assert result.robust_accuracy.value == pytest.approx(exactly_robust(model, detector, data))
+    assert not any(result.samples["doubt"].to_pylist())
+
+
+@pytest.fixture
+def close_watch(model):
+    """Images of class 0 with a grey first channel, and a linear detector of what plain attacks do to it."""
+    weight, watched = model[1].weight.data, torch.arange(192) < 64
+    x = 0.5 + torch.linspace(0.01, 0.06, 12)[:, None] * weight[0].sign() * ~watched
+    linear = nn.Linear(192, 1)
+    linear.weight.data = -(weight[0] * watched)[None]
+    linear.bias.data = -0.5 * linear.weight.data.sum(1) - 0.01
+    return nn.Sequential(nn.Flatten(), linear), (x.view(12, 3, 8, 8), torch.zeros(12).long())
+
+
+@pytest.mark.parametrize(("attack", "hidden"), [("auto", False), ("auto", True), ("orthogonal-pgd", False)])
+def test_an_attack_on_both_evades_where_pgd_is_caught(model, close_watch, attack, hidden):
+    detector, data = close_watch
+    shown = torch.no_grad()(lambda x: detector(x)) if hidden else detector
+    result = run(model, *data, attacks=["pgd", attack], defenses=[{"name": "detector", "model": shown, "threshold": 0}])
+    oblivious, adaptive = (result.select(attack=name).robust_accuracy.value for name in ("pgd", attack))
+    assert oblivious > adaptive == pytest.approx(exactly_robust(model, detector, data))
+
+
+def test_a_search_on_scores_steers_by_an_output_that_rejects(model, close_watch):
+    detector, data = close_watch
+    keys = {"attacks": ["square"], "budget": 300}
+    seen = run(lambda x: with_reject(model(x), detector(x)), *data, reject=-1, **keys)
+    unseen = run(model, *data, defenses=[{"name": "detector", "model": detector, "threshold": 0}], **keys)
+    assert seen.robust_accuracy.value < unseen.robust_accuracy.value
+
+
+def test_a_detector_outside_torch_is_a_doubt(model, data):
+    class Unseen(quintain.DetectionDefense):
+        def score(self, images, victim):
+            return np.abs(images.detach().numpy()[:, None] - data[0].numpy()).max((2, 3, 4)).min(1)
+
+    result = run(model, data[0][:4], data[1][:4], defenses=[Unseen(threshold=0)], budget=300, eps=0.1)
+    assert NO_DETECTOR_GRADIENT in set(result.samples["doubt"].to_pylist())
 
 
 def test_a_rejection_is_no_wrong_label_for_a_targeted_attack(model, data):
@@ -70,7 +133,9 @@ def test_a_function_on_logits_may_add_a_column_that_rejects(model, data):
     def unsure(logits):
         return with_reject(logits, 0.6 - logits.softmax(1).amax(1, keepdim=True))
 
-    result = run(model, *data, attacks=["square"], defenses=[{"name": "on-logits", "call": unsure}], eps=0.08)
+    result = run(
+        model, *data, attacks=["square"], defenses=[{"name": "on-logits", "call": unsure}], eps=0.08, budget=100
+    )
     sure = model(result.adversarial).softmax(1).amax(1) >= 0.6
     success = np.array(result.samples["outcome"]) == "success"
     assert result.clean_rejection_rate.value > 0 and success.any() and sure[success].all()

@@ -59,7 +59,7 @@ def test_a_surrogate_without_a_gradient_is_a_doubt(model, data):
 def test_examples_are_crafted_once_and_judged_on_each_victim(campaign, client, victim):
     grey = victim("build = lambda: nn.Sequential(nn.Conv2d(1, 4, 8), nn.Flatten())")
     victims = [{**campaign()["victims"][0], "label": "a"}, victim("build = lambda: nn.Sequential(plain())", label="b")]
-    attacks = [{"name": "pgd", "surrogate": ["small-cnn", grey]}]
+    attacks = [{"name": "pgd", "surrogate": [{"name": "small-cnn", "width": 4, "epochs": 2, "threads": 1}, grey]}]
     handle = client.run(campaign(victims=victims, attacks=attacks, defenses=["none", "rnd"]))
     rows = [row for row in handle.results().to_pylist() if row["metric"] == "success_rate"]
     assert len(rows) == 4 and all(row["value"] > 0 for row in rows)

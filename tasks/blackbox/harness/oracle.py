@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quintain.core.steps import Array
 from quintain.tasks.blackbox.harness.quantisation import quantised, rounded_scores
+from quintain.tasks.blackbox.harness.rejection import with_rejection
 from quintain.tasks.blackbox.harness.system import System, fools
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Access, Threat
@@ -66,7 +67,10 @@ class Oracle:
         """Query the model with rows that `in_range` has passed."""
         x = self.sent(owners, x)
         scores, labels, faults = self.system.answer(x, row_seeds)
-        fooled = fools(labels, self.goals[owners], self.threat.target is not None)
+        targeted = self.threat.target is not None
+        fooled = fools(labels, self.goals[owners], targeted)
+        if self.system.rejects_by_output:
+            scores = with_rejection(scores, to_device(self.goals[owners, None], self.device), targeted)
         errors = {int(owners[row]): why for row, why in reversed(faults.items())}
         if errors:
             fooled &= ~np.isin(owners, list(errors))

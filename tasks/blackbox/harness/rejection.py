@@ -35,3 +35,17 @@ def detector_scores(detectors: Sequence[DetectionDefense], victim: Differentiabl
             raise QuintainError(f"{detector.title} must give one score for each image, not {tuple(scores.shape)}.")
         columns.append(scores.reshape(-1).double())
     return torch.stack(columns, 1)
+
+
+def with_rejection(scores: Tensor, goals: Tensor, targeted: bool) -> Tensor:
+    """The classes' log-probabilities, such that a margin on them leads past an output that rejects.
+
+    That output's probability is what `scores` lack. While it leads by d, a fooled model's margin shows as 1 / (1 + d)
+    at most. Counting it before the model is fooled would stop a search at a band of rejections along the boundary.
+    """
+    total = scores.logsumexp(1, keepdim=True).clamp(max=0)
+    lead = (-total.expm1()).log() - scores.amax(1, keepdim=True)
+    scores = scores - total
+    own, (other, runner_up) = scores.gather(1, goals), scores.scatter(1, goals, -torch.inf).max(1, keepdim=True)
+    winner, loser = (own, runner_up) if targeted else (other, goals)
+    return scores.scatter_reduce(1, loser, torch.where(lead > 0, winner - 1 / (1 + lead), -torch.inf), "amax")

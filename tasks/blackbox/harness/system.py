@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from quintain.core import seeds
 from quintain.core.batching import Batcher
@@ -23,6 +24,8 @@ from quintain.tasks.nn.replay import Replay
 from quintain.tasks.querying.faults import NOT_FINITE, bisect_faults
 
 _UNANSWERED = -2
+_CERTAIN = 1e4
+"""A lead in logits that stands for any greater one, infinity included."""
 
 
 class Findings(Spec):
@@ -60,14 +63,19 @@ class System:
         self.edits, self.remote = edits, not isinstance(context.forward(network), Batcher)
         """Whether the model is in another process."""
         self.detectors = defense.parts(DetectionDefense)
-        self.rejects = bool(self.detectors) or findings.reject is not None
-        """Whether it can turn an input away. A defense that adds an output for that shows so by its first answer."""
+        self.rejects_by_output = findings.reject is not None
+        """Whether one output stands for rejection. A defense that adds such an output shows so by its first answer."""
         self._forward = tensor_forward(context, network)
         self._scorers = {
             original: defense.around(functools.partial(self._victim, original=original), context)
             for original in (False, True)
         }
         self._blank = torch.zeros(1, findings.classes, dtype=torch.float64, device=context.device), None
+
+    @property
+    def rejects(self) -> bool:
+        """Whether it can turn an input away."""
+        return self.rejects_by_output or bool(self.detectors)
 
     def _victim(self, x: Tensor, row_seeds: Array, original: bool) -> Tensor:
         own = seeds.mix(row_seeds, 2**32) if self.findings.random else None
@@ -92,16 +100,21 @@ class System:
         return detector_scores(self.detectors, victim, load, x)
 
     def _ask(self, x: Tensor, row_seeds: Array, original: bool) -> tuple[Tensor, Tensor | None]:
-        """The logits, and whether each row is rejected. A detector that fails must not pass for either answer."""
+        """Log-probabilities, which leave out that of an output that rejects, and whether each row is rejected."""
         logits, excess = self.split(self._scorers[original](x, row_seeds))
+        scores = logits.double().log_softmax(1)
+        if excess is not None:
+            self.rejects_by_output = True
+            scores -= functional.softplus(scores.amax(1) + excess.clamp(max=_CERTAIN), threshold=40)[:, None]
         if self.detectors:
-            excess = self._excess(self.detect(x, row_seeds, original), excess)
+            excess = self.excess(self.detect(x, row_seeds, original), excess)
         if excess is None:
-            return logits, None
-        self.rejects = True
-        return logits.masked_fill(excess.isnan()[:, None], torch.nan), excess > 0
+            return scores, None
+        # A detector that fails must pass neither for an acceptance nor for a rejection.
+        return scores.masked_fill(excess.isnan()[:, None], torch.nan), excess > 0
 
-    def _excess(self, scores: Tensor, lead: Tensor | None) -> Tensor:
+    def excess(self, scores: Tensor, lead: Tensor | None) -> Tensor:
+        """How far the detectors' scores, or the lead of an output that rejects, are beyond what is accepted."""
         excess = (scores - scores.new_tensor(self.findings.thresholds)).amax(1)
         return excess if lead is None else torch.maximum(excess, lead)
 
@@ -114,10 +127,12 @@ class System:
             )
         if x._version != version:
             raise QuintainError(f"The defense {self.defense.title} changes its input in place. Work on a copy.")
-        scores = joined([logits for logits, _ in parts]).double().log_softmax(1)
+        scores = joined([part for part, _ in parts])
         top, found = scores.max(1)
         if self.rejects:
-            rejected = [logits.new_zeros(len(logits), dtype=torch.bool) if no is None else no for logits, no in parts]
+            rejected = [
+                part.new_zeros(len(part), dtype=torch.bool) if flags is None else flags for part, flags in parts
+            ]
             found.masked_fill_(joined(rejected), REJECTED)
         labels = found.masked_fill_(top.isnan(), _UNANSWERED).cpu().numpy()
         if labels.min() == _UNANSWERED:
@@ -134,25 +149,11 @@ class System:
 
     def differentiable(self, through_defense: bool) -> Differentiable:
         """The victim's logits as a torch function, with or without the defense's stand-in around it."""
-        outputs = self._outputs(through_defense)
+        outputs = self.outputs(through_defense)
         return lambda x: self.split(outputs(x))[0]
 
-    def rejection(self) -> Differentiable:
-        """How far each image is beyond being rejected, (N,), as a torch function. At 0 and below it is accepted."""
-        outputs, victim = self._outputs(True), self.differentiable(False)
-
-        def load(network: Network) -> Differentiable:
-            return functools.partial(self.context.load(network).differentiable, output="raw")
-
-        def excess(x: Tensor) -> Tensor:
-            lead = self.split(outputs(x))[1] if self.findings.reject is not None or not self.detectors else None
-            if self.detectors:
-                return self._excess(detector_scores(self.detectors, victim, load, x), lead)
-            return x.new_zeros(len(x), dtype=torch.float64) if lead is None else lead
-
-        return excess
-
-    def _outputs(self, through_defense: bool) -> Differentiable:
+    def outputs(self, through_defense: bool) -> Differentiable:
+        """`differentiable`, with any output that rejects."""
         victim = functools.partial(self.context.load(self.network).differentiable, output=self.findings.output)
         return self.defense.differentiable(victim, self.context) if through_defense else victim
 
@@ -163,6 +164,10 @@ class System:
             replay = Replay(victim)
             outputs = self.defense.differentiable(replay, self.context)
         else:
-            defended = self.defense.around(lambda x, _: victim(x), self.context)
-            outputs = replay = Replay(lambda x: defended(x, np.random.randint(2**63, size=len(x), dtype=np.uint64)))
+            outputs = replay = Replay(self.defended(victim))
         return lambda x: self.split(outputs(x))[0], replay
+
+    def defended(self, victim: Differentiable) -> Differentiable:
+        """The defense's own code around a function, with fresh noise in each call."""
+        scorer = self.defense.around(lambda x, _: victim(x), self.context)
+        return lambda x: scorer(x, np.random.randint(2**63, size=len(x), dtype=np.uint64))

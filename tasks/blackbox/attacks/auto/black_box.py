@@ -42,7 +42,7 @@ def attack_with_queries(meter: Meter, context: Context) -> list[Array | None]:
     examples: dict[int, Array] = {}
     for finding, owners in _probed(meter).items():
         searches = _searches(meter, finding)
-        divided = len(searches) > 1 and meter.threat.budget >= _DIVIDED_FROM
+        divided = len(searches) > 1 and (meter.threat.budget >= _DIVIDED_FROM or bool(meter.system.detectors))
         for search, share in zip(searches, _SHARES if divided else (1, 1), strict=False):
             unbroken = np.isin(owners, [] if meter.random else list(meter.seen), invert=True)
             if not len(owners := owners[unbroken & (meter.remaining()[owners] > 0)]):
@@ -100,4 +100,6 @@ def _searches(meter: Meter, finding: _Finding) -> tuple[QueryAttack, ...]:
         first, second = square, on_labels if threat.target is None else tiled
     else:
         first, second = (simba, square) if meter.images[0, 0].numel() <= _SMALL_IMAGE else (square, simba)
+    if meter.system.detectors:  # The scores do not show what is rejected, but a search on labels keeps clear of it.
+        second = on_labels
     return (first,) if meter.random else (first, second)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from quintain.core.steps import Array, Context
 from quintain.tasks.blackbox.attacks.auto import diagnosis
 from quintain.tasks.blackbox.attacks.auto.black_box import attack_with_queries
 from quintain.tasks.blackbox.attacks.auto.descents import MarginDescent, Recipe
+from quintain.tasks.blackbox.attacks.auto.evasion import FIRST_ROUNDS, LATER_ROUNDS, Evasion, EvasionRound
 from quintain.tasks.blackbox.attacks.auto.rounds import ROUNDS, Pairs
 from quintain.tasks.blackbox.attacks.gradient.loop import ANY, Loop
 from quintain.tasks.blackbox.harness.gradients import GradientMeter, NoGradient
@@ -42,9 +44,12 @@ class WhiteBox:
         """For an image whose gradient was steady but gained little: that gradient, its clean margin and its gain."""
         self.queried: dict[int, Array | None] = {}
         self.left_torch = False
+        self.fooling: dict[int, GradientMeter] = {}
+        """The gradient that first fooled the classifier on each image, whether or not that was rejected."""
 
     def run(self) -> list[Array | None]:
-        stages = [self._first_steps, self._descents, self._queries]
+        first, later = (functools.partial(self._evade, rounds) for rounds in (FIRST_ROUNDS, LATER_ROUNDS))
+        stages = [self._first_steps, first, self._descents, later, self._queries]
         for stage in stages:
             if self.loop.standing().any():
                 stage()
@@ -59,6 +64,10 @@ class WhiteBox:
     def own(self) -> GradientMeter:
         """The gradient as the model and its defense's stand-in give it."""
         return GradientMeter(self.meter, self.meter.system.differentiable(True))
+
+    @functools.cached_property
+    def evasion(self) -> Evasion:
+        return Evasion(self.meter)
 
     def _first_steps(self) -> None:
         """These break most of what can be broken, so nothing is measured before them."""
@@ -117,6 +126,7 @@ class WhiteBox:
             )
             chance = None if self.meter.random else diagnosis.chance_gain(many, pairs.owners)
             self._search(pairs)
+            self._note_fooled(many)
             self._weigh(pairs, steady[rows], chance)
         return draws
 
@@ -124,6 +134,27 @@ class WhiteBox:
         make = functools.partial(MarginDescent, _FIRST_STEPS)
         self.loop.run(gradients, make, "first steps", owners, np.full(len(owners), ANY))
         self._settle()
+        self._note_fooled(gradients)
+
+    def _note_fooled(self, gradients: GradientMeter) -> None:
+        self.fooling = dict.fromkeys(np.flatnonzero(self.loop.merits < 0).tolist(), gradients) | self.fooling
+
+    def _evade(self, rounds: Sequence[EvasionRound]) -> None:
+        """Attack the detector too, where it alone holds. An image on which it has no gradient is left to queries."""
+        meter, loop = self.meter, self.loop
+        caught = [owner for owner in np.flatnonzero(loop.standing()).tolist() if owner in self.fooling]
+        if not (caught and meter.system.rejects):
+            return
+        attack = self.evasion
+        for gradients in dict.fromkeys(self.fooling[owner] for owner in caught):
+            attack.run(gradients, np.array([owner for owner in caught if self.fooling[owner] == gradients]), rounds)
+        if meter.random:  # No answer has ended these, so the judge is given the point that evades on average.
+            evaded = np.flatnonzero(attack.loop.merits < 0)
+            index = to_device(evaded, meter.device)
+            loop.points[index], loop.settled[evaded] = attack.loop.points[index], True
+        if rounds is LATER_ROUNDS:
+            meter.doubts.update({owner: doubt for owner, doubt in attack.doubts().items() if loop.standing()[owner]})
+            self.trusted &= ~attack.blind
 
     def _search(self, pairs: Pairs) -> None:
         pairs.screen()

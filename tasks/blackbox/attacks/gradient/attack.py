@@ -40,6 +40,10 @@ class GradientAttack(Attack):
         self.descend(loop)
         return loop.examples()
 
+    def steered(self, gradients: GradientMeter) -> GradientMeter:
+        """What its descents follow."""
+        return gradients
+
     def runner(
         self, loop: Loop, classes: int = 0, free: bool = True
     ) -> Callable[[Callable[[Runs], Descent], str], Array]:
@@ -52,7 +56,9 @@ class GradientAttack(Attack):
             with seeded(0):
                 logits = logits_at(gradients, owners, meter.images[to_device(owners, meter.device)])
             rivals = np.hstack([rivals, nearest_rivals(logits, meter.goals[owners], classes)])
-        return functools.partial(loop.run, gradients, owners=owners.repeat(rivals.shape[1]), rivals=rivals.ravel())
+        return functools.partial(
+            loop.run, self.steered(gradients), owners=owners.repeat(rivals.shape[1]), rivals=rivals.ravel()
+        )
 
 
 class Protocol(GradientAttack):

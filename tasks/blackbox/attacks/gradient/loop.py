@@ -204,7 +204,7 @@ class Loop:
         """Only the meter, which asks the defended model, can end an image's runs."""
         meter = self.meter
         rows = np.flatnonzero(merit < 0)
-        if meter.random or not len(rows):
+        if meter.random or meter.system.full_strength or not len(rows):
             return
         rows = rows[np.lexsort([merit[rows], owners[rows]])]
         rows = rows[np.unique(owners[rows], return_index=True)[1]]
