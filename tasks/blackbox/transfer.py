@@ -22,6 +22,7 @@ from quintain.tasks.blackbox.threat import Access, Threat
 from quintain.tasks.images.defense import Undefended
 from quintain.tasks.images.victims.ensemble import ensemble_of
 from quintain.tasks.images.victims.resized import taking
+from quintain.tasks.images.victims.small_cnn import SmallCnn
 from quintain.tasks.images.victims.victim import Victim
 from quintain.tasks.querying.cells import Rows, add_shards, shard_rows
 
@@ -43,7 +44,7 @@ class Transfer(Attack, name="transfer"):
 
     attack: Attack = Field("pgd")  # type: ignore[assignment]
     """What is run on the surrogates. It must read their scores or gradients."""
-    models: Annotated[tuple[Victim, ...], OneOrMore] = Field(("small-cnn",), min_length=1)  # type: ignore[assignment]
+    models: Annotated[tuple[Victim, ...], OneOrMore] = Field((SmallCnn(),), min_length=1)
     """The surrogates, written as victims are."""
     crafted: tuple[Crafted, ...] = Field((), repr=False)
 
@@ -73,6 +74,8 @@ class Transfer(Attack, name="transfer"):
 
     def prepare(self, setting: Setting) -> Self:
         own = self._on_surrogates(setting)
+        if own.objection(self.attack.access):
+            raise QuintainError(f"{self.attack.name} needs {self.attack.access}, which its surrogate does not give.")
         attack = self.attack.prepare(own)
 
         def craft(rows: Rows) -> tuple[Craft, Needs]:

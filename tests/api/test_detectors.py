@@ -10,6 +10,8 @@ import quintain
 from quintain.core.errors import QuintainError
 from quintain.tasks.blackbox.attacks.auto.evasion import NO_DETECTOR_GRADIENT
 from quintain.tasks.blackbox.defenses.feature_squeezing import FeatureSqueezing, median_filter
+from quintain.tasks.blackbox.harness.losses import loss_of
+from quintain.tasks.blackbox.harness.rejection import with_rejection
 
 EPS = 0.03
 run = functools.partial(quintain.evaluate, eps=EPS, progress=False)
@@ -101,12 +103,19 @@ def test_an_attack_on_both_evades_where_pgd_is_caught(model, close_watch, attack
     assert oblivious > adaptive == pytest.approx(exactly_robust(model, detector, data))
 
 
-def test_a_search_on_scores_steers_by_an_output_that_rejects(model, close_watch):
-    detector, data = close_watch
-    keys = {"attacks": ["square"], "budget": 300}
-    seen = run(lambda x: with_reject(model(x), detector(x)), *data, reject=-1, **keys)
-    unseen = run(model, *data, defenses=[{"name": "detector", "model": detector, "threshold": 0}], **keys)
-    assert seen.robust_accuracy.value < unseen.robust_accuracy.value
+def test_auto_evades_a_detector_behind_noise(model, close_watch):
+    detector, data = close_watch[0], [each[1:3] for each in close_watch[1]]
+    chain = [{"name": "rnd", "sigma": 0.002}, {"name": "detector", "model": detector, "threshold": 0}]
+    result = run(model, *data, defenses=[chain], budget=20_000)
+    assert result.robust_accuracy.value == exactly_robust(model, detector, data) == 0
+
+
+@pytest.mark.parametrize(("goal", "targeted"), [(0, False), (1, True)])
+def test_a_margin_falls_all_the_way_through_the_boundary_and_out_of_rejection(goal, targeted):
+    outputs = torch.tensor([[2, 0, -9, 5], [1, 0, -9, 9], [0, 5, -9, 20], [0, 3, -9, 5], [0, 3, -9, 2]]).double()
+    goals = torch.full((5, 1), goal)
+    shown = with_rejection(outputs.log_softmax(1)[:, :3], goals, targeted)
+    assert loss_of("margin", shown, goals[:, 0], targeted).tolist() == pytest.approx([2, 1, -1 / 16, -1 / 3, -3], 1e-5)
 
 
 def test_a_detector_outside_torch_is_a_doubt(model, data):
@@ -134,7 +143,7 @@ def test_a_function_on_logits_may_add_a_column_that_rejects(model, data):
         return with_reject(logits, 0.6 - logits.softmax(1).amax(1, keepdim=True))
 
     result = run(
-        model, *data, attacks=["square"], defenses=[{"name": "on-logits", "call": unsure}], eps=0.08, budget=100
+        model, *data, attacks=["square"], defenses=[{"name": "on-logits", "call": unsure}], eps=0.15, budget=100
     )
     sure = model(result.adversarial).softmax(1).amax(1) >= 0.6
     success = np.array(result.samples["outcome"]) == "success"

@@ -44,7 +44,7 @@ class FeatureSqueezing(DetectionDefense, name="feature-squeezing"):
 
 def reduce_depth(x: Tensor, bits: int) -> Tensor:
     """Rounded forwards, and the identity backwards (BPDA)."""
-    top = 2**bits - 1
+    top = (1 << bits) - 1
     return (x.detach() * top).round() / top + (x - x.detach())
 
 

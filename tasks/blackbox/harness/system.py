@@ -70,7 +70,8 @@ class System:
             original: defense.around(functools.partial(self._victim, original=original), context)
             for original in (False, True)
         }
-        self._blank = torch.zeros(1, findings.classes, dtype=torch.float64, device=context.device), None
+        blank = torch.zeros(1, findings.classes, dtype=torch.float64, device=context.device)
+        self._blank: tuple[Tensor, Tensor | None] = blank, None
 
     @property
     def rejects(self) -> bool:

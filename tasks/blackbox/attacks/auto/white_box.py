@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class WhiteBox:
 
     def run(self) -> list[Array | None]:
         first, later = (functools.partial(self._evade, rounds) for rounds in (FIRST_ROUNDS, LATER_ROUNDS))
-        stages = [self._first_steps, first, self._descents, later, self._queries]
+        stages: list[Callable[[], None]] = [self._first_steps, first, self._descents, later, self._queries]
         for stage in stages:
             if self.loop.standing().any():
                 stage()
