@@ -106,7 +106,7 @@ def test_an_attack_on_both_evades_where_pgd_is_caught(model, close_watch, attack
 def test_auto_evades_a_detector_behind_noise(model, close_watch):
     detector, data = close_watch[0], [each[1:3] for each in close_watch[1]]
     chain = [{"name": "rnd", "sigma": 0.002}, {"name": "detector", "model": detector, "threshold": 0}]
-    result = run(model, *data, defenses=[chain], budget=20_000)
+    result = run(model, *data, defenses=[chain], budget=1000)
     assert result.robust_accuracy.value == exactly_robust(model, detector, data) == 0
 
 

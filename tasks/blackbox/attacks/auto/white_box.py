@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -48,8 +48,7 @@ class WhiteBox:
         """The gradient that first fooled the classifier on each image, whether or not that was rejected."""
 
     def run(self) -> list[Array | None]:
-        first, later = (functools.partial(self._evade, rounds) for rounds in (FIRST_ROUNDS, LATER_ROUNDS))
-        stages: list[Callable[[], None]] = [self._first_steps, first, self._descents, later, self._queries]
+        stages = [self._first_steps, self._descents, self._evasion_rounds, self._queries]
         for stage in stages:
             if self.loop.standing().any():
                 stage()
@@ -134,16 +133,26 @@ class WhiteBox:
         make = functools.partial(MarginDescent, _FIRST_STEPS)
         self.loop.run(gradients, make, "first steps", owners, np.full(len(owners), ANY))
         self._settle()
-        self._note_fooled(gradients)
+        self._evade(self._note_fooled(gradients), FIRST_ROUNDS)
 
-    def _note_fooled(self, gradients: GradientMeter) -> None:
-        self.fooling = dict.fromkeys(np.flatnonzero(self.loop.merits < 0).tolist(), gradients) | self.fooling
+    def _note_fooled(self, gradients: GradientMeter) -> list[int]:
+        """Returns the images on which the classifier has just been fooled for the first time."""
+        new = [owner for owner in np.flatnonzero(self.loop.merits < 0).tolist() if owner not in self.fooling]
+        self.fooling |= dict.fromkeys(new, gradients)
+        return new
 
-    def _evade(self, rounds: Sequence[EvasionRound]) -> None:
-        """Attack the detector too, where it alone holds. An image on which it has no gradient is left to queries."""
-        meter, loop = self.meter, self.loop
-        caught = [owner for owner in np.flatnonzero(loop.standing()).tolist() if owner in self.fooling]
-        if not (caught and meter.system.rejects):
+    def _evasion_rounds(self) -> None:
+        """An image on which the detector has no gradient is left to queries."""
+        if self.meter.system.rejects:
+            self._evade(sorted(self.fooling), LATER_ROUNDS)
+            standing = self.loop.standing()
+            self.meter.doubts.update({owner: why for owner, why in self.evasion.doubts().items() if standing[owner]})
+            self.trusted &= ~self.evasion.blind
+
+    def _evade(self, fooled: list[int], rounds: Sequence[EvasionRound]) -> None:
+        """Attack the detector too, on those of the images where it alone holds."""
+        meter, loop, standing = self.meter, self.loop, self.loop.standing()
+        if not (meter.system.rejects and (caught := [owner for owner in fooled if standing[owner]])):
             return
         attack = self.evasion
         for gradients in dict.fromkeys(self.fooling[owner] for owner in caught):
@@ -152,9 +161,6 @@ class WhiteBox:
             evaded = np.flatnonzero(attack.loop.merits < 0)
             index = to_device(evaded, meter.device)
             loop.points[index], loop.settled[evaded] = attack.loop.points[index], True
-        if rounds is LATER_ROUNDS:
-            meter.doubts.update({owner: doubt for owner, doubt in attack.doubts().items() if loop.standing()[owner]})
-            self.trusted &= ~attack.blind
 
     def _search(self, pairs: Pairs) -> None:
         pairs.screen()
