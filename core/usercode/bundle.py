@@ -77,6 +77,7 @@ class Bundle:
         }
         self._modules: dict[str, ModuleType | None] = {}
         self._files: dict[str, str] = {}
+        self._checked: set[str] = set()
         self._claimed: dict[str, list[str]] = {}
         self._path = [*map(view.real, snapshot.path), *(entry for entry in sys.path if entry not in snapshot.path)]
         self._variables = {name: os.environ.get(name) for name in snapshot.variables}
@@ -146,9 +147,13 @@ class Bundle:
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         with scope():
             self.activate()
-            if not level:
-                self.claim(name.partition(".")[0])
-            return builtins.__import__(name, globals, locals, fromlist, level)
+            top = "" if level else name.partition(".")[0]
+            self.claim(top)
+            module = builtins.__import__(name, globals, locals, fromlist, level)
+            if top not in self._checked:
+                libraries.check_not_reinstalled(top)
+                self._checked.add(top)
+            return module
 
     def claim(self, top: str) -> None:
         """Hide the process's module of this name, if the bundle has one of its own."""

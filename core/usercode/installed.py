@@ -47,7 +47,7 @@ def variables_of(package: str) -> list[str]:
 
 
 def _snapshot(package: str) -> Snapshot | None:
-    spec = next(filter(None, (finder.find_spec(package, None) for finder in sys.meta_path)), None)
+    spec = libraries.spec_on_disk(package, sys.meta_path)
     if not spec:
         return None
     folders = spec.submodule_search_locations

@@ -10,6 +10,7 @@ import importlib
 import importlib.util
 import io
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -29,8 +30,11 @@ _FOR_THE_CALLER = {
     *("decouple", "dotenv", "environs", "omegaconf", "pydantic_settings"),
 }
 """Packages that read only what their caller asks for. Other libraries also read settings and files of their own."""
-_INTROSPECTING = {"inspect", "linecache"}
-"""They look at the source of whatever is on the stack."""
+_FOR_THEMSELVES = re.compile(
+    r"(quintain|importlib\.(_bootstrap\w*|metadata)|_frozen_importlib\w*|inspect|linecache"
+    r"|numba|torch\._dynamo|torch\._inductor|triton)(\.|$)"
+)
+"""The engine, importers, compilers and readers of the stack. What they use is no input of the code that called them."""
 
 _installed = contextlib.ExitStack()
 
@@ -54,14 +58,14 @@ class _Caller:
 
 
 def _caller() -> _Caller | None:
-    """The bundle for which the stand-in was called. What the engine or a library's import does is not the bundle's."""
+    """The bundle for which the stand-in was called, if any."""
     frame: types.FrameType | None = sys._getframe(2)
     direct = True
     while frame:
         if bundle := frame.f_builtins.get(BUNDLE):
             return _Caller(bundle, direct)
         name = str(frame.f_globals.get("__name__"))
-        if name.startswith(("quintain.", "importlib._bootstrap", "_frozen_importlib")) or name in _INTROSPECTING:
+        if _FOR_THEMSELVES.match(name):
             break
         direct = direct and name.partition(".")[0] in _FOR_THE_CALLER
         frame = frame.f_back

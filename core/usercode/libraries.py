@@ -7,7 +7,11 @@ import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
-from importlib.machinery import EXTENSION_SUFFIXES, BuiltinImporter, FrozenImporter, PathFinder
+from importlib.machinery import EXTENSION_SUFFIXES, BuiltinImporter, FrozenImporter, ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from quintain.core.errors import QuintainError
 
 GROUP = "quintain.plugins"
 
@@ -26,6 +30,8 @@ _SYSTEM = (
     "/usr/bin",
 )
 _CACHES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
+
+_imported: dict[ModuleType, tuple[int, int]] = {}
 
 
 def is_under(path: str, folders: Iterable[str]) -> bool:
@@ -56,7 +62,7 @@ def search_path() -> list[str]:
 
 
 def library_path() -> list[str]:
-    return [entry for entry in sys.path if is_library(entry)]
+    return [entry for entry in map(str, sys.path) if is_library(entry)]
 
 
 def entry_points() -> tuple[importlib.metadata.EntryPoint, ...]:
@@ -80,10 +86,28 @@ def _installed_in(folder: str) -> set[str]:
 
 def editable_roots(name: str) -> list[str]:
     """The folder of a package that `pip install -e` serves through a finder of its own."""
-    for finder in sys.meta_path[sys.meta_path.index(PathFinder) + 1 :]:
-        if (spec := finder.find_spec(name, None)) and spec.origin and not is_library(spec.origin):
-            return [os.path.dirname(spec.origin.removesuffix("/__init__.py"))]
-    return []
+    spec = spec_on_disk(name, sys.meta_path[sys.meta_path.index(PathFinder) + 1 :])
+    if not spec or not spec.origin or is_library(spec.origin):
+        return []
+    return [os.path.dirname(spec.origin.removesuffix("/__init__.py"))]
+
+
+def spec_on_disk(name: str, finders: Iterable[Any]) -> ModuleSpec | None:
+    """Where a top-level module is now, whether or not it has been imported."""
+    return next(filter(None, (each.find_spec(name, None) for each in finders if hasattr(each, "find_spec"))), None)
+
+
+def check_not_reinstalled(name: str) -> None:
+    """Refuse a library that has been replaced since this process imported it, for it would run as its old self."""
+    module = sys.modules.get(name)
+    file = getattr(module, "__dict__", {}).get("__file__")
+    if module and file and is_library(file) and os.path.exists(file):
+        found = os.stat(file)
+        if _imported.setdefault(module, (found.st_ino, found.st_mtime_ns)) != (found.st_ino, found.st_mtime_ns):
+            raise QuintainError(
+                f"{name} has been installed again since it was imported. Restart this program or, for a cluster, "
+                "run `quintain cluster down` and `quintain cluster up`."
+            )
 
 
 def locate(

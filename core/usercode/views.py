@@ -21,6 +21,8 @@ class View:
         self.snapshot, self._ours, self._root = snapshot, ours, root
         self.cwd = snapshot.cwd
         self._moved = False
+        self._folders = folders_of(snapshot)
+        self._known = {*self._folders, *snapshot.files}
         self._written: set[str] = set()
         self.unforeseen: dict[str, Access] = {}
         """What it used that its snapshot lacks, and so its key too."""
@@ -38,11 +40,16 @@ class View:
     def access(self, access: Access, given: str, direct: bool) -> str:
         """The path to use in place of the one given. `direct` is false if a library acts for the user's code."""
         path, copied = self.original(given), self._in_copy(given)
-        if not self._is_tracked(path, direct) or (access == "write" and os.path.isdir(path)):
+        # A library looks for optional files of its own, and often only once in a process.
+        optional = not direct and access == "probe" and not self._may_matter(path)
+        if optional or not self._is_tracked(path, direct) or (access == "write" and os.path.isdir(path)):
             return path if copied or self._moved or self.snapshot.relative else given
         if not (os.path.isabs(given) or self._moved or access in ("argument", "write", "resolve")):
             self._use_cwd()
         return self._access(access, path, given, copied)
+
+    def _may_matter(self, path: str) -> bool:
+        return path in self._known or libraries.is_under(path, [self.snapshot.origin]) or os.path.exists(path)
 
     def _in_copy(self, path: str) -> bool:
         return bool(self._root) and libraries.is_under(path, [self._root])
@@ -132,7 +139,6 @@ class FromCopy(View):
         super().__init__(snapshot, ours, root)
         self._submitters_variables = submitters_variables
         self._written = set(snapshot.outputs)
-        self._folders = folders_of(snapshot)
         self._in_reach = os.path.isdir(snapshot.origin)
         self.lasting: set[str] = set()
         """Those of the unforeseen paths that are worth adding to its next snapshot."""

@@ -6,6 +6,7 @@ import pytest
 import torch
 from toy_project import BAD, GOOD
 
+from quintain.core.errors import QuintainError
 from quintain.core.session import Session
 from quintain.tasks.images.diffusion import pretrained
 
@@ -86,3 +87,24 @@ def test_a_prior_on_the_hub_is_named_by_its_commit(monkeypatch, inline_project):
         with Session(inline_project.workspaces[0]._here.runner.inputs, submitters_variables=True).entered():
             found.append(pretrained.name_and_commit(pretrained.pinned("owner/prior")))
     assert found == [("owner/prior", "a" * 40), ("owner/prior", "b" * 40)]
+
+
+def test_a_compiled_model(inline_project):
+    project = inline_project
+    source = project.model(answered="torch.tensor(1.0)").read_text()
+    project.write(
+        "model.py", source + "\nplain = build\nbuild = lambda: torch.compile(plain(), backend='eager', fullgraph=True)"
+    )
+    rows = project.rows(project.workspaces[0])
+    assert "error" not in {row["outcome"] for row in rows} and project.is_cached()
+
+
+def test_a_library_that_was_installed_again_is_refused_until_a_restart(inline_project, monkeypatch):
+    project, [client] = inline_project, inline_project.workspaces
+    library = project.write("../site-packages/my_signs.py", f"SIGN = {GOOD}").resolve()
+    monkeypatch.syspath_prepend(library.parent)
+    project.model("import my_signs", built="my_signs.SIGN")
+    client.plan(project.file())
+    library.write_text(f"SIGN = {BAD}")
+    with pytest.raises(QuintainError, match="my_signs has been installed again"):
+        client.plan(project.file())

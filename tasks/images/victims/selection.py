@@ -1,6 +1,7 @@
 """Choosing which of a user's model's outputs are its scores, at planning."""
 
 import contextlib
+import sys
 from typing import Annotated, Any
 
 import numpy as np
@@ -36,7 +37,9 @@ class Selected(Network, name="selected"):
 def outputs_of(module: nn.Module, images: Array) -> dict[Path, Array]:
     """All that may be the module's scores, for some images."""
     like: Any = next((weight for weight in module.parameters() if weight.is_floating_point()), torch.zeros(()))
-    with seeded(0), torch.no_grad():
+    # A compiled module would take longer to compile than the whole plan.
+    eager = torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+    with seeded(0), torch.no_grad(), eager:
         parts = [candidates(module.eval()(x.to(like)), len(x)) for x in torch.tensor(images).split(_BATCH)]
     return {path: torch.cat([part[path] for part in parts]).double().cpu().numpy() for path in parts[0]}
 
