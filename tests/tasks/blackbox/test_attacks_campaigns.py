@@ -88,7 +88,7 @@ def test_art_is_cut_off_at_the_budget(evaluate, toy, name, settings):
 @pytest.mark.parametrize(
     ("entry", "threat", "message"),
     [
-        ("square", {"access": "top-k"}, "square needs access to scores"),
+        ("zoo", {"access": "top-k"}, "zoo needs access to scores"),
         ("rays", {"target": "next"}, "rays cannot aim"),
         ("one-pixel", {}, "works under l0"),
         ("standard", {"norm": "l0", "eps": 1, "access": "label"}, "No attack of the suite"),

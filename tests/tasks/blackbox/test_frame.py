@@ -157,9 +157,15 @@ def test_a_random_model_is_judged_by_fresh_draws_and_reproducibly(evaluate, vict
     keys = {"plugins": plugins, "attacks": [{"name": "noise", "scale": 0}]}
     rows, found = evaluate(victims=[victim(flicker)], **keys)
     assert found["noise", "none", "ever_seen_rate"]["value"] == 1
-    assert found["noise", "none", "control_rate"]["value"] > 0.3
+    assert found["noise", "none", "control_rate"]["value"] == 1  # It has as many chances as the attack.
     assert found["noise", "none", "success_rate"]["value"] == 0
     assert evaluate(victims=[victim(flicker + "    # Another file, so another key.")], **keys)[0] == rows
+
+
+def test_an_attack_that_asks_for_no_label_has_no_ever_seen_rate(evaluate):
+    _, found = evaluate(attacks=["pgd"], defenses=["rnd"], threat={"eps": 0.1, "budget": 5, "draws": 3})
+    assert found["pgd", "rnd", "success_rate"]["value"] > 0.5
+    assert not {"ever_seen_rate", "control_rate"} & {metric for *_, metric in found}
 
 
 def test_streams_belong_to_samples_and_roles(evaluate, plugins):
