@@ -1,4 +1,5 @@
 # Feature squeezing against an attack that ignores it, and against two that do not.
+# Put CIFAR-10 or MNIST in data/ beside this file, or set data.train and data.test.
 family: blackbox
 data: {train: data/train*.parquet, test: data/test.parquet, limit: 100}
 victims: [{name: small-cnn, width: 16, epochs: 4, threads: 1}]
