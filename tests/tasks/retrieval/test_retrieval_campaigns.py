@@ -230,7 +230,7 @@ def test_a_purifier_defends_a_classifier_too(evaluate, retpur, campaign):
     rows, found = evaluate(**keys, attacks=[pgd], defenses=[[{**retpur, "depth": 5, "steps": 1}, "sat"]])
     assert {row["outcome"] for row in rows} - {"skipped"} == {"success"}
     assert not any(row["zero_gradient"] for row in rows)
-    assert ("pgd", "retpur+sat", "control_rate") in found
+    assert found["pgd", "retpur+sat", "success_rate"]["knowledge"] == "adaptive"
 
 
 @pytest.mark.parametrize(
