@@ -1,6 +1,6 @@
 """A user's own text model, built by a function in their own file."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +12,7 @@ from quintain.core.errors import QuintainError
 from quintain.core.files import Fetcher, Files
 from quintain.core.steps import Array, Context, Model
 from quintain.tasks.images.victims.factory import Call
+from quintain.tasks.images.victims.outputs import scores_in
 from quintain.tasks.nn.devices import to_cpu
 from quintain.tasks.nn.identity import weights_digest
 from quintain.tasks.nn.seeding import seeded
@@ -82,7 +83,8 @@ class Factory(Victim, name="factory"):
 def _scores(model: Callable[[list[str]], Any], texts: Sequence[str], task: TaskName, options: int) -> list[Array]:
     """Each text's (K, C) scores, or (K, 1) where one score decides between two options."""
     with torch.inference_mode():
-        given = list(model(list(texts)))
+        answer = model(list(texts))
+        given = list(scores_in(answer, len(texts)) if task == "sentiment" and _holds_batches(answer) else answer)
     if len(given) != len(texts):
         raise QuintainError(f"The model gave {len(given)} answers to {len(texts)} texts.")
     if any(map(torch.is_tensor, given)):
@@ -93,6 +95,13 @@ def _scores(model: Callable[[list[str]], Any], texts: Sequence[str], task: TaskN
         if row.size != count * options and (options, row.size) != (2, count):
             raise QuintainError(f"The model gave a text scores of shape {row.shape}, but it needs {count} × {options}.")
     return [row.reshape(count, -1) for row, count in zip(rows, counts, strict=True)]
+
+
+def _holds_batches(answer: Any) -> bool:
+    """Whether it is several outputs for all the texts, as a transformer gives them, rather than one for each text."""
+    if isinstance(answer, tuple):
+        return any(getattr(part, "ndim", 0) > 1 for part in answer)
+    return isinstance(answer, Mapping) or not isinstance(answer, Iterable)
 
 
 class FactoryModel(Model, name="text.factory"):

@@ -212,3 +212,17 @@ def test_the_examples_plan(client, text_campaign, path, monkeypatch):
     ours = text_campaign(document["task"])
     plan = client.plan({**document, "data": ours["data"], "lexicon": ours["lexicon"]})
     assert "diffuadv" in {cell["attack"] for cell in plan["cells"]}
+
+
+@pytest.mark.parametrize("answer", ["(scores, scores[:, :1])", "{'logits': scores}", "Output(logits=scores)"])
+def test_a_models_scores_are_found_among_its_outputs(attack, own_model, answer):
+    source = f"""
+from types import SimpleNamespace as Output
+
+def build():
+    def model(texts):
+        scores = np.array([[0, score(text)] for text in texts])
+        return {answer}
+    return model
+"""
+    assert attack(victims=[own_model(source)])[0] == attack(victims=[own_model()])[0]
