@@ -12,10 +12,10 @@ from quintain.tasks.nn import streams
 from quintain.tasks.nn.norms import per_image, pixel_step, project, steepest
 
 _PAIRS, _REPEATS = 8, 6
-_SIGNAL_TO_NOISE = 3
+_SIGNAL_TO_NOISE = 4.5
 _LARGEST_PROBE = 0.25
 _QUERIES_PER_TILE = 4
-_MOMENTUM = 0.97
+_MOMENTUM, _STEP = 0.97, 0.3
 
 
 class TiledNes(TopKAttack, name="tiled-nes"):
@@ -33,7 +33,6 @@ class TiledNes(TopKAttack, name="tiled-nes"):
         side = max(1, round(math.sqrt(values * _QUERIES_PER_TILE / threat.budget)))
         grid = (channels, height // side + 2, width // side + 2)
         least = min(pixel_step(threat.eps, threat.norm, values) / 4, _LARGEST_PROBE)
-        iterations = max(1, threat.budget // (2 * _PAIRS + 1))
 
         def spread(tiles: Tensor, iteration: int) -> Tensor:
             """(…, C, H, W) from tiles, whose edges move from one iteration to the next."""
@@ -60,8 +59,7 @@ class TiledNes(TopKAttack, name="tiled-nes"):
             batch.velocity = gradient + _MOMENTUM * batch.velocity
             growth = (_SIGNAL_TO_NOISE * 2**0.5 * batch.noise / signal).clamp(0.7, 1.4).float()
             batch.size = (batch.size * growth).clamp(least, _LARGEST_PROBE)
-            step = threat.eps * max(0.1, 1 - iteration / iterations)
-            moved = batch.x.sub(steepest(batch.velocity, threat.norm), alpha=step)
+            moved = batch.x.sub(steepest(batch.velocity, threat.norm), alpha=_STEP * threat.eps)
             batch.x = project(moved, batch.images, threat.eps, threat.norm)
             yield batch.x
 

@@ -78,7 +78,9 @@ def _searches(meter: Meter, finding: _Finding) -> tuple[QueryAttack, ...]:
     threat, confirm = meter.threat, _CONFIRMATIONS * meter.random
     if threat.norm == "l0":
         return (OnePixel(confirm=confirm),)
-    on_labels: QueryAttack = (HopSkipJump if Rays().objection(threat) else Rays)(confirm=confirm)
+    on_labels: QueryAttack = (HopSkipJump if Rays().objection(threat) else Rays)(
+        confirm=confirm, repeats=1 + meter.random
+    )
     if meter.access == "label":
         return (on_labels,)
 
@@ -92,7 +94,8 @@ def _searches(meter: Meter, finding: _Finding) -> tuple[QueryAttack, ...]:
         return (on_labels,) if meter.random else (on_labels, square)
     if not finding.goal_shown:  # Only `nes` starts from an image of a class that does not show.
         return (nes,)
-    if finding.scores == Scores.NOISY and threat.norm == "linf":
+    # With several queries for each value, averaging finds the whole gradient, which no greedy search outdoes.
+    if finding.scores == Scores.NOISY and threat.norm == "linf" and threat.budget < 4 * meter.images[0].numel():
         return (square.replace(horizon=_SLOW_SCHEDULE * threat.budget),)
     if finding.scores != Scores.SOUND:
         return (tiled,)

@@ -53,7 +53,8 @@ class WhiteBox:
             if self.loop.standing().any():
                 stage()
         if self.left_torch:
-            self.meter.doubts.update(dict.fromkeys(np.flatnonzero(self.loop.standing()).tolist(), OUTSIDE_TORCH))
+            for owner in np.flatnonzero(self.loop.standing()).tolist():
+                self.meter.doubts.setdefault(owner, OUTSIDE_TORCH)
         return [
             example if self.queried.get(owner) is None else self.queried[owner]
             for owner, example in enumerate(self.loop.examples())
@@ -94,7 +95,10 @@ class WhiteBox:
             masked = (
                 ~own.matches(seen_through) & ~(seen_through.flat & ~own.flat) if own else np.ones(len(owners), bool)
             )
-            self._note(owners[masked], "the model hides or bends its gradient, so a straight-through one was followed")
+            self._note(
+                owners[masked & ~seen_through.flat],
+                "the model hides or bends its gradient, so a straight-through one was followed",
+            )
             with contextlib.suppress(NoGradient):
                 draws = self._follow(replayed, owners[masked], seen_through[masked], most[masked])
                 # The model's own gradient may still be the better, but is not worth more draws than that took.
@@ -209,7 +213,7 @@ class WhiteBox:
                 gradients, clean, gain = self.unproven[owner]
                 reached = diagnosis.margins_at(gradients, np.array([owner]), to_device(example[None], meter.device))[0]
                 doubt = NO_GRADIENT if gain <= 0 else OUTDONE if clean - reached > _OUTDOING * gain else None
-            if doubt:
+            if doubt and (meter.random or owner not in meter.seen):
                 self.queried[owner] = example
                 meter.doubts.setdefault(owner, doubt)
 
