@@ -105,8 +105,8 @@ class Shard(Step, name="blackbox.shard"):
             why = f"{NOTHING_TO_TRY} (the scale-free loss needs the scores of three classes)"
             meter.doubts.update(dict.fromkeys(range(len(samples)), why))
         examples = dict(meter.seen)
-        # Where labels are random, an attack that asked for none cannot be held against the control.
-        compared = meter.asked | (not system.random)
+        # Where labels are random, only an attack that searches by asking for them can be held against the control.
+        compared = (meter.asked & (meter.access != "gradients")) | (not system.random)
         for owner, (sample, example) in enumerate(zip(samples, crafted, strict=True)):
             nearest = float(meter.nearest[owner])
             rows[sample.row].update(
@@ -118,19 +118,20 @@ class Shard(Step, name="blackbox.shard"):
             if example is not None:
                 examples[owner] = np.asarray(example, np.float32)
         if system.random:
-            lucky = self._control(meter)
+            lucky = self._control(meter, compared)
             for owner in np.flatnonzero(compared).tolist():
                 rows[samples[owner].row]["control"] = bool(lucky[owner])
         return meter, {owner: judge.sendable(samples[owner], example) for owner, example in examples.items()}
 
-    def _control(self, attacked: Meter) -> Array:
+    def _control(self, attacked: Meter, compared: Array) -> Array:
         """Whether resubmitting each clean image also fools the model, given the chances that the attack had."""
         meter = Meter(attacked.system, attacked.samples, self.threat, "label", seeds.derive(self.seed, "control"))
         stopped = np.isin(np.arange(len(meter.samples)), list(attacked.seen))  # It would have gone on but for its luck.
-        meter.limits = np.where(stopped, meter.limits, attacked.queries) * attacked.asked
+        meter.limits = np.where(stopped, meter.limits, attacked.queries) * compared
         lucky = np.zeros(len(meter.samples), bool)
         while len(going := np.flatnonzero((meter.remaining() > 0) & ~lucky)):
-            lucky[going] = meter.query(going, meter.images[to_device(going, meter.device)]).fooled
+            owners = going.repeat(np.minimum(meter.remaining()[going], max(1, meter.batch_size // len(going))))
+            lucky[owners[meter.query(owners, meter.images[to_device(owners, meter.device)]).fooled]] = True
         return lucky
 
     def _store(self, examples: dict[int, Array]) -> pa.Table:

@@ -258,3 +258,9 @@ def test_on_a_gpu_a_step_waits_once_and_takes_as_many_operations_whatever_the_ba
     assert few["read"] == many["read"] == (8 if name == "fab-t" else 4)
     assert not many["upload"]
     assert many["operations"] == pytest.approx(few["operations"], rel=0.1)
+
+
+def test_autos_own_effort_is_not_spent_on_a_control(evaluate):
+    rows, found = evaluate(attacks=["auto"], defenses=["rnd"], threat={"eps": 0.04})
+    assert found["auto", "rnd", "success_rate"]["value"] > 0.2
+    assert {row["control"] for row in rows} == {None}
