@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import errno
 import functools
 import gc
@@ -22,21 +21,22 @@ import torch
 
 from quintain.cluster import environments
 from quintain.cluster.daemon import Daemon
-from quintain.core import keys, registry, session, versions
+from quintain.core import registry, session, versions
 from quintain.core.batching import Batcher
 from quintain.core.errors import Damaged, Interrupted, Lost, QuintainError, out_of_memory
-from quintain.core.files import Code, Files, digest
+from quintain.core.files import Code
 from quintain.core.plan import PlanReply, PlanRequest
-from quintain.core.session import Session, Usage
+from quintain.core.session import Session
 from quintain.core.spec import Method
-from quintain.core.steps import Array, Model, Output, Ref, Step
+from quintain.core.steps import Model, Output, Step
 from quintain.core.submission import Submission
-from quintain.core.usercode import bundle, environment, installed
-from quintain.core.work import Assignment, Failure, Json, Outputs, Remote, StepResult
+from quintain.core.usercode import environment
+from quintain.core.work import Assignment, Failure, Json, Remote, StepResult
 from quintain.db.artifacts import Artifacts
 from quintain.jobs.planning import planner
 from quintain.jobs.planning.input_cache import InputCache
 from quintain.jobs.runtime.model_cache import CachedModel, ModelCache
+from quintain.jobs.runtime.step_context import ModelReference, StepContext, read_reference
 
 _CPU_MODEL_GIB = 2.0
 
@@ -135,7 +135,7 @@ class Worker:
         submission = assignment.submission
         # A fresh run resumes from its own checkpoints alone.
         key = f"{assignment.key}-{submission.id}" if submission.fresh else assignment.key
-        context = _Context(self, key, assignment.reads, assignment.plugins, submission, device, report, host)
+        context = StepContext(self, key, assignment.reads, assignment.plugins, submission, device, report, host)
         step = context.parse(Step, assignment.spec)
         output = self._without_values(step.run(context))
         outputs = {name: self.artifacts.put(content) for name, content in output.items()}
@@ -172,7 +172,7 @@ class Worker:
     def forward(self, reference: str, inputs: Any, seeds: Any, arguments: Json) -> Any:
         torch.set_num_threads(1)
         try:
-            with self._session(_parsed(reference).submission, False) as current:
+            with self._session(read_reference(reference).submission, False) as current:
                 model = self._model(reference)
                 try:
                     return model.batcher(inputs, seeds, **arguments)
@@ -185,7 +185,7 @@ class Worker:
             raise kind(told) from None
 
     def describe(self, references: list[str]) -> Json:
-        loaded = [model for reference in references if (model := self.models.peek(_parsed(reference).name))]
+        loaded = [model for reference in references if (model := self.models.peek(read_reference(reference).name))]
         return {
             "device": f"{self.device} ({self._processor})",
             "gpu": os.environ.get("CUDA_VISIBLE_DEVICES"),
@@ -199,18 +199,18 @@ class Worker:
         return self._model(reference).batcher
 
     def _model(self, reference: str) -> CachedModel:
-        wanted, current = _parsed(reference), session.current()
+        wanted, current = read_reference(reference), session.current()
         model = self.models.model(wanted.name, self._submission, current, lambda: self._load(wanted))
         current.usage.add(model.usage)
         for own in model.usage.bundles[:1]:  # Libraries such as pickle look its modules up by name.
             own.activate()
         return model
 
-    def _load(self, wanted: "_Reference") -> CachedModel:
+    def _load(self, wanted: ModelReference) -> CachedModel:
         device = "cpu" if wanted.cpu else self.device
         try:
             with Session(self.inputs, self._has_submitters_variables).entered() as own:
-                context = _Context(
+                context = StepContext(
                     self, "", wanted.reads, wanted.plugins, wanted.submission, device, lambda _: None, None
                 )
                 model = context.parse(Model, wanted.model)
@@ -225,126 +225,9 @@ class Worker:
             raise OSError(f"Loading the model failed.\n{traceback.format_exc()}") from None
 
 
-@dataclasses.dataclass(frozen=True)
-class _Reference:
-    """All that a host needs to load a model."""
-
-    model: Json
-    reads: dict[str, Outputs]
-    plugins: list[Json]
-    cpu: bool
-    submission: Submission
-
-    @functools.cached_property
-    def name(self) -> str:
-        """Under which it is kept. Like a key, it is blind to paths and comments."""
-        return digest([keys.without_paths([self.model, self.plugins]), self.reads, self.cpu, self.submission.installed])
-
-
-@functools.lru_cache(maxsize=64)
-def _parsed(reference: str) -> _Reference:
-    fields = json.loads(reference)
-    return _Reference(**{**fields, "submission": Submission(**fields["submission"])})
-
-
 @functools.cache
 def _initial_variables() -> dict[str, str]:
     return dict(os.environ)
-
-
-class _Context:
-    def __init__(
-        self,
-        worker: Worker,
-        key: str,
-        reads: dict[str, Outputs],
-        plugins: list[Json],
-        submission: Submission,
-        device: str,
-        report: Callable[[float], None],
-        host: Remote | None,
-    ) -> None:
-        self._worker, self._key, self._reads, self._plugins, self._host = worker, key, reads, plugins, host
-        self.device = device
-        self._report = report
-        self.references: list[str] = []
-        self._connected: dict[str, Batcher] = {}
-        self.checkpointed = self.resumed = False
-        self._submission = submission
-
-    def parse(self, base: type[Method], spec: Json) -> Any:
-        """A step or a model, with the classes that the campaign was planned with."""
-        planned, models = self._submission.installed, self._worker.models
-        bundle.deactivate()
-        if planned != installed.digests:
-            registry.reload_plugins()
-        registry.activate([models.plugin(Code(**code), self._submission, session.current()) for code in self._plugins])
-        parsed = base.parse(spec)
-        classes = keys.classes_of(parsed.walk())
-        session.current().usage.add(Usage([cls.__bundle__ for cls in classes if cls.__bundle__]))
-        for package in {cls.__module__.partition(".")[0] for cls in classes} & planned.keys():
-            if planned[package] != installed.digests.get(package):
-                variables = "".join(f", or the variable {name}," for name in installed.variables_of(package))
-                raise QuintainError(
-                    f"The installed plug-in {package}{variables} is not the same on {socket.gethostname()} as when "
-                    "the campaign was planned. Make it the same everywhere, and submit again."
-                )
-        return parsed
-
-    def fetch(self, files: Files) -> Path:
-        return self._worker.inputs.fetch(files)
-
-    def has(self, ref: Ref) -> bool:
-        return ref.key in self._reads
-
-    def table(self, ref: Ref, name: str, columns: list[str] | None = None) -> pa.Table:
-        return self._worker.artifacts.table(self._reads[ref.key][name], columns)
-
-    def data(self, ref: Ref, name: str) -> bytes:
-        return self._worker.artifacts.data(self._reads[ref.key][name])
-
-    def forward(self, model: Model) -> Callable[..., Array]:
-        if served := self._served(model):
-            return served
-        reference, host = self._reference(model), self._host
-        if host is None:
-            return self._worker.model(reference)
-        return lambda inputs, seeds=None, **arguments: host.forward(reference, inputs, seeds, arguments)
-
-    def load(self, model: Model) -> Any:
-        if served := self._served(model):
-            return served.loaded
-        assert self._host is None, "A step that loads a model must say `resident` in its needs."
-        return self._worker.model(self._reference(model)).loaded
-
-    def progress(self, fraction: float) -> None:
-        self._report(fraction)
-
-    def checkpoint(self, state: bytes) -> None:
-        self.checkpointed = True
-        self._worker.artifacts.save_checkpoint(self._key, state)
-
-    def restore(self) -> bytes | None:
-        state = self._worker.artifacts.checkpoint(self._key)
-        self.resumed = state is not None
-        return state
-
-    def _served(self, model: Model) -> Batcher | None:
-        """A model behind a server is loaded with this context, so that its step can be cancelled while it waits."""
-        if not any(part.service for part in model.parts(Model)):
-            return None
-        if (name := model.model_dump_json()) not in self._connected:
-            self._connected[name] = Batcher(model.load(self))
-        return self._connected[name]
-
-    def _reference(self, model: Model) -> str:
-        reads = {ref.key: self._reads[ref.key] for ref in model.parts(Ref)}
-        cpu = self.device == "cpu" and self._worker.device != "cpu"
-        wanted = _Reference(model.dump(), reads, self._plugins, cpu, self._submission)
-        reference = json.dumps(wanted, default=vars, sort_keys=True)
-        if reference not in self.references:
-            self.references.append(reference)
-        return reference
 
 
 @functools.cache
