@@ -19,7 +19,7 @@ spec:
       spec:
         containers:
           - name: ray-head
-            image: &image REGISTRY/quintain:0.2.0
+            image: &image REGISTRY/quintain:0.3.0
             envFrom: &secrets
               - secretRef:
                   name: quintain

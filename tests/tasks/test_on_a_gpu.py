@@ -14,7 +14,7 @@ from torch import nn
 from quintain.core import registry
 from quintain.core.errors import Lost
 from quintain.jobs import Client
-from quintain.jobs.runtime import worker
+from quintain.jobs.runtime.step_context import StepContext
 from quintain.tasks.images.victims.classifier import Classifier
 from quintain.tasks.nn.devices import to_cpu, to_device
 
@@ -242,7 +242,7 @@ def test_transformers(agree, text_campaign, bert):
 
 def test_training_resumes_from_its_checkpoint(client, gpu_client, retrieval, hasher, monkeypatch):
     document = retrieval(limit=4, victims=[hasher("cpah", hidden=8, **{**CROSS, "backbone": {**CNN, "width": 3}})])
-    expected, save, saved = rows_of(client, document | ON_A_CPU), worker._Context.checkpoint, collections.Counter()
+    expected, save, saved = rows_of(client, document | ON_A_CPU), StepContext.checkpoint, collections.Counter()
 
     def dying(context, state):
         save(context, state)
@@ -250,7 +250,7 @@ def test_training_resumes_from_its_checkpoint(client, gpu_client, retrieval, has
         if not context.resumed:
             raise Lost("its node died")
 
-    monkeypatch.setattr(worker._Context, "checkpoint", dying)
+    monkeypatch.setattr(StepContext, "checkpoint", dying)
     with workers_on_a_gpu():
         assert rows_of(gpu_client, document) == expected
     assert saved == {False: 2, True: 2}  # The backbone and the hash model each learn for an epoch in each attempt.
