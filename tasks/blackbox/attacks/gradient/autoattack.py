@@ -54,6 +54,7 @@ class AutoAttack(Protocol, name="autoattack"):
             return examples
         with meter.stage(owners, _SQUARE_QUERIES, "scores", "square") as part:
             Square(p_init=0.8, horizon=10_000, loss="margin").craft(part, context)
+            part.stages.update(dict.fromkeys(part.seen, "square"))
         return [meter.seen.get(owner, example) for owner, example in enumerate(examples)]
 
     def _random(self, meter: Meter) -> bool:

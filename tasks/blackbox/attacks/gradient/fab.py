@@ -11,7 +11,8 @@ from quintain.tasks.blackbox.attacks.gradient.loop import Descent, Loop, Runs, l
 from quintain.tasks.nn.norms import per_image
 
 _MOST_BIAS, _OVERSHOOT, _BACK = 0.1, 1.05, 0.9  # α_max, η and β
-_NEWTON_STEPS = 4
+_NEWTON_STEPS = {"linf": 4, "l2": 8}
+"""Under L2, a gradient that sits on a few pixels drives them to their ends one after another."""
 
 
 class FabT(Protocol, name="fab-t"):
@@ -48,7 +49,7 @@ def to_hyperplane(x: Tensor, normal: Tensor, offset: Tensor, norm: str) -> Tenso
     rate = weight if norm == "l2" else weight.new_ones(1, 1)
     pull = weight * weight if norm == "l2" else weight
     scale, left, moved = torch.zeros_like(offset), offset.abs(), torch.zeros_like(x)
-    for step in range(_NEWTON_STEPS):
+    for step in range(_NEWTON_STEPS[norm]):
         if step:
             left = offset.abs() - torch.linalg.vecdot(weight, moved)[:, None]
         slope = torch.linalg.vecdot(pull, (room - moved).sign_())[:, None]
