@@ -21,9 +21,8 @@ _scheduled: dict[str, Future[None]] = {}
 
 
 def send(database: Database, settings: Settings, campaign: str) -> None:
-    sender = mirror.Mirror(database, settings.mlflow_uri, settings.home)
     mirror.import_mlflow()
-    sending = threading.Thread(target=sender.drain, daemon=True)
+    sending = threading.Thread(target=catch_up, args=(database, settings), daemon=True)
     sending.start()
     wait(database, settings, campaign, sending)
 

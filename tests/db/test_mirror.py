@@ -1,11 +1,14 @@
 import socket
+import threading
 
 import pytest
 from engine_kit import HandPool, plan
 
 from quintain.db import campaigns, mirror, schema
 from quintain.db.leases import Lease
+from quintain.jobs.runtime import mirroring
 from quintain.jobs.runtime.supervisor import Supervisor
+from quintain.jobs.settings import Settings
 
 
 @pytest.fixture(scope="module")
@@ -122,3 +125,17 @@ def test_on_databricks_an_experiment_has_an_absolute_path(database, finished, st
     sender.uri = "databricks"
     assert sender.drain() is None
     assert sender.client.get_experiment_by_name("/Shared/quintain-probe")
+
+
+def test_a_campaign_is_sent_once_another_sender_lets_go(database, finished, store, tmp_path, monkeypatch):
+    other, take, refused = Lease.take(database, "mirror", "another process"), Lease.take, threading.Event()
+
+    def take_or_release(*arguments):
+        if not (lease := take(*arguments)):
+            refused.set()
+            other.release()
+        return lease
+
+    monkeypatch.setattr(Lease, "take", take_or_release)
+    mirroring.send(database, Settings.load(home=tmp_path, mlflow_uri=store), finished)
+    assert refused.is_set() and mirror.backlog(database, finished) == (0, None)

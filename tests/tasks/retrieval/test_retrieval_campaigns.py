@@ -95,7 +95,7 @@ def test_steps_that_only_query_a_host_give_the_same_rows(measure, retrieval, ret
     beside = measure(**keys)[0].results(samples=True)
     run = Worker.run
     monkeypatch.setattr(
-        Worker, "run", lambda self, step, report, _: run(self, step, report, None if step.needs["resident"] else self)
+        Worker, "run", lambda self, step, report, _: run(self, step, report, None if step.needs.resident else self)
     )
     remote = Client(home=tmp_path, executor="inline").run(retrieval(**keys)).results(samples=True)
     assert remote.select(["map", "t_map", "psnr"]) == beside.select(["map", "t_map", "psnr"])
