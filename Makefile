@@ -19,7 +19,7 @@ test: install
 	$(PYTEST)
 
 quick: install
-	$(PYTEST) -m "not (cluster or browser or training)"
+	$(PYTEST) -m "not (cluster or browser or slow)"
 
 # mypy and import-linter need the installed shape, in which each folder is quintain.<folder>.
 lint: install

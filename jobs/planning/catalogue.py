@@ -10,7 +10,7 @@ from quintain.core import registry
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.work import Json
 
-_INTERNAL = ("hardening", "model", "step")
+_INTERNAL = ("hardening", "model", "preprocessing", "step")
 
 
 def catalogue(name: str | None = None) -> list[Json]:

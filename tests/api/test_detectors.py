@@ -46,6 +46,7 @@ def guarded(request, model, detector):
     }[request.param]
 
 
+@pytest.mark.slow
 def test_a_rejected_example_is_no_success(guarded, model, detector, data):
     x, y = data
     result = run(x=x, y=y, attacks=["pgd", "square"], budget=60, **guarded)
@@ -77,6 +78,7 @@ def exactly_robust(model, detector, data):
     return (clean & torch.tensor(robust)).double().mean().item()
 
 
+@pytest.mark.slow
 def test_auto_finds_the_exact_robust_accuracy_of_classifier_and_detector(guarded, model, detector, data):
     result = run(x=data[0], y=data[1], **guarded)
     assert result.robust_accuracy.value == pytest.approx(exactly_robust(model, detector, data))

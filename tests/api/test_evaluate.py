@@ -297,6 +297,7 @@ print(result.id, result.robust_accuracy.value)
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_its_own_classes_shows_progress_and_reaches_mlflow(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT],
@@ -353,6 +354,7 @@ HELD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 @pytest.mark.parametrize("way", HELD)
 def test_by_default_the_figure_is_the_exact_one_however_the_model_is_held(model, data, exact, way):

@@ -29,6 +29,7 @@ HARMLESS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HARMLESS)
 @pytest.mark.parametrize("entry", ["auto", ADAPTIVE], ids=["auto", "pgd"])
 def test_a_function_that_only_hides_gradients_gains_nothing(model, data, exact, name, entry):
@@ -68,6 +69,7 @@ def test_no_image_depends_on_the_others_in_its_batch(model, data):
     assert attack(model, *data, defenses=[centred]).clean_accuracy.value == 0.25, "alone, each image turns grey"
 
 
+@pytest.mark.slow
 def test_a_campaign_file_names_the_function_and_sweeps_its_arguments(evaluate, tmp_path):
     (tmp_path / "defense.py").write_text("def squeeze(x, levels):\n    return (x * levels).round() / levels\n")
     entry = {"name": "on-images", "call": f"{tmp_path}/defense.py:squeeze", "label": "squeeze"}

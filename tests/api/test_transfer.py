@@ -56,6 +56,7 @@ def test_a_surrogate_without_a_gradient_is_a_doubt(model, data):
     assert "the surrogate's gradient was zero" in result.samples["doubt"].to_pylist()
 
 
+@pytest.mark.slow
 def test_examples_are_crafted_once_and_judged_on_each_victim(campaign, client, victim):
     grey = victim("build = lambda: nn.Sequential(nn.Conv2d(1, 4, 8), nn.Flatten())")
     victims = [{**campaign()["victims"][0], "label": "a"}, victim("build = lambda: nn.Sequential(plain())", label="b")]

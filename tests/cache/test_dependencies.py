@@ -86,6 +86,7 @@ def test_a_change_to_what_the_code_reads_is_seen(project, reading, kind, when):
     assert project.is_cached()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", READS)
 def test_a_queued_campaign_runs_from_the_copy(inline_project, reading, kind):
     project, [client] = inline_project, inline_project.workspaces

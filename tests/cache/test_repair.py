@@ -123,6 +123,7 @@ def test_fresh_runs_every_step_and_replaces_what_was_cached(project):
         assert [row["provenance"]["submission"] for row in kept] == [ran[0]["provenance"]["submission"]] * len(ran)
 
 
+@pytest.mark.slow
 def test_a_fresh_search_inherits_no_trial_and_no_step(inline_project):
     [client], search = inline_project.workspaces, bowl_search(trials=2)
 
@@ -134,6 +135,7 @@ def test_a_fresh_search_inherits_no_trial_and_no_step(inline_project):
     assert steps_run() == steps_run(fresh=True) != set()
 
 
+@pytest.mark.slow
 def test_the_command_line_has_fresh_and_keeps_a_models_prints_out_of_its_json(inline_project):
     project, [client] = inline_project, inline_project.workspaces
     project.model("print('hello')", answered="(print('asked') or 1)")

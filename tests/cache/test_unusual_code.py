@@ -51,6 +51,7 @@ PROJECTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PROJECTS)
 def test_it_is_seen_and_cached(inline_project, kind):
     project, [client] = inline_project, inline_project.workspaces

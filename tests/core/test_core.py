@@ -12,6 +12,7 @@ from quintain.core.batching import Batcher
 from quintain.core.errors import blames_sample, out_of_memory, redact
 
 
+@pytest.mark.slow
 @given(st.integers(1, 500).flatmap(lambda n: st.tuples(st.integers(0, n), st.just(n))))
 def test_rates_have_wilsons_interval(counts):
     found = metrics.rate("", *counts)

@@ -57,6 +57,7 @@ def letters(alphabet):
     return st.text(alphabet, min_size=7, max_size=7)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @settings(max_examples=4)
 @given(letters("sff"), st.lists(st.tuples(letters("sffeeex"), st.sampled_from([None, None, 0.3])), max_size=3))
@@ -89,6 +90,7 @@ def test_only_a_sample_that_no_attack_judged_is_left_out(client):
     assert client.cells(run(client, "eeeeeee", "xxxxxxx"))[0]["state"] == "failed"
 
 
+@pytest.mark.slow
 def test_attacks_under_another_threat_have_a_worst_case_of_their_own(client):
     campaign = run(client, "sffffff", ("ssfffff", 0.3), "fffffsf", ("ffsssff", 0.3))
     found = verdicts.verdicts(records.records(client.database, campaigns.c.id == campaign))

@@ -23,6 +23,7 @@ def ask(address, path="/", method="GET", **headers):
     return response
 
 
+@pytest.mark.slow
 def test_the_command_serves_on_loopback_and_wants_a_token_elsewhere(tmp_path):
     client = Client(home=tmp_path)
     with pytest.raises(QuintainError, match="needs a token"):

@@ -68,6 +68,7 @@ def test_a_full_disk_leaves_no_half_written_file(tmp_path, monkeypatch):
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 
 
+@pytest.mark.slow
 def test_a_campaign_on_s3_gives_the_rows_of_a_local_one(s3, tmp_path, campaign, evaluate):
     handle = Client(home=tmp_path, artifacts=s3, executor="inline").run(campaign())
     assert handle.results(samples=True).drop_columns("campaign").to_pylist() == evaluate()[0]

@@ -61,6 +61,7 @@ def test_what_work_under_way_may_want_is_spared(past):
     assert len(past.list()) == 2
 
 
+@pytest.mark.slow
 def test_a_real_campaign_keeps_its_inputs_and_leaves_nothing_behind(tmp_path, campaign):
     client = Client(home=tmp_path, executor="inline")
     first = client.run(campaign(threat={"eps": 0.04, "budget": 5}))

@@ -30,6 +30,7 @@ def test_migrations_and_a_first_opening_build_the_declared_schema(db_url, build)
         assert compare_metadata(context, schema.metadata) == []
 
 
+@pytest.mark.slow
 def test_first_migration_by_many_at_once(db_url):
     # Each process is ready before any starts.
     code = "import sys, alembic.command; from quintain.db.database import Database; print(flush=True); input()"

@@ -35,6 +35,7 @@ def runs(sender, campaign):
     return sorted(found, key=lambda run: run.data.tags["quintain.id"])
 
 
+@pytest.mark.slow
 def test_a_run_per_cell_under_its_campaign(database, finished, store, tmp_path):
     sender = mirror.Mirror(database, store, tmp_path)
     assert sender.drain() is None
@@ -119,6 +120,7 @@ def test_an_error_is_shown_on_its_own_campaign_alone(database, finished):
     assert (mirror.backlog(database, finished), mirror.backlog(database, "other")) == ((4, "refused"), (1, None))
 
 
+@pytest.mark.slow
 def test_on_databricks_an_experiment_has_an_absolute_path(database, finished, store, tmp_path):
     sender = mirror.Mirror(database, store, tmp_path)
     assert sender.client

@@ -1,5 +1,6 @@
 """The history reads a family that it has never heard of by what that family declares."""
 
+import pytest
 from history_kit import cli
 
 from quintain.jobs import Client
@@ -34,6 +35,7 @@ class Spam(Campaign, family="spam"):
 """
 
 
+@pytest.mark.slow
 def test_a_family_of_ones_own(tmp_path):
     (tmp_path / "spam.py").write_text(FAMILY)
     client = Client(home=tmp_path / "home", executor="inline")

@@ -29,10 +29,12 @@ def cli(client):
 @pytest.fixture(scope="module")
 def ran(cli, campaign, tmp_path_factory):
     attacks = ["square", {"name": "square", "loss": "scale-free", "label": LABEL}]
-    file = write(tmp_path_factory.mktemp("cli") / "mine.yaml", campaign(attacks=attacks, defenses=["none", "sat"]))
+    document = campaign(attacks=attacks, defenses=["none", "sat"], shard=32)
+    file = write(tmp_path_factory.mktemp("cli") / "mine.yaml", document)
     return file, json.loads(cli("run", file, "--inline", "--json", "--set", "data.limit=40"))
 
 
+@pytest.mark.slow
 def test_run_results_sql_and_mlflow_agree(cli, ran, client):
     _, rows = ran
     campaign = rows[0]["campaign"]
@@ -87,6 +89,7 @@ def test_a_mistake_gets_a_message_and_no_traceback(tmp_path):
     assert done.stderr == f"Error: Cannot read {tmp_path}/missing.yaml: No such file or directory.\n"
 
 
+@pytest.mark.slow
 def test_the_inline_executor_never_imports_ray(ran, client):
     code = "import sys; from quintain.jobs import Client; Client(executor='inline').run(sys.argv[1])"
     code += "; print('ray' in sys.modules)"

@@ -4,6 +4,7 @@ import json
 import re
 
 import pyarrow as pa
+import pytest
 from history_kit import HOSTILE, cli
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -75,6 +76,7 @@ def test_a_column_of_settings_keeps_each_exactly():
     }
 
 
+@pytest.mark.slow
 def test_the_resolved_file_reruns_from_the_cache_after_the_inputs_are_gone(client, campaign, toy, tmp_path):
     for name in ("test.parquet", "model.py"):
         (tmp_path / name).write_bytes((toy / name).read_bytes())

@@ -117,6 +117,7 @@ def test_an_empty_workspace_gives_empty_tables(tmp_path):
     assert client.query("SELECT count(*) AS n FROM samples").to_pylist() == [{"n": 0}]
 
 
+@pytest.mark.slow
 def test_none_of_it_imports_ray_or_torch(tmp_path):
     client = Client(home=tmp_path)
     store(client, {("nes", "sat"): held(10)})

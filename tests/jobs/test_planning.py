@@ -93,6 +93,7 @@ def test_grids_label_entries_and_add_coordinates(client, campaign):
         client.plan(campaign(attacks=[{"name": "nes", **{key: {"grid": [*range(1, 100)]} for key in "abcd"}}]))
 
 
+@pytest.mark.slow
 def test_the_limit_counts_a_shared_step_once_and_refuses_before_planning(client, campaign, monkeypatch):
     # Tags are no part of a step, so the last three quarters of this sweep add none.
     swept = campaign(tags={"grid": [*"abcd"]}, seed={"grid": [*range(12)]}, shard=4)
@@ -127,6 +128,7 @@ def test_keys_follow_contents_and_not_paths_or_labels(client, toy, tmp_path):
     assert client.plan(at(moved))["cached_steps"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["neighbour", "named-file", "computed-path"])
 def test_changing_what_a_factory_reads_changes_the_result(evaluate, victim, tmp_path, kind):
     read = {

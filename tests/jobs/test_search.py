@@ -9,6 +9,8 @@ from quintain.core.errors import QuintainError
 from quintain.db import mirror
 from quintain.jobs import Client
 
+pytestmark = pytest.mark.slow
+
 GRID = {"algorithm": "grid", "trials": None, "space": {"guard.x": {"choice": [3, 0.5, 6, 2]}}}
 
 
@@ -184,10 +186,10 @@ def test_the_winners_paths_are_absolute_and_its_names_are_left_alone(client, cam
 
 def test_the_command_writes_a_winner_that_runs_from_another_folder(toy, campaign, tmp_path):
     relative = {"data": {"test": "test.parquet"}, "victims": [{"name": "factory", "call": "model.py:build"}]}
-    write(toy / "base.yaml", campaign(**relative, defenses=["sat"], threat={"eps": 0.04, "budget": 20}))
+    write(toy / "base.yaml", campaign(**relative, defenses=["rnd"], threat={"eps": 0.04, "budget": 20}))
     search = {
         "campaign": "base.yaml",
-        "space": {"defenses.sat.high": {"uniform": [1, 8]}},
+        "space": {"defenses.rnd.sigma": {"uniform": [0.01, 0.9]}},
         "objective": {"metric": "success_rate", "mode": "min"},
     }
     winner = tmp_path / "winner.yaml"
@@ -196,4 +198,4 @@ def test_the_command_writes_a_winner_that_runs_from_another_folder(toy, campaign
     assert [trial["complete"] for trial in found["trials"]] == [True, True]
     client = Client(home=tmp_path, executor="inline")
     [cell] = client.cells(client.run(winner).id)
-    assert cell["params"]["defense"]["high"] == found["best"]["params"]["defenses.sat.high"]
+    assert cell["params"]["defense"]["sigma"] == found["best"]["params"]["defenses.rnd.sigma"]

@@ -51,7 +51,6 @@ def test_the_starter_plans_as_written_and_is_never_overwritten(client, tmp_path)
         starter.write("text", path)
 
 
-@pytest.mark.training
 @pytest.mark.parametrize(
     ("family", "metric", "control", "attacked"),
     [
@@ -72,6 +71,7 @@ def test_the_version_is_printed(tmp_path):
     assert quintain("--version", home=tmp_path).stdout == f"quintain {importlib.metadata.version('quintain')}\n"
 
 
+@pytest.mark.slow
 def test_the_method_reference_is_up_to_date(tmp_path):
     written = quintain("methods", "--markdown", home=tmp_path).stdout
     assert (ROOT / "docs/methods.md").read_text() == written, "Run: quintain methods --markdown > docs/methods.md"

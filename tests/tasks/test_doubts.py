@@ -21,6 +21,7 @@ def run(client, *attacks, **keys):
     return client.run({"family": "scripted", "plugins": [str(FAMILY)], "attacks": listed, **keys}).id
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attacks", "keys", "wanted"),
     [
@@ -80,6 +81,7 @@ def test_a_defense_in_doubt_is_not_called_better_than_none(client):
     assert "that is better than no defense, at +100.0 pt" in sound
 
 
+@pytest.mark.slow
 def test_no_trial_wins_a_search_by_making_an_attack_fail(client):
     attacks = [{"name": "script", "label": "weak", "letters": "f" * 24}, {"name": "script", "letters": "s" * 24}]
     campaign = {"family": "scripted", "plugins": [str(FAMILY)], "attacks": attacks}

@@ -23,6 +23,8 @@ from .stego.conftest import covers, stego
 from .text.conftest import own_model, text_campaign, texts
 from .text.test_text_pretrained import models
 
+pytestmark = pytest.mark.slow
+
 CNN = {"name": "small-cnn", "width": 4, "epochs": 2, "batch": 100, "threads": 1}
 SUBSTITUTE = {"name": "substitute", "architecture": CNN, "images": 20, "rounds": 1, "steps": 3}
 CROSS = {"words": 64, "epochs": 2, "backbone": CNN}

@@ -91,6 +91,7 @@ def craft(sandbox, attack, threat, count=20):
     return meter, sandbox.prepare(attack, threat).craft(meter, sandbox)
 
 
+@pytest.mark.slow
 def test_adam_agrees_with_torch_and_keeps_a_clock_per_coordinate():
     ours, x, gradients = Adam(3), np.zeros(3), np.random.default_rng(0).normal(size=(5, 3))
     reference = torch.zeros(2, dtype=torch.float64)
@@ -245,6 +246,7 @@ def test_jacobian_augmentation_climbs_the_labels_probability():
     assert grown.flatten().tolist() == pytest.approx([0.6, 0.4, 0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fgsm", "mi-fgsm", "cw"])
 def test_attacks_on_a_linear_copy_reach_the_best_corner(method):
     substitute, images = attack("substitute", method=method, c=1000), sample().image[None]
@@ -309,6 +311,7 @@ def test_a_custom_backward_pass_survives_fusing():
     assert x.grad.flatten().tolist() == [1] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["square", "nes", "zoo", "autozoom", "simba", "poba-ga"])
 def test_the_scale_free_loss_undoes_sat(name):
     threat = Threat(eps=0.04, budget=500)

@@ -47,6 +47,7 @@ def test_the_catalogue_shows_the_suite_and_hides_planned_fields():
     assert "trained" not in [setting["name"] for setting in catalogue("substitute")[0]["settings"]]
 
 
+@pytest.mark.slow
 def test_a_substitutes_training_queries_are_reported_apart(evaluate):
     base = {"name": "substitute", "architecture": COPY, "images": 50, "rounds": 2}
     rows, metrics = evaluate(attacks=[base, {**base, "answers": "label", "label": "hard"}], defenses=["none", "sat"])
@@ -67,6 +68,7 @@ def test_targeted_label_attacks_start_from_the_test_data(evaluate, toy):
     assert all(row["prediction"] == row["target"] for row in rows if row["outcome"] == "success")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
     [

@@ -21,6 +21,8 @@ from quintain.tasks.blackbox.sandbox import CLASSES, IMAGES, Linear, Sandbox, da
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.images.defense import Defense
 
+pytestmark = pytest.mark.slow
+
 EPS = {"linf": 0.02, "l2": 0.25}
 
 
@@ -222,7 +224,7 @@ def test_a_budget_that_cuts_autoattack_short_is_refused(client, campaign):
 
 
 def test_a_campaign_without_attacks_runs_auto_with_its_own_effort(client, campaign):
-    file = campaign(threat={"eps": 0.04}, defenses=["none", "transform"])
+    file = campaign(threat={"eps": 0.04}, defenses=["none", "sat"])
     del file["attacks"]
     handle = client.run(file)
     cells, rows = client.cells(handle.id), handle.results(samples=True).to_pylist()

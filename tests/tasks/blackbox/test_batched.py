@@ -67,6 +67,7 @@ def counts_by_step(monkeypatch, attack, threat, copies, defense="none"):
     return found[1:]  # The first step fuses the model.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "norm", "defense"), [*((*each, "none") for each in MOVED), ("square", "linf", ["rnd", "sat"])]
 )
@@ -80,6 +81,7 @@ def test_a_step_costs_the_same_at_any_size_of_batch_and_moves_no_image(monkeypat
     assert not any(step["image"] for step in many)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "norm"), MOVED)
 def test_an_images_result_does_not_depend_on_its_neighbours(name, norm):
     sandbox, attack = Sandbox(Defense.parse({"name": "rnd", "sigma": 0.001})), Attack.parse(name)
@@ -116,6 +118,7 @@ def test_a_stage_spends_its_share_and_reports_to_its_parent():
         pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attack", [{"name": "square", "confirm": 2}, "nes", "hopskipjump"])
 def test_a_task_sends_its_host_no_images_and_gets_the_same_rows(evaluate, campaign, monkeypatch, tmp_path, attack):
     keys = {"attacks": [attack], "threat": {"eps": 0.05, "budget": 45}, "defenses": [{"name": "rnd", "sigma": 0.002}]}

@@ -48,6 +48,7 @@ def two_classes(tmp_path):
     return {"test": str(tmp_path / "two.npz")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("undo", "advice", "keys"),
     [("x / 255", "std: 1/255", {"std": "1/255"}), ("x / 2 + 0.5", "`mean` and `std`", {"mean": 0.5, "std": 0.5})],
@@ -63,6 +64,7 @@ def test_a_model_that_is_merely_poor_is_run_with_a_warning(run, victim):
     assert cell["error"] is None and "no better than chance" in cell["warnings"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "warning"),
     [
@@ -79,6 +81,7 @@ def test_what_has_one_reading_is_mended(run, victim, source, warning):
     assert rows == run()[0] and warning in cell["warnings"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("last", ["nn.Identity()", "nn.Sigmoid()"])
 def test_one_output_is_the_score_of_class_one(run, victim, two_classes, last):
     keys = {"data": two_classes, "threat": {**THREAT, "budget": 100}}

@@ -31,6 +31,7 @@ ATTACKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "entry", ATTACKS, ids=lambda entry: "-".join(str(v) for v in entry.values() if type(v) is not dict)
 )
@@ -115,6 +116,7 @@ class Uphill(Untargeted):
         return -super().measure(scores, goals, targeted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("broken", "rule"),
     [

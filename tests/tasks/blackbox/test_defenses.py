@@ -132,6 +132,7 @@ def test_aaa_reverses_the_margin_and_keeps_the_label():
     assert np.median(np.abs(margin(misled) - (6 * (2 * (real // 6) + 1) - real))) < 0.1
 
 
+@pytest.mark.slow
 def test_aaa_follows_torchs_adam():
     z = torch.tensor(LOGITS[:50], requires_grad=True)
     top, real = z.detach().softmax(1).max(1), torch.tensor(margin(LOGITS[:50]))
@@ -164,6 +165,7 @@ def test_only_an_attack_that_meets_every_member_is_adaptive():
     assert not adaptive("transform", "pgd")
 
 
+@pytest.mark.slow
 def test_aaa_slows_a_score_attack_and_leaves_a_label_only_one_unchanged(evaluate, monkeypatch):
     monkeypatch.setattr(type(Defense.parse("aaa")), "keeps_labels", False)  # Otherwise the rows would be shared.
     threat = {"eps": 0.08, "budget": 100}
@@ -176,6 +178,7 @@ def test_aaa_slows_a_score_attack_and_leaves_a_label_only_one_unchanged(evaluate
     assert plain == defended and found["rays", "aaa", "success_rate"]["knowledge"] == "adaptive"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attack", "defense", "shared"),
     [("rays", "sat", True), ("rays", ["aaa", "sat"], True), ("rays", ["rnd", "sat"], False), ("square", "sat", False)],
@@ -200,6 +203,7 @@ def test_an_ensemble_averages_probabilities_whatever_form_they_come_in(evaluate,
     assert together == pytest.approx(2 / 3 * alone, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_trained_defenses_learn_and_report_their_cost(client, campaign, evaluate):
     ensemble = {"name": "ensemble", "members": [TINY]}
     defenses = ["none", {"name": "adv-train", "eps": 0.01, "steps": 2}, "transform", ensemble, "sat"]
@@ -228,6 +232,7 @@ def test_timings_stay_out_of_other_cells(evaluate):
 EXAMPLES = sorted(Path(__file__).parents[3].glob("examples/sat/*/*.yaml"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_the_papers_campaigns_plan(client, toy, path):
     data = {"data.train": str(toy / "train.parquet"), "data.test": str(toy / "test.parquet"), "data.limit": 2}

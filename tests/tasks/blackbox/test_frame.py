@@ -168,6 +168,7 @@ def test_an_attack_that_asks_for_no_label_has_no_ever_seen_rate(evaluate):
     assert not {"ever_seen_rate", "control_rate"} & {metric for *_, metric in found}
 
 
+@pytest.mark.slow
 def test_streams_belong_to_samples_and_roles(evaluate, plugins):
     def bare(rows):
         return [{key: value for key, value in row.items() if key != "defense"} for row in rows]
@@ -203,6 +204,7 @@ def test_the_scale_free_loss_cancels_sats_epsilon():
     assert np.ptp(loss_of("scale-free", scores, goals, False).numpy()) < 1e-9
 
 
+@pytest.mark.slow
 def test_an_evicted_model_is_freed_at_once(campaign, victim, tmp_path):
     def alive():
         return sum(type(each) is Classifier or issubclass(type(each), fx.GraphModule) for each in gc.get_objects())

@@ -79,6 +79,7 @@ def test_a_step_smaller_than_a_level_is_kept_on_average():
     assert 255 * float((found - images).mean()) == pytest.approx(0.2, abs=0.025)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 0.0411), ("l2", 0.5)])
 def test_every_query_and_example_is_an_8_bit_image(client, campaign, victim, toy, tmp_path, norm, eps):
     (tmp_path / "own.py").write_text(PLUGIN)

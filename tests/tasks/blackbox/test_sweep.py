@@ -7,6 +7,7 @@ from quintain.tasks.images.victims.classifier import Classifier
 BUDGETS = [15, 40, 90]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("attack", "defense", "shared"),
     [

@@ -28,6 +28,7 @@ def agrees(layer, inputs):
     return twin
 
 
+@pytest.mark.slow
 @given(pairs(1, 3), pairs(1, 2), pairs(0, 3), pairs(1, 2), st.sampled_from([1, 2, 4]), st.booleans())
 def test_a_packed_convolution_agrees_with_torch(kernel, stride, padding, dilation, groups, bias):
     with seeded(0):

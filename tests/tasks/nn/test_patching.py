@@ -57,6 +57,7 @@ def edited(rng, x, most):
     return query
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from(list(LAYERS)), max_size=3), st.integers(0, 1000))
 def test_recomputing_an_edit_gives_every_output_of_the_whole_network(names, seed):
     rng, module = np.random.default_rng(seed), network(names)

@@ -45,6 +45,7 @@ def loaded(files):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [None, 4])
 @pytest.mark.parametrize(
     "settings",
@@ -144,8 +145,8 @@ def test_impure_puts_every_patch_back_once_in_its_own_place():
     (
         network.bridge.weight.zero_(),
         network.bridge.bias.zero_(),
-        network.planes.bias.zero_(),
-        network.planes.weight.fill_(1),
+        network.paint.bias.zero_(),
+        network.paint.weight.fill_(1),
     )
     network.decoder_places.copy_(torch.arange(9.0)[:, None] / 32)
     assert (2 * network(images(2, 1, 6, 6), noise(2)) - 1)[:, 0, ::2, ::2].flatten(1).tolist() == [list(range(9))] * 2
@@ -158,6 +159,7 @@ def test_a_wrong_prior_or_depth_is_named(loaded, tmp_path):
         purifier(depth=1001).purify(loaded, images(1, 3, 8, 8), noise(1))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_lpips_is_that_of_its_authors_package(tmp_path):
     with torch.random.fork_rng():

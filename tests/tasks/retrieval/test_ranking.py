@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quintain.core.summary import Summary
+from quintain.tasks.querying.review import Review
 from quintain.tasks.retrieval.ranking import Convention, Ties, distances, packed, sharing
 from quintain.tasks.retrieval.summary import SAMPLES, bootstrap, summarise
 from quintain.tasks.retrieval.threat import Threat
@@ -73,7 +74,7 @@ def test_packed_distances_and_labels_are_the_plain_ones(bits):
 )
 def test_a_purifiers_time_counts_each_batch_as_one_reading(batches, interval):
     rows = [{"sample": i, "outcome": "skipped", "purify_ms": ms} for i, ms in enumerate(batches * 8)]
-    output = summarise(pa.Table.from_pylist(rows, SAMPLES))
+    output = summarise(pa.Table.from_pylist(rows, SAMPLES), Review([], []))
     [found] = Summary.model_validate_json(output["summary"]).metrics
     assert (found.value, found.n) == (np.mean(batches), len(rows))
     assert (found.low, found.high) == pytest.approx(interval, abs=1e-3)

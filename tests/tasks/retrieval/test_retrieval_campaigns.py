@@ -20,6 +20,8 @@ from quintain.jobs.runtime.worker import Worker
 from quintain.tasks.retrieval.campaign import Retrieval
 from quintain.tasks.retrieval.hasher import Hasher
 
+pytestmark = pytest.mark.slow
+
 DHTA = {"name": "dhta", "steps": 20, "step": 0.3}
 GENERATOR = {"width": 4, "blocks": 1, "epochs": 6, "rate": 0.005, "prototype_updates": 30, "fidelity": 2, "threads": 1}
 CROSS = {"words": 64, "epochs": 6, "rate": 0.01, "optimiser": "adam"}

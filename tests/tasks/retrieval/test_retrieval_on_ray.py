@@ -1,9 +1,13 @@
+import pytest
+
+
 def test_ray_gives_the_inline_rows(both_ways, retrieval, retpur):
     campaign = retrieval(attacks=["none", {"name": "dhta", "steps": 10}], defenses=["none", retpur])
     inline, on_ray = both_ways(campaign, timings=["purify_ms"])
     assert len(inline) == 64 and on_ray == inline
 
 
+@pytest.mark.slow
 def test_a_search_crafts_its_attack_once_and_keeps_a_promoted_trials_shards(client, retrieval, retpur, files):
     campaign = retrieval(attacks=[{"name": "dhta", "steps": 11}], defenses=[retpur])
     campaign["data"] |= {"validation": str(files / "train.parquet"), "limit": 32}

@@ -14,6 +14,8 @@ from quintain.db import results
 from quintain.tasks.images.data.unlabelled import open_source
 from quintain.tasks.stego.covers import CoverData
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = sorted((Path(__file__).parents[3] / "examples" / "milgcn").glob("*/*.yaml"))
 
 

@@ -93,6 +93,7 @@ def test_the_kv_filter_removes_smooth_content():
     assert HighPass()(ramp[None, None]).abs().max() < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["xunet", "mdnnsd", "srnet"])
 def test_a_network_overfits_a_few_pairs(photo, name):
     torch.manual_seed(0)

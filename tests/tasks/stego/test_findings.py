@@ -33,6 +33,7 @@ def finding(x, against, users=10, false_alarms=0.05):
     return examine(images(x), np.arange(len(x)), [against], score, users, false_alarms).finding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("covers", "size", "users"), [(400, 20, 10), (30, 150, 3)])
 def test_innocent_folders_name_nobody_at_the_stated_rate(covers, size, users):
     """Also where a user has more images than there are covers, whose own mean is then the larger error."""

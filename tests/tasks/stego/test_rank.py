@@ -12,6 +12,8 @@ from quintain.jobs.cli import app
 from quintain.tasks.stego.embedder import Embedder
 from quintain.tasks.stego.planes import Plane
 
+pytestmark = pytest.mark.slow
+
 GUILTY = "[bold]mallory"
 UNFAMILIAR = ("converted", "grainy", "saved")
 

@@ -55,6 +55,7 @@ def test_each_user_has_a_source_of_their_own():
     assert (bags == bags[:, :1]).all() and sorted(bags[:, 0]) == list(range(6))
 
 
+@pytest.mark.slow
 def test_a_payload_is_harder_to_find_without_the_flattest_covers(client, stego, photo, tmp_path):
     for seed in range(160):
         Image.fromarray(photo(seed, grain=8 * (seed % 4 > 0))).save(tmp_path / f"{seed}.png")

@@ -12,6 +12,8 @@ from quintain.tasks.text.edits import apply, load_edits
 from quintain.tasks.text.models.pretrained import Pretrained
 from quintain.tasks.text.victims import huggingface
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"pairs": 60, "training": {"updates": 40, "width": 16, "layers": 1, "batch": 8}, "draws": 3, "steps": 4}
 DIFFUSION = [{"name": "diffuadv", **SMALL}, {"name": "diffuseq", **SMALL}]
 SEARCHES = ["whd", "pgas", "cwc", "cwa", "ga", "random-substitution", "greedy-gradient"]

@@ -34,6 +34,7 @@ def system_of(sandbox, name, task, epochs=1):
     return System(sandbox, setting.plain.network, TASKS[task], Preprocessor()), documents, setting
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("name", ["char-cnn", "bilstm", "transformer", "mean-embedding"])
 def test_a_victim_ignores_padding_and_its_gradient_is_that_of_its_margin(sandbox, name, task):
@@ -115,6 +116,7 @@ def draw(sandbox):
     return run
 
 
+@pytest.mark.slow
 def test_a_guided_step_lowers_the_soft_margin(draw):
     idle, guided = draw(1e-9).margins, draw(0.1).margins
     assert np.array_equal(idle[1], guided[1]) and guided[2].mean() < idle[2].mean() - 0.1

@@ -36,6 +36,7 @@ def models(tmp_path_factory, texts):
     return folder, tokenizer
 
 
+@pytest.mark.slow
 def test_bert_attack_on_a_fine_tuned_bert(attack, models):
     folder, tokenizer = models
     masked = {"path": str(folder / "masked")}

@@ -126,6 +126,7 @@ def test_answers_survive_encoding(task, text, items):
     assert len(chosen) == TASKS[task].choices(text) and TASKS[task].decode(chosen) == items
 
 
+@pytest.mark.slow
 def test_the_autoencoder_finds_lookalikes(sandbox, monkeypatch):
     """On made-up glyphs, in pairs that differ by one stroke."""
     shapes = torch.rand(40, 1, 8, 8, generator=torch.Generator().manual_seed(0)).round().repeat_interleave(2, 0)

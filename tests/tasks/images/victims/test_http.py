@@ -60,6 +60,7 @@ def top(count):
     return lambda scores: [{"label": NAMES[i], "score": scores[i]} for i in np.argsort(-scores)[:count]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "keys", "threat"),
     [
@@ -92,6 +93,7 @@ def test_a_campaign_without_attacks_uses_what_the_server_gives(client, small, se
     assert "success" in dict(outcomes(client, client.run(document)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("random", [False, True])
 def test_the_plan_bounds_the_requests_with_its_checks(client, small, serve, random):
     server = serve()
@@ -136,6 +138,7 @@ def test_the_count_holds_through_429s_timeouts_and_a_restart(client, small, serv
     assert f"Sent {len(server.arrivals)} requests" in cli(client, "status", handle.id).output
 
 
+@pytest.mark.slow
 def test_the_count_survives_a_killed_run(small, serve, tmp_path):
     server, client = serve(), Client(home=tmp_path, executor="inline")
     (tmp_path / "a.yaml").write_text(json.dumps(small(server.victim(), name="killed")))
@@ -201,6 +204,7 @@ def test_a_random_server_is_judged_by_majority_and_a_jittery_one_is_not(client, 
         assert ("control_rate" in handle.results()["metric"].to_pylist()) == random
 
 
+@pytest.mark.slow
 def test_a_secret_is_sent_and_never_kept(small, serve, tmp_path, monkeypatch):
     server, client = serve(), Client(home=tmp_path, executor="inline")
     document = small(server.victim("/classify?key=${TOY_KEY}", headers={"Authorization": "Bearer ${TOY_KEY}"}))

@@ -44,6 +44,7 @@ def outcomes(evaluate, toy, **keys):
     return [(row["outcome"], row["queries"]) for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [

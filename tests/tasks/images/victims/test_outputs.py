@@ -25,6 +25,7 @@ def correct(evaluate, **keys):
     return [(row["clean_correct"], row["outcome"]) for row in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "answer",
     [
@@ -50,6 +51,7 @@ def test_the_output_can_be_named(evaluate, victim, client, campaign):
         client.plan(campaign(victims=[victim(source, output_key=2)]))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("made", ["torch.jit.script(plain())", "torch.jit.trace(plain(), torch.rand(2, 3, 8, 8))"])
 def test_a_torchscript_model(evaluate, victim, made):

@@ -102,6 +102,7 @@ def test_a_trainable_architecture_and_a_factory_from_a_checkpoint(agrees, victim
     agrees(victim(source, **keys), labels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["torchvision/shufflenet_v2_x0_5", "timm/resnet10t"])
 def test_a_named_model_from_a_checkpoint_normalises_its_input(agrees, tmp_path, name):
     import timm
@@ -131,6 +132,7 @@ def test_a_hugging_face_folder(agrees, client, campaign, tmp_path):
     assert "no trained classifier" in client.cells(handle.id)[0]["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["fixed batch", "any batch", "training mode", "two outputs"])
 def test_an_exported_model(agrees, tmp_path, form):
     module = small()
