@@ -30,19 +30,19 @@ def children_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
-def cpu_seconds(holder: psutil.Process) -> Counter[int]:
-    """By process id, for the cluster that `holder` holds."""
+def cpu_seconds(daemon: psutil.Process) -> Counter[int]:
+    """By process id, for the cluster that `daemon` runs."""
     used: Counter[int] = Counter()
-    for process in [holder, *holder.children(recursive=True)]:
+    for process in [daemon, *daemon.children(recursive=True)]:
         with contextlib.suppress(psutil.Error):
             used[process.pid] = sum(process.cpu_times()[:2])
     return used
 
 
 @contextlib.contextmanager
-def peak_memory(holder: psutil.Process) -> Iterator[list[int]]:
+def peak_memory(daemon: psutil.Process) -> Iterator[list[int]]:
     """Yields a list whose one entry becomes the most memory that any of the cluster's processes held."""
-    processes, peak, over = holder.children(recursive=True), [0], threading.Event()
+    processes, peak, over = daemon.children(recursive=True), [0], threading.Event()
 
     def watch() -> None:
         while not over.wait(0.25):

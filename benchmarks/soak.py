@@ -39,10 +39,10 @@ def strike(client: Client, fault: str, rng: random.Random, cancelled: set[str]) 
     if not (pid := client.cluster.status()["pid"]):
         return False
     with contextlib.suppress(psutil.Error):
-        holder = psutil.Process(pid)
-        family = holder.children(recursive=True)
+        daemon = psutil.Process(pid)
+        family = daemon.children(recursive=True)
         found = [p for p in family if fault in TITLES and Path((p.cmdline() or [""])[0]).name.startswith(TITLES[fault])]
-        for process in [holder, *family] if fault == "everything" else rng.sample(found, min(1, len(found))):
+        for process in [daemon, *family] if fault == "everything" else rng.sample(found, min(1, len(found))):
             with contextlib.suppress(psutil.Error):
                 process.kill()
         return fault == "everything" or bool(found)
