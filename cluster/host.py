@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import ray
@@ -15,8 +15,6 @@ from quintain.cluster.dynamic_batching import DynamicBatcher
 from quintain.core.errors import Interrupted, Lost
 from quintain.core.plan import PlanReply, PlanRequest
 from quintain.core.work import Assignment, Failure, Json, Runner, StepResult
-
-T = TypeVar("T")
 
 MakeRunner = Callable[[float], Runner]
 """Takes the share of a GPU that the process may use."""
@@ -33,7 +31,7 @@ class Host:
         self._stopped: int | None = None
         self._thread = ThreadPoolExecutor(1)
 
-    def _on_model_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+    def _on_model_thread[T](self, work: Callable[..., T], *arguments: Any) -> T:
         """Always on one thread, since each would keep its own freed memory and its own compiled kernels."""
         return self._thread.submit(work, *arguments).result()
 

@@ -7,7 +7,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from ray import tune
 from ray.tune.search import Searcher
@@ -15,11 +15,8 @@ from ray.tune.search import Searcher
 from quintain.cluster.supervisor_actor import HEAD
 from quintain.core.work import Json
 
-Run = TypeVar("Run", bound=Mapping[str, Any])
-Result = TypeVar("Result", contravariant=True)
 
-
-class Study(Protocol[Run, Result]):
+class Study[Run: Mapping[str, Any], Result](Protocol):
     def propose(self, busy: bool) -> Run | None:
         """The next run, if there is one for now. `busy` says whether others are still going."""
 
@@ -27,7 +24,9 @@ class Study(Protocol[Run, Result]):
         """There is no result if the run's process kept dying."""
 
 
-def tune_on_cluster(study: Study[Run, Result], evaluate: Callable[[Run], Result], parallel: int, attempts: int) -> None:
+def tune_on_cluster[Run: Mapping[str, Any], Result](
+    study: Study[Run, Result], evaluate: Callable[[Run], Result], parallel: int, attempts: int
+) -> None:
     os.environ.update(TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1", TUNE_DISABLE_SIGINT_HANDLER="1")
     trainable = tune.with_parameters(_Run, evaluate=evaluate)
     settings = tune.TuneConfig(search_alg=_Proposer(study, parallel), num_samples=-1, reuse_actors=True)

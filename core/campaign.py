@@ -1,7 +1,7 @@
 """What a family of methods implements: a campaign spec that expands into cells and steps."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import BeforeValidator, Field
 
@@ -10,8 +10,6 @@ from quintain.core.errors import SettingError
 from quintain.core.files import Code, Fetcher
 from quintain.core.spec import Entry, Number, Spec
 from quintain.core.steps import Needs, Ref, Step
-
-T = TypeVar("T")
 
 Knowledge = Literal["transfer", "oblivious", "adaptive"]
 
@@ -136,7 +134,7 @@ def is_nothing(coordinate: str | None, coordinates: dict[str, Any], params: dict
     return NOTHING in (coordinates.get(coordinate or "", NOTHING), isinstance(method, dict) and method.get("name"))
 
 
-def share_of(rows: Sequence[T], part: Part) -> Sequence[T]:
+def share_of[T](rows: Sequence[T], part: Part) -> Sequence[T]:
     """One part of test rows that have no validation data beside them: every other row."""
     return rows if part == "all" else rows[part == "test" :: 2]
 

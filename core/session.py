@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from quintain.core.errors import QuintainError
 from quintain.core.files import Code
@@ -18,8 +18,6 @@ from quintain.core.usercode import bundle, environment
 from quintain.core.usercode.bundle import Bundle
 from quintain.core.usercode.snapshot import Access, Snapshot
 from quintain.core.usercode.views import FromCopy, InPlace
-
-T = TypeVar("T")
 
 
 class Inputs(Protocol):
@@ -141,7 +139,7 @@ class Session:
     def _stored(self, snapshot: Snapshot) -> Code:
         return Code(manifest=self.inputs.put(snapshot.manifest()), origin=snapshot.origin, key=snapshot.key())
 
-    def once(self, key: str, compute: Callable[[], T]) -> T:
+    def once[T](self, key: str, compute: Callable[[], T]) -> T:
         """A value that a plan needs for many cells."""
         if key not in self._computed:
             self._computed[key] = compute()

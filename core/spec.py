@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, computed_field, model_validator
 from pydantic_core import core_schema
@@ -10,8 +10,6 @@ from pydantic_core import core_schema
 from quintain.core import registry
 from quintain.core.errors import suggest
 from quintain.core.usercode.interception import bundle_of
-
-T = TypeVar("T")
 
 _FRACTION = re.compile(r"\s*(-?[\d.]+(?:e-?\d+)?)\s*/\s*([\d.]+)\s*")
 
@@ -61,7 +59,7 @@ class Spec(BaseModel):
                 raise ValueError(f"unknown key '{key}'. {suggest(str(key), cls.model_fields)}")
         return data
 
-    def replace(self: T, **changes: Any) -> T:
+    def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed. Unlike `model_copy`, it validates."""
         return type(self)(**{**vars(self), **changes})
 
@@ -82,7 +80,7 @@ class Spec(BaseModel):
             elif isinstance(item, dict):
                 pending.extend(reversed(item.values()))
 
-    def parts(self, kind: type[T]) -> list[T]:
+    def parts[T](self, kind: type[T]) -> list[T]:
         """Every spec of one type inside this one."""
         return [part for part in self.walk() if isinstance(part, kind)]
 

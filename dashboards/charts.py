@@ -5,7 +5,7 @@ import html
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from quintain.core.pictures import Chart, Matrix
 from quintain.core.work import Json
@@ -13,8 +13,6 @@ from quintain.db.history import formatting
 from quintain.db.history.formatting import words
 from quintain.db.history.records import Record
 from quintain.db.history.verdicts import Verdict
-
-T = TypeVar("T")
 
 COLOURS = (
     "#3b6fd4",
@@ -63,7 +61,7 @@ def span_for(values: Sequence[float]) -> Json:
     return {"range": [-0.03, 1.03]} if min(values) >= 0 and max(values) <= 1 else {}
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
+def grouped[T](items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

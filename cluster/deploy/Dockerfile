@@ -1,6 +1,6 @@
 # One image for every node, so that versions match. From the project's root:
 #   docker build -f cluster/deploy/Dockerfile -t quintain .
-FROM python:3.11-slim
+FROM python:3.14-slim
 # KubeRay's health checks call wget, and Triton compiles C on a GPU.
 RUN apt-get update && apt-get install -y --no-install-recommends wget gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*

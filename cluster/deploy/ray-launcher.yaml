@@ -23,7 +23,7 @@ file_mounts:
 
 setup_commands:
   - chmod 600 ~/.ray/auth_token ~/.quintain.env
-  - test -d ~/quintain-venv || python3 -m venv ~/quintain-venv
+  - test -d ~/quintain-venv || python3.14 -m venv ~/quintain-venv
   # The launcher's own commands, such as the `ray stop` of `ray down`, find Ray in an interactive shell's PATH.
   - grep -qs quintain-venv ~/.bashrc || echo 'export PATH=~/quintain-venv/bin:$PATH' >> ~/.bashrc
   - ~/quintain-venv/bin/pip install "$(ls -t ~/quintain-dist/quintain-*.whl | head -n 1)[postgres]" 'ray[default]'

@@ -88,4 +88,4 @@ class Threat(Spec):
 
 def _lengths(rows: Array) -> Array:
     """A pairwise sum. On a large image, a float32 dot product can err by more than `Threat.radius` allows."""
-    return np.sqrt(np.square(rows).sum(axis=1))  # type: ignore[no-any-return]
+    return np.sqrt(np.square(rows).sum(axis=1))

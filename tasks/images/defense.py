@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeVar, final
+from typing import Any, ClassVar, Literal, final
 
 import numpy as np
 from torch import Tensor
@@ -21,7 +21,6 @@ Scorer = Callable[[Array, Array], Array]
 TensorScorer = Callable[[Tensor, Array], Tensor]
 """The same, with the images and the logits on the model's device."""
 Differentiable = Callable[[Tensor], Tensor]
-AnyAttack = TypeVar("AnyAttack", bound=Entry)
 
 _AGAINST_NOISE: dict[str, dict[str, float]] = {
     "nes": {"sigma": 0.05, "momentum": 0.97},
@@ -152,7 +151,7 @@ def calls_per_query(defense: Defense) -> int:
     return math.prod(part.victim_calls for part in defense.parts(Defense))
 
 
-def at_least(attack: AnyAttack, **settings: float) -> AnyAttack:
+def at_least[AnyAttack: Entry](attack: AnyAttack, **settings: float) -> AnyAttack:
     """The attack with each of these settings that it has raised to the given value. True is above False."""
     fields = type(attack).model_fields
     return attack.replace(

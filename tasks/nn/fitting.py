@@ -3,7 +3,7 @@
 import io
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import safetensors.torch
 import torch
@@ -16,8 +16,6 @@ from quintain.tasks.nn.devices import to_device
 from quintain.tasks.nn.seeding import deterministic_kernels, seeded
 from quintain.tasks.nn.threads import sleeping_threads
 
-Batch = TypeVar("Batch")
-
 
 class Stateful(Protocol):
     """A module, an optimiser or a schedule."""
@@ -27,7 +25,7 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-def fit(
+def fit[Batch](
     context: Context,
     parts: Mapping[str, Stateful],
     epochs: int,

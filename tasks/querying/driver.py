@@ -1,7 +1,7 @@
 """Running one search per sample, and sending their candidates to the meter together."""
 
 from collections.abc import Generator, Iterable
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 from quintain.core.errors import blames_sample
 from quintain.tasks.querying.budget import QueryCounter
@@ -15,11 +15,7 @@ class Candidates(Protocol):
     def __getitem__(self, rows: slice, /) -> Self: ...
 
 
-Block = TypeVar("Block", bound=Candidates)
-Example = TypeVar("Example")
-
-
-class Driver(Generic[Block, Example]):
+class Driver[Block: Candidates, Example]:
     """Advances the searches in turn and holds each to its budget. A family says how a batch is asked."""
 
     def __init__(

@@ -1,16 +1,15 @@
 """Finding the rows of a batch that make a model crash."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 from quintain.core.errors import blames_sample
-
-T = TypeVar("T")
 
 NOT_FINITE = "the model's output is not finite"
 
 
-def bisect_faults(answer: Callable[[slice], T], blank: T, stop: int, start: int = 0) -> tuple[list[T], dict[int, str]]:
+def bisect_faults[T](
+    answer: Callable[[slice], T], blank: T, stop: int, start: int = 0
+) -> tuple[list[T], dict[int, str]]:
     """The answers to some rows, in parts, and why any rows have none. Such a row is a part of its own, `blank`."""
     try:
         return [answer(slice(start, stop))], {}

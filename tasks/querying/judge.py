@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,10 +14,6 @@ from quintain.tasks.querying.budget import QueryCounter
 class Numbered(Protocol):
     @property
     def row(self) -> int: ...
-
-
-Sample = TypeVar("Sample", bound=Numbered)
-Example = TypeVar("Example")
 
 
 @dataclass(frozen=True)
@@ -32,7 +28,7 @@ class Judgement:
 
 
 @dataclass
-class Evaluation(Generic[Sample, Example]):
+class Evaluation[Sample: Numbered, Example]:
     """What became of one sample."""
 
     sample: Sample
@@ -55,7 +51,7 @@ class Evaluation(Generic[Sample, Example]):
         return columns | {"clean_correct": correct, "doubt": self.doubt, "note": self.note}
 
 
-class BaseJudge(Generic[Sample, Example]):
+class BaseJudge[Sample: Numbered, Example]:
     """The part of a judge that knows nothing of what it grades."""
 
     def __init__(self, seed: int, draws: int = 1) -> None:

@@ -1,7 +1,7 @@
 """The step that attacks and judges one shard of images."""
 
 import functools
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +23,6 @@ from quintain.tasks.images.defense import Defense, calls_per_query
 from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.devices import to_device
 
-S = TypeVar("S", bound=System)
 Rows = dict[int, dict[str, Any]]
 
 SAMPLES = pa.schema(
@@ -70,7 +69,7 @@ class Shard(Step, name="blackbox.shard"):
     def run(self, context: Context) -> Output:
         return self.attack_on(self.system(context, System))
 
-    def system(self, context: Context, kind: type[S]) -> S:
+    def system[S: System](self, context: Context, kind: type[S]) -> S:
         edits = self.attack.edits_locally(self.threat) and self.defense.keeps_inputs
         return kind(context, self.network, Findings.read(context, self.check), self.defense, edits)
 

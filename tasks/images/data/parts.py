@@ -2,11 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 from quintain.core.errors import QuintainError
-
-T = TypeVar("T")
 
 PARTS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -21,7 +18,7 @@ def part_in(name: str) -> str | None:
     return next((PARTS[word] for word in words if word in PARTS), None)
 
 
-def of_part(items: Sequence[T], part_of: Callable[[T], str | None], wanted: str | None) -> list[T]:
+def of_part[T](items: Sequence[T], part_of: Callable[[T], str | None], wanted: str | None) -> list[T]:
     """The items of one part, if they come from several, so that training images are never taken for test images."""
     parts = [part_of(item) for item in items]
     present = set(parts) - {None}

@@ -38,7 +38,7 @@ def _changed(x: Array, y: Array) -> Array:
 
 
 def _area(boxes: Array) -> Array:
-    return (boxes[:, 1] - boxes[:, 0]).prod(axis=1)  # type: ignore[no-any-return]
+    return (boxes[:, 1] - boxes[:, 0]).prod(axis=1)
 
 
 def _covering(first: Array, beyond: Array, limit: Any) -> tuple[Array, Array]:

@@ -103,7 +103,7 @@ class Probe:
 
 def _spread(losses: Array) -> Array:
     """For each column, the deviation as a share of the size."""
-    return losses.std(0) / np.maximum(np.abs(losses).mean(0), 1e-300)  # type: ignore[no-any-return]
+    return losses.std(0) / np.maximum(np.abs(losses).mean(0), 1e-300)
 
 
 def _lead(scores: Tensor) -> Array:

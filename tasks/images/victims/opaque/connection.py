@@ -9,7 +9,7 @@ import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Self, TypeVar
+from typing import Self
 from urllib.parse import parse_qsl, quote, urljoin, urlsplit
 
 import urllib3
@@ -20,9 +20,7 @@ from quintain.core.services import Refused, RequestCounter
 from quintain.core.spec import Number, Spec
 from quintain.core.usercode import environment
 
-A = TypeVar("A")
-B = TypeVar("B")
-Reader = Callable[[urllib3.BaseHTTPResponse], B]
+type Reader[B] = Callable[[urllib3.BaseHTTPResponse], B]
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SECRET = re.compile(r"auth|key|token|secret|passw|cookie|credential|signature|^(sig|code)$", re.IGNORECASE)
@@ -112,7 +110,7 @@ class Connection:
         self._next = time.monotonic() + self._spacing  # The step before may have sent its last a moment ago.
         self._paused_until = 0.0
 
-    def map(self, work: Callable[[A], B], items: Sequence[A]) -> list[B]:
+    def map[A, B](self, work: Callable[[A], B], items: Sequence[A]) -> list[B]:
         """Run work that sends requests, several at once. The first error ends it, and so does a cancellation."""
         self._stop.clear()
         futures = [self._threads.submit(work, item) for item in items]
@@ -129,7 +127,7 @@ class Connection:
             self._stop.set()
             wait([future for future in futures if not future.cancel()])  # So that the count is final.
 
-    def send(self, request: Request, read: Reader[B]) -> B:
+    def send[B](self, request: Request, read: Reader[B]) -> B:
         """The reply, as `read` gives it. One that it cannot read, such as a gateway's page, is asked for again."""
         tries = 0
         while True:
@@ -139,7 +137,7 @@ class Connection:
                 tries += 1
                 self._back_off(failure, tries)
 
-    def _try(self, request: Request, read: Reader[B]) -> B:
+    def _try[B](self, request: Request, read: Reader[B]) -> B:
         asked = self.url._replace(path=request.path or self.url.path).geturl()
         url = self._moved.get(asked, asked)
         reply = self._exchange(url, request)
