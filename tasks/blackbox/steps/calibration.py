@@ -7,14 +7,13 @@ import torch
 
 from quintain.core import seeds
 from quintain.core.errors import QuintainError, SettingError
-from quintain.core.steps import Array, Context, Needs, Output, Ref, Step
+from quintain.core.steps import Array, Context, Needs, Output, Ref
 from quintain.tasks.blackbox.detection import DetectionDefense
-from quintain.tasks.blackbox.harness.system import Findings, System
+from quintain.tasks.blackbox.harness.system import System
 from quintain.tasks.blackbox.setting import Setting
+from quintain.tasks.blackbox.steps.defended import DefendedStep
 from quintain.tasks.images.data.split import Split
-from quintain.tasks.images.defense import Defense, calls_per_query
 from quintain.tasks.images.victims.classifier import rows_per_call
-from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.devices import to_device
 
 _USUAL_IMAGES = 2000
@@ -22,30 +21,15 @@ _ALARMS = 20
 """A rare rate gets enough images to see this many false alarms, if there are so many."""
 
 
-class Calibrate(Step, name="blackbox.calibrate"):
+class Calibrate(DefendedStep, name="blackbox.calibrate"):
     """Returns the victim's `findings`, with the thresholds."""
 
-    network: Network
-    check: Ref
-    defense: Defense
-    split: Split
-    rows: tuple[int, ...]
-    seed: int
-
-    @property
-    def most_queries(self) -> int:
-        return len(self.rows) * calls_per_query(self.defense)
-
     def run(self, context: Context) -> Output:
-        system = System(context, self.network, Findings.read(context, self.check), self.defense)
-        size, parts = rows_per_call(math.prod(self.split.frame.shape), context.device), []
-        for start in range(0, len(self.rows), size):
-            context.progress(start / len(self.rows))
-            rows = self.rows[start : start + size]
-            row_seeds = np.array([seeds.derive(self.seed, row, "calibration") for row in rows], np.uint64)
+        system, parts = self.system(context, System), []
+        size = rows_per_call(math.prod(self.split.frame.shape), context.device)
+        for x, _, row_seeds in self.batches(context, size, "calibration"):
             with torch.no_grad():
-                x = to_device(self.split.load(context, rows)[0], context.device)
-                parts.append(system.detect(x, row_seeds, original=True).cpu().numpy())
+                parts.append(system.detect(to_device(x, context.device), row_seeds, original=True).cpu().numpy())
         thresholds = [
             _threshold(detector, np.concatenate(parts)[:, place]) if detector.threshold is None else detector.threshold
             for place, detector in enumerate(system.detectors)

@@ -1,21 +1,19 @@
 """What a defense costs when nobody attacks."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 from scipy import special
 
-from quintain.core import metrics, seeds
+from quintain.core import metrics
 from quintain.core.errors import QuintainError
-from quintain.core.steps import Array, Context, Output, Ref, Step
+from quintain.core.steps import Array, Context, Output, Ref
 from quintain.core.summary import Metric, Summary
-from quintain.tasks.blackbox.harness.system import Findings, System
+from quintain.tasks.blackbox.harness.system import System
+from quintain.tasks.blackbox.steps.defended import DefendedStep
 from quintain.tasks.blackbox.steps.summary import Outcomes, chance_warning
-from quintain.tasks.images.data.split import Split
-from quintain.tasks.images.defense import Defense, Undefended, calls_per_query
+from quintain.tasks.images.defense import Undefended, calls_per_query
 from quintain.tasks.images.victims.training import Trained
-from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.fitting import clock_for
 from quintain.tasks.querying.outcomes import read_samples
 
@@ -24,42 +22,35 @@ _BATCH_VALUES = 2**17
 _TIMINGS = 25
 
 
-class Cost(Step, name="blackbox.cost"):
+class Cost(DefendedStep, name="blackbox.cost"):
     """The summary of the attack `none`. Timings differ between runs, so no other cell holds any."""
 
     shards: tuple[Ref, ...]
-    network: Network
-    check: Ref
-    defense: Defense
-    split: Split
-    rows: tuple[int, ...]
-    seed: int
 
     @property
     def most_queries(self) -> int:
         timed = min(len(self.rows), self._batch_size) * _TIMINGS
-        return (len(self.rows) + timed) * calls_per_query(self.defense) + timed
+        return super().most_queries + timed * (calls_per_query(self.defense) + 1)
 
     @property
     def _batch_size(self) -> int:
         return max(4, _BATCH_VALUES // math.prod(self.split.frame.shape))
 
     def run(self, context: Context) -> Output:
-        findings = Findings.read(context, self.check)
-        system = System(context, self.network, findings, self.defense)
+        system = self.system(context, System)
+        findings = system.findings
         outcomes = Outcomes.of(read_samples(context, self.shards))
         clean = outcomes.clean_accuracy
         if not clean.n:
             raise QuintainError("The defended victim answers none of the images.")
 
         distance, correct, answered = ClassDistance(), 0, 0
-        for x, labels, row_seeds in self._batches(context):
+        for x, labels, row_seeds in self.batches(context, self._batch_size, "cost"):
             scores, faults = system.scores(x, row_seeds)
             for row in (row for row in range(len(x)) if row not in faults):
                 distance.add(int(labels[row]), np.exp(scores[row]))
                 correct += int(scores[row].argmax() == labels[row])
                 answered += 1
-            context.progress(answered / len(self.rows))
 
         found = [clean, *outcomes.clean_rejection]
         if system.random:
@@ -70,16 +61,9 @@ class Cost(Step, name="blackbox.cost"):
             found.append(metrics.mean("training_seconds", [seconds], "lower"))
         return Summary(metrics=tuple(found), warnings=(*findings.mended, *chance_warning(clean, findings))).output()
 
-    def _batches(self, context: Context) -> Iterator[tuple[Array, Array, Array]]:
-        size = self._batch_size
-        for start in range(0, len(self.rows), size):
-            rows = self.rows[start : start + size]
-            row_seeds = np.array([seeds.derive(self.seed, row, "cost") for row in rows], np.uint64)
-            yield (*self.split.load(context, rows), row_seeds)
-
     def _timings(self, context: Context, system: System) -> list[Metric]:
         """The time per image, and what the defense adds to its own network's, timed in turns on one batch."""
-        x, _, row_seeds = next(self._batches(context))
+        x, _, row_seeds = next(self.batches(context, self._batch_size, "cost"))
         bare = System(context, self.network, system.findings, Undefended())
         clock = clock_for(context.device)
         seconds = np.empty((_TIMINGS, 2))

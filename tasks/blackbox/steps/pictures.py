@@ -7,11 +7,11 @@ import numpy as np
 from quintain.core import seeds
 from quintain.core.pictures import PICTURES, Chart, Gallery, Picture, Series, Strip, Tile
 from quintain.core.steps import Array, Context, Needs, Output, Ref, Step
-from quintain.tasks.blackbox.harness.system import Findings, System
+from quintain.tasks.blackbox.harness.system import System
 from quintain.tasks.blackbox.setting import Setting
+from quintain.tasks.blackbox.steps.defended import DefendedStep
 from quintain.tasks.images.data.split import Split
-from quintain.tasks.images.defense import Defense, Undefended, calls_per_query
-from quintain.tasks.images.victims.victim import Network
+from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.querying.outcomes import read_samples
 
 _STRIPS = 8
@@ -81,20 +81,10 @@ class Illustrate(Step, name="blackbox.illustrate"):
         ]
 
 
-class OutputMap(Step, name="blackbox.output-map"):
+class OutputMap(DefendedStep, name="blackbox.output-map"):
     """t-SNE (van der Maaten and Hinton, 2008) of the probabilities that clean images get, by their true class."""
 
-    network: Network
-    check: Ref
-    defense: Defense
-    split: Split
     classes: tuple[str, ...] | None
-    rows: tuple[int, ...]
-    seed: int
-
-    @property
-    def most_queries(self) -> int:
-        return len(self.rows) * calls_per_query(self.defense)
 
     def run(self, context: Context) -> Output:
         from sklearn.manifold import TSNE
@@ -120,17 +110,11 @@ class OutputMap(Step, name="blackbox.output-map"):
         return {"pictures": PICTURES.dump_json((Chart(kind="points", title=title, series=tuple(series)),))}
 
     def _outputs(self, context: Context) -> tuple[Array, Array]:
-        system = System(context, self.network, Findings.read(context, self.check), self.defense)
-        outputs, labels = [], []
-        for start in range(0, len(self.rows), _BATCH):
-            rows = self.rows[start : start + _BATCH]
-            images, truth = self.split.load(context, rows)
-            scores, faults = system.scores(
-                images, np.array([seeds.derive(self.seed, r, "map") for r in rows], np.uint64)
-            )
+        system, outputs, labels = self.system(context, System), [], []
+        for images, truth, row_seeds in self.batches(context, _BATCH, "map"):
+            scores, faults = system.scores(images, row_seeds)
             outputs.append(np.delete(np.exp(scores, dtype=float), list(faults), axis=0))
             labels.append(np.delete(truth, list(faults)))
-            context.progress(start / len(self.rows))
         return np.concatenate(outputs), np.concatenate(labels)
 
 

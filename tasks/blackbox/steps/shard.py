@@ -8,19 +8,17 @@ import pyarrow as pa
 
 from quintain.core import seeds
 from quintain.core.doubts import NOTHING_TO_TRY
-from quintain.core.steps import Array, Context, Output, Ref, Step
+from quintain.core.steps import Array, Context, Output
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.harness.judge import Judge
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.harness.rejection import REJECTED
-from quintain.tasks.blackbox.harness.system import Findings, System
+from quintain.tasks.blackbox.harness.system import System
 from quintain.tasks.blackbox.sample import Sample
+from quintain.tasks.blackbox.steps.defended import DefendedStep
 from quintain.tasks.blackbox.steps.hosted import hosted_session
 from quintain.tasks.blackbox.steps.samples import load_samples
 from quintain.tasks.blackbox.threat import Threat
-from quintain.tasks.images.data.split import Split
-from quintain.tasks.images.defense import Defense, calls_per_query
-from quintain.tasks.images.victims.victim import Network
 from quintain.tasks.nn.devices import to_device
 
 Rows = dict[int, dict[str, Any]]
@@ -48,30 +46,24 @@ SAMPLES = pa.schema(
 )
 
 
-class Shard(Step, name="blackbox.shard"):
-    network: Network
-    check: Ref
-    defense: Defense
+class Shard(DefendedStep, name="blackbox.shard"):
     attack: Attack
     threat: Threat
-    split: Split
-    rows: tuple[int, ...]
-    seed: int
 
     @property
-    def most_queries(self) -> int:
+    def queries_per_image(self) -> int:
         """The judge sees an image clean, attacked and as a PNG. Where labels are random, so does the control."""
         random = self.network.random is not False or self.defense.randomises_labels
         judged = (2 if self.threat.levels else 3) * (self.threat.draws if random else 1)
         budget = 0 if self.attack.transfers or self.attack.name == "none" else self.threat.budget
-        return len(self.rows) * (judged + budget * (1 + random)) * calls_per_query(self.defense)
+        return judged + budget * (1 + random)
+
+    @property
+    def edits(self) -> bool:
+        return self.attack.edits_locally(self.threat) and self.defense.keeps_inputs
 
     def run(self, context: Context) -> Output:
         return self.attack_on(self.system(context, System))
-
-    def system[S: System](self, context: Context, kind: type[S]) -> S:
-        edits = self.attack.edits_locally(self.threat) and self.defense.keeps_inputs
-        return kind(context, self.network, Findings.read(context, self.check), self.defense, edits)
 
     def attack_on(self, system: System) -> Output:
         samples = load_samples(system, self.split, self.rows, self.threat, self.seed)
