@@ -34,11 +34,11 @@ def build():
 """
 
 
-def prepare(folder: Path, side: int) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
+def prepare(folder: Path, side: int, count: int | None = None) -> tuple[torch.nn.Module, torch.Tensor, torch.Tensor]:
     """A linear model of 16 pixels, and images of noise that it classifies by a margin that no attack can cross."""
     (folder / "model.py").write_text(MODEL)
     exec(MODEL, names := {})
-    model, count = names["build"](), SIZES[side][0]
+    model, count = names["build"](), count or SIZES[side][0]
     pixels, labels = (
         np.random.default_rng(0).integers(256, size=(count, 3, side, side), dtype=np.uint8),
         np.arange(count) % 10,
