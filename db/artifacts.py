@@ -13,7 +13,7 @@ import shutil
 import time
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -91,6 +91,10 @@ class Artifacts:
         import pyarrow.parquet as pq
 
         return pq.ParquetFile(pa.BufferReader(self.data(name))).read(columns, use_threads=False)
+
+    def output(self, outputs: Mapping[str, str], name: str) -> "pa.Table":
+        """One of a step's tables."""
+        return self.table(outputs[name])
 
     def lost(self, names: Iterable[str]) -> set[str]:
         """Those that are missing or, in a local store, damaged."""

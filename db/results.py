@@ -1,11 +1,12 @@
 """Reading a campaign's results, whole or so far."""
 
+import functools
 from collections.abc import Container, Iterator
 
 import pyarrow as pa
 import sqlalchemy as sa
 
-from quintain.core import doubts
+from quintain.core import doubts, stored_examples
 from quintain.core.work import Json, Outputs
 from quintain.db.artifacts import Artifacts
 from quintain.db.campaigns import rows
@@ -59,7 +60,8 @@ def shard_tables(database: Database, artifacts: Artifacts, campaign: str, output
     for cell in cells_of(database, campaign):
         for key in cell["sample_keys"]:
             if output in outputs.get(key, ()):
-                table = artifacts.table(outputs[key][output])
+                read = functools.partial(artifacts.output, outputs[key])
+                table = stored_examples.read(read) if output == "examples" else read(output)
                 for index, (name, value) in enumerate({"campaign": campaign, **cell["coordinates"]}.items()):
                     table = table.add_column(index, name, pa.repeat(value, len(table)))
                 yield table

@@ -1,5 +1,6 @@
 """Successful adversarial examples, as arrays and as image files."""
 
+import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from quintain.core import stored_examples
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array
 from quintain.core.work import Json, Outputs
@@ -22,12 +24,9 @@ def successes(artifacts: Artifacts, outputs: dict[str, Outputs], cell: Json) -> 
     for key in cell["sample_keys"]:
         if "examples" in (shard := outputs.get(key, {})) and "samples" in shard:
             rows = {row["sample"]: row for row in artifacts.table(shard["samples"]).to_pylist()}
-            examples = artifacts.table(shard["examples"])
-            if len(examples):
-                images = examples["image"].combine_chunks().to_numpy_ndarray()
-                for sample, image in zip(examples["sample"].to_pylist(), images, strict=True):
-                    if rows[sample]["outcome"] == "success":
-                        yield rows[sample], image
+            for sample, image in stored_examples.by_sample(functools.partial(artifacts.output, shard)).items():
+                if rows[sample]["outcome"] == "success":
+                    yield rows[sample], image
 
 
 def write(database: Database, artifacts: Artifacts, campaign: str, folder: Path) -> pa.Table:

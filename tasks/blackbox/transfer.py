@@ -1,12 +1,13 @@
 """An attack that is crafted on other models than the victim."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Annotated, Self
 
 from pydantic import Field
 
-from quintain.core import seeds
+from quintain.core import seeds, stored_examples
 from quintain.core.campaign import OneOrMore
 from quintain.core.errors import QuintainError, blame
 from quintain.core.spec import Spec
@@ -123,9 +124,7 @@ class Transfer(Attack, name="transfer"):
         owners = {sample.row: owner for owner, sample in enumerate(meter.samples)}
         examples: dict[int, Array] = {}
         for part in self.crafted:
-            if table := context.table(part.step, "examples"):
-                images = table["image"].combine_chunks().to_numpy_ndarray()
-                examples.update(zip(table["sample"].to_pylist(), images, strict=True))
+            examples |= stored_examples.by_sample(functools.partial(context.table, part.step))
             for row in context.table(part.step, "samples", ["sample", "doubt", "error"]).to_pylist():
                 if row["sample"] in owners and row["error"]:
                     meter.errors[owners[row["sample"]]] = f"on the surrogate, {row['error']}"

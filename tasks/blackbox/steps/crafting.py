@@ -30,7 +30,7 @@ class Craft(Shard, name="blackbox.craft"):
             {"sample": row, "doubt": doubts.get(owner), "error": meter.errors.get(owner)}
             for owner, row in enumerate(self.rows)
         ]
-        return {"samples": pa.Table.from_pylist(rows, SAMPLES), "examples": self._store(examples)}
+        return {"samples": pa.Table.from_pylist(rows, SAMPLES), **self._store(samples, examples)}
 
 
 class _Surrogate(System):

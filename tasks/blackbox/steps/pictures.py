@@ -1,10 +1,11 @@
 """What a cell looks like: a few broken images, and the victim's outputs before and after a defense changes them."""
 
+import functools
 from collections import Counter
 
 import numpy as np
 
-from quintain.core import seeds
+from quintain.core import seeds, stored_examples
 from quintain.core.pictures import PICTURES, Chart, Gallery, Picture, Series, Strip, Tile
 from quintain.core.steps import Array, Context, Needs, Output, Ref, Step
 from quintain.tasks.blackbox.harness.system import System
@@ -64,9 +65,7 @@ class Illustrate(Step, name="blackbox.illustrate"):
         broken = [row for row in context.table(shard, "samples").to_pylist() if row["outcome"] == "success"][:most]
         if not broken:
             return []
-        examples = context.table(shard, "examples")
-        stored = examples["image"].combine_chunks().to_numpy_ndarray()
-        attacked = dict(zip(examples["sample"].to_pylist(), stored, strict=True))
+        attacked = stored_examples.by_sample(functools.partial(context.table, shard))
         images, _ = self.split.load(context, [row["sample"] for row in broken])
         return [
             Strip(

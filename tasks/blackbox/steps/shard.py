@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from quintain.core import seeds
+from quintain.core import seeds, stored_examples
 from quintain.core.doubts import NOTHING_TO_TRY
 from quintain.core.steps import Array, Context, Output
 from quintain.tasks.blackbox.attack import Attack
@@ -83,7 +83,7 @@ class Shard(DefendedStep, name="blackbox.shard"):
             broken = [sample for sample in samples if rows[sample.row]["outcome"] == "success"]
             for sample, fate in zip(broken, judge.as_png(broken, [examples[s.row] for s in broken]), strict=True):
                 rows[sample.row]["as_png"] = fate
-        return {"samples": pa.Table.from_pylist(list(rows.values()), SAMPLES), "examples": self._store(examples)}
+        return {"samples": pa.Table.from_pylist(list(rows.values()), SAMPLES), **self._store(samples, examples)}
 
     def _attack(self, judge: Judge, rows: Rows, samples: list[Sample]) -> tuple[Meter, dict[int, Array]]:
         system = judge.system
@@ -125,9 +125,5 @@ class Shard(DefendedStep, name="blackbox.shard"):
             lucky[owners[meter.query(owners, meter.images[to_device(owners, meter.device)]).fooled]] = True
         return lucky
 
-    def _store(self, examples: dict[int, Array]) -> pa.Table:
-        frame = self.split.frame
-        kind = pa.fixed_shape_tensor(pa.float32(), (frame.channels, frame.height, frame.width))
-        values = np.concatenate([np.empty(0, np.float32), *(example.ravel() for example in examples.values())])
-        images = pa.FixedSizeListArray.from_arrays(pa.array(values), type=kind.storage_type)
-        return pa.table({"sample": pa.array(list(examples), pa.int64()), "image": kind.wrap_array(images)})
+    def _store(self, samples: list[Sample], examples: dict[int, Array]) -> dict[str, pa.Table]:
+        return stored_examples.outputs(examples, {sample.row: sample.image for sample in samples}, self.threat.eps)

@@ -7,9 +7,11 @@ memory. So every row is what a run of that budget alone would give.
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
+from quintain.core import stored_examples
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.tasks.blackbox.harness.system import System
 from quintain.tasks.blackbox.steps.shard import Shard
@@ -48,7 +50,10 @@ class Excerpt(Step, name="blackbox.excerpt"):
     budget: int
 
     def run(self, context: Context) -> Output:
-        return {name: context.table(self.sweep, f"{name}-{self.budget}") for name in ("samples", "examples")}
+        def own(name: str) -> pa.Table:
+            return context.table(self.sweep, f"{name}-{self.budget}")
+
+        return {"samples": own("samples"), **stored_examples.copied(own)}
 
 
 class _Remembering(System):
