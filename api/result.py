@@ -14,6 +14,7 @@ from quintain.core.spec import read_fraction
 from quintain.core.steps import Array
 from quintain.core.work import Json
 from quintain.db import results, schema
+from quintain.db.campaigns import why_stopped
 from quintain.db.history import formatting
 from quintain.db.history.records import Record, records
 from quintain.db.history.verdicts import Verdict, verdicts
@@ -59,7 +60,8 @@ class Evaluation:
         found = records(client.database, schema.campaigns.c.id == campaign)
         result = cls(campaign, (*notes, *logged), client, images, tuple(found))
         if not any(verdict.lead for verdict in verdicts(found)):
-            raise QuintainError("\n".join(result.errors) or f"{campaign} was cancelled.")
+            why = why_stopped(client.database, campaign)
+            raise QuintainError("\n".join(result.errors) or why or f"{campaign} was cancelled.")
         return result
 
     def select(self, **coordinates: object) -> "Evaluation":

@@ -20,9 +20,9 @@ from quintain.dashboards.pages import STATIC, Dashboard, Page, plotly_script
 from quintain.dashboards.report import report
 from quintain.dashboards.verdicts import Cards
 from quintain.db.campaigns import cancel, rows, supervised
-from quintain.db.database import Unavailable
 from quintain.db.history import comparison, lookup, records
 from quintain.db.history.leaderboard import leaderboard
+from quintain.db.outages import Unavailable
 from quintain.db.schema import SEARCH, campaigns, metrics
 
 Number = Annotated[int, Query(ge=1)]

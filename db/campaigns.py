@@ -93,13 +93,23 @@ def submission_of(database: Database, campaign: str) -> str:
 
 def cancel(database: Database, campaign: str) -> None:
     """Stop a campaign, or a search with its trials."""
-    with database.write() as connection:
-        for named in (campaigns.c.id, campaigns.c.search_id):
-            stop = campaigns.update().where(named == campaign, campaigns.c.state.in_(ACTIVE))
-            stop = stop.values(state="cancelled", finished_at=now(), eta=None)
-            for stopped in connection.scalars(stop.returning(campaigns.c.id)).all():
-                connection.execute(outbox.insert().values(campaign_id=stopped))
-                log(connection, stopped, "cancelled")
+
+    def write() -> None:
+        with database.write() as connection:
+            for named in (campaigns.c.id, campaigns.c.search_id):
+                stop(connection, named == campaign, "cancelled", "cancelled")
+
+    database.using_reserve(write)
+
+
+def stop(connection: sa.Connection, chosen: sa.ColumnElement[bool], state: str, why: str) -> None:
+    """End campaigns as they stand. Their steps are left alone, so this writes little."""
+    ending = campaigns.update().where(chosen, campaigns.c.state.in_(ACTIVE))
+    for stopped in connection.scalars(
+        ending.values(state=state, finished_at=now(), eta=None).returning(campaigns.c.id)
+    ).all():
+        connection.execute(outbox.insert().values(campaign_id=stopped))
+        log(connection, stopped, why, "error" if state == "failed" else "info")
 
 
 def resume(database: Database, campaign: str, queue: str) -> None:
@@ -151,6 +161,13 @@ def statuses(
 def messages(database: Database, campaign: str, after: int = 0) -> list[Json]:
     query = sa.select(logs.c.id, logs.c.time, logs.c.level, logs.c.message)
     return rows(database, query.where(logs.c.campaign_id == campaign, logs.c.id > after).order_by(logs.c.id))
+
+
+def why_stopped(database: Database, campaign: str) -> str | None:
+    """The error that ended a campaign or a search as a whole, if one did."""
+    query = sa.select(logs.c.level, logs.c.message).where(logs.c.campaign_id == campaign, logs.c.level != "warning")
+    last = rows(database, query.order_by(logs.c.id.desc()).limit(1))
+    return next((line["message"] for line in last if line["level"] == "error"), None)
 
 
 def log(connection: sa.Connection, campaign: str, message: str, level: str = "info") -> None:

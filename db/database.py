@@ -2,24 +2,19 @@
 
 import contextlib
 import datetime
-import functools
-import sqlite3
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import psutil
 import sqlalchemy as sa
 
-from quintain.core.errors import QuintainError, redact, require
+from quintain.core.errors import QuintainError, redact
+from quintain.db.outages import DiskFull
+from quintain.db.postgresql import PostgreSQL
 from quintain.db.schema import REVISION, metadata
+from quintain.db.sqlite import SQLite
 
 _MIGRATION_LOCK = 0x5155494E
-_NETWORK_FILE_SYSTEMS = (
-    *("nfs", "cifs", "smb", "afs", "afp", "9p", "virtiofs"),
-    *("lustre", "gpfs", "beegfs", "panfs", "wekafs", "ceph", "glusterfs", "gfs2", "ocfs2", "fuse."),
-)
 
 
 class Database:
@@ -28,32 +23,27 @@ class Database:
             self.url = sa.make_url(url)
         except (sa.exc.ArgumentError, ValueError):
             raise QuintainError("QUINTAIN_DB_URL is not a URL such as postgresql://user:password@host/name.") from None
-        self.sqlite = self.url.get_backend_name() == "sqlite"
-        if self.sqlite:
-            folder = Path(self.url.database or "").resolve().parent
-            folder.mkdir(parents=True, exist_ok=True)
-            self.engine = sa.create_engine(self.url, connect_args={"timeout": 30, "isolation_level": None})
-            sa.event.listen(self.engine, "connect", functools.partial(_set_pragmas, _on_network(folder)))
-        elif self.url.get_backend_name() == "postgresql":
-            require("psycopg", "postgres")
-            # Behind PgBouncer, the next transaction may get a connection that lacks this one's prepared statements.
-            options = {"connect_timeout": 5, "prepare_threshold": None}
-            self.engine = sa.create_engine(self.url, connect_args=options, pool_pre_ping=True)
-        else:
+        if self.url.get_backend_name() not in ("sqlite", "postgresql"):
             raise QuintainError("QUINTAIN_DB_URL must name a sqlite or postgresql database.")
+        self.sqlite = self.url.get_backend_name() == "sqlite"
+        self._backend = SQLite(self.url) if self.sqlite else PostgreSQL(self.url)
+        self.engine = self._backend.engine
 
     @classmethod
     def open(cls, url: str) -> "Database":
         """Connect, creating the schema if there is none. A shared database is upgraded only on request."""
         database = cls(url)
-        with database.read() as connection:
-            found = _revision(connection)
+        found = database.using_reserve(database._revision)  # Even a reader of SQLite needs some room.
         if found != REVISION:
             if found and found < REVISION and not database.sqlite:
                 raise QuintainError(f"The database has schema {found}, not {REVISION}. Run `quintain db upgrade`.")
             if found or not (database.sqlite and database._create()):
                 database.upgrade()
         return database
+
+    def _revision(self) -> str | None:
+        with self.read() as connection:
+            return _revision(connection)
 
     def _create(self) -> bool:
         """Make an empty database what the migrations would make it, in a tenth of their time."""
@@ -100,18 +90,31 @@ class Database:
         try:
             with self.engine.connect() as connection:
                 yield connection
-        except sa.exc.DatabaseError as error:
-            if type(error) not in (sa.exc.OperationalError, sa.exc.DatabaseError):
-                raise
-            raise Unavailable(redact(f"Cannot use the database {self.url}: {error.orig}")) from None
+        except sa.exc.DBAPIError as error:
+            if failure := self._backend.failure(error, redact(f"Cannot use the database {self.url}: {error.orig}")):
+                raise failure from None
+            raise
 
     @contextlib.contextmanager
     def write(self) -> Iterator[sa.Connection]:
+        """A transaction. A process that stalls within one holds up others for seconds, never for good."""
         with self.read() as connection:
-            if self.sqlite:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")  # A deferred one loses updates or fails at once.
+            self._backend.begin(connection)
             yield connection
             connection.commit()
+
+    def fill_reserve(self) -> None:
+        """Set disk space aside for `using_reserve`, or raise `DiskFull`."""
+        self._backend.fill_reserve()
+
+    def using_reserve[T](self, action: Callable[[], T]) -> T:
+        """Do what must work on a full disk, such as ending a campaign, with as much of the reserve as it takes."""
+        while True:
+            try:
+                return action()
+            except DiskFull:
+                if not self._backend.draw_on_reserve():
+                    raise
 
     @property
     def clock(self) -> sa.ColumnElement[float]:
@@ -128,10 +131,6 @@ class Database:
         return postgresql.insert(table).on_conflict_do_nothing()
 
 
-class Unavailable(QuintainError):
-    """The database is down, locked or out of space."""
-
-
 def now() -> datetime.datetime:
     return datetime.datetime.now(datetime.UTC).replace(tzinfo=None)
 
@@ -145,23 +144,3 @@ def _revision(connection: sa.Connection) -> str | None:
     if not sa.inspect(connection).has_table("alembic_version"):
         return None
     return connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
-
-
-def _on_network(folder: Path) -> bool:
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
-    nearest = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)  # The later hides the other.
-    return bool(nearest and nearest.fstype.startswith(_NETWORK_FILE_SYSTEMS))
-
-
-def _set_pragmas(on_network: bool, connection: sqlite3.Connection, _: Any) -> None:
-    """A write-ahead log is coordinated through shared memory, which two machines that mount one file do not have."""
-    connection.execute("PRAGMA foreign_keys=ON")
-    for left in reversed(range(600)):
-        try:
-            connection.execute(f"PRAGMA journal_mode={'DELETE' if on_network else 'WAL'}")
-            break
-        except sqlite3.OperationalError as error:  # Changing the mode does not wait for other connections.
-            if not left or error.sqlite_errorcode != sqlite3.SQLITE_BUSY:
-                raise
-            time.sleep(0.05)
-    connection.execute(f"PRAGMA synchronous={'FULL' if on_network else 'NORMAL'}")

@@ -1,6 +1,7 @@
 """Leases: one owner at a time, with an epoch that shuts out an owner who was replaced."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import sqlalchemy as sa
 
 from quintain.core.work import Json
 from quintain.db.database import Database
+from quintain.db.outages import Unavailable
 from quintain.db.schema import leases
 
 SECONDS = 10.0
@@ -38,6 +40,22 @@ class Lease:
             )
         return None if epoch is None else cls(database, name, epoch)
 
+    @classmethod
+    def wait_for(cls, database: Database, name: str, owner: str, stop: threading.Event) -> "Lease | None":
+        """Take a lease as soon as that is possible, unless told to stop first."""
+        pause, outage = 0.0, False
+        while not stop.wait(pause):
+            pause = 0.5
+            try:
+                if outage:  # Its holder could not renew it either, and has steps running, so it gets the first chance.
+                    holder(database, name)
+                    pause, outage = SECONDS, False
+                elif lease := cls.take(database, name, owner):
+                    return lease
+            except Unavailable:
+                outage = True
+        return None
+
     @contextlib.contextmanager
     def write(self, report: Json | None = None) -> Iterator[sa.Connection]:
         """A transaction that renews the lease, and commits only if it is still ours."""
@@ -48,7 +66,8 @@ class Lease:
             yield connection
 
     def release(self) -> None:
-        with self.database.write() as connection:
+        """In an outage it is left to run out."""
+        with contextlib.suppress(Unavailable), self.database.write() as connection:
             connection.execute(self._update().values(expires=0))
 
     def _update(self) -> sa.Update:

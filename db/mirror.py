@@ -24,8 +24,9 @@ import sqlalchemy as sa
 
 from quintain.core.work import Json
 from quintain.db.campaigns import log, rows
-from quintain.db.database import Database, Unavailable, storable
+from quintain.db.database import Database, storable
 from quintain.db.leases import Lease, LeaseLost
+from quintain.db.outages import DiskFull, Unavailable
 from quintain.db.schema import SEARCH, campaigns, cells, metrics, outbox, trials
 
 QUIET = {
@@ -62,6 +63,16 @@ def backlog(database: Database, campaign: str | None = None) -> tuple[int, str |
     return waiting, error or None
 
 
+def settled(database: Database, campaign: str | None = None) -> bool:
+    """Whether MLflow has all that it can be sent for now, so that there is no use in waiting."""
+    try:
+        database.fill_reserve()
+    except DiskFull:
+        return True
+    waiting, error = backlog(database, campaign)
+    return bool(error or not waiting)
+
+
 class Mirror:
     def __init__(self, database: Database, uri: str, home: Path) -> None:
         self.database, self.uri = database, uri
@@ -87,6 +98,7 @@ class Mirror:
         entries = sa.select(outbox).order_by(outbox.c.id)
         if not rows(self.database, entries.limit(1)):
             return None
+        self.database.fill_reserve()  # A full disk could leave a new store half made.
         self._connect()
         lease = Lease.take(self.database, "mirror", f"{socket.gethostname()}:{os.getpid()}:{id(self)}")
         if lease is None:

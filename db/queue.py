@@ -12,7 +12,7 @@ from quintain.core.doubts import NO_ADAPTIVE_ATTACK
 from quintain.core.plan import PlannedStep
 from quintain.core.submission import Submission
 from quintain.core.work import Json, Outputs, StepResult
-from quintain.db.campaigns import Progress, log, rows
+from quintain.db.campaigns import Progress, log, rows, stop
 from quintain.db.database import Database, now, storable
 from quintain.db.leases import Lease
 from quintain.db.schema import ACTIVE, SEARCH, cache, campaigns, cells, metrics, outbox, steps
@@ -119,11 +119,26 @@ class Queue:
             self._commit_steps(connection, changes)
             for campaign, cell, result in changes.cells:
                 self._commit_cell(connection, campaign, cell, result)
-            for campaign, values in changes.campaigns.items():
-                if "state" in values:
+            ended_now = [campaign for campaign, values in changes.campaigns.items() if "state" in values]
+            if named := {*ended_now, *(campaign for campaign, _, _ in changes.logs)}:
+                # One may have been cancelled and deleted while the supervisor was cut off.
+                existing = set(connection.scalars(sa.select(campaigns.c.id).where(campaigns.c.id.in_(named))))
+                for campaign in existing.intersection(ended_now):
                     connection.execute(outbox.insert().values(campaign_id=campaign))
-            for campaign, level, message in changes.logs:
-                log(connection, campaign, message, level)
+                for campaign, level, message in changes.logs:
+                    if campaign in existing:
+                        log(connection, campaign, message, level)
+
+    def fail_all(self, why: str) -> None:
+        """End every campaign and search of the queue, even on a full disk."""
+        ours = campaigns.c.queue == self.lease.name
+
+        def write() -> None:
+            with self.lease.write() as connection:
+                stop(connection, ours, "failed", why)
+
+        if rows(self.database, sa.select(campaigns.c.id).where(ours, campaigns.c.state.in_(ACTIVE)).limit(1)):
+            self.database.using_reserve(write)
 
     def _commit_steps(self, connection: sa.Connection, changes: Changes) -> None:
         forget(connection, changes.forgotten)

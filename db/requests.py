@@ -1,5 +1,6 @@
 """Requests from clients to the supervisor. They go through SQL, so that a client needs no Ray."""
 
+import contextlib
 import time
 import uuid
 from collections.abc import Callable
@@ -8,6 +9,7 @@ import sqlalchemy as sa
 
 from quintain.core.work import Json
 from quintain.db.database import Database
+from quintain.db.outages import Unavailable
 from quintain.db.schema import requests
 
 _ABANDONED_SECONDS = 3600
@@ -29,7 +31,7 @@ def call(database: Database, body: Json, meanwhile: Callable[[], object]) -> Jso
                     return dict(reply)
             meanwhile()
     finally:
-        with database.write() as connection:
+        with contextlib.suppress(Unavailable), database.write() as connection:
             connection.execute(requests.delete().where(this))
 
 

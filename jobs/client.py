@@ -1,5 +1,6 @@
 """The Python client. The command line is a thin layer over it."""
 
+import contextlib
 import functools
 import secrets
 import time
@@ -15,11 +16,13 @@ from quintain.core.work import Json
 from quintain.db import campaigns, leases, request_counts, results, searches
 from quintain.db.campaigns import Status
 from quintain.db.database import Database
+from quintain.db.outages import Unavailable, retrying
 from quintain.db.schema import ACTIVE, SEARCH
 from quintain.jobs import export
 from quintain.jobs.history import History
 from quintain.jobs.planning.document import JobFile, Source, write_yaml
 from quintain.jobs.runtime.deployment import Deployment
+from quintain.jobs.runtime.following import follow, reaching, what_becomes_of
 from quintain.jobs.settings import Settings
 
 if TYPE_CHECKING:  # A client that only follows or reads campaigns does without them.
@@ -32,8 +35,6 @@ Rows = list[Json]
 Overrides = Mapping[str, Any] | None
 Watcher = Callable[[Status], None] | None
 """Called with a campaign's status, at least once a second."""
-
-_UNSUPERVISED_SECONDS = 60.0
 
 
 class Client(History):
@@ -83,7 +84,7 @@ class Client(History):
         """Queue a campaign or a search, and return at once. A local cluster runs until the queue is empty."""
         if self._inline:
             raise QuintainError("The inline executor runs only while you wait. Use `run`, or the Ray executor.")
-        with self.cluster.session():
+        with self._session():
             if JobFile.load(source).is_search:
                 return self._enqueue_search(source, overrides, fresh)
             plan = self._plan(_campaign(source, overrides), {}, _submission(fresh))
@@ -101,10 +102,10 @@ class Client(History):
 
         With `fresh`, here and in `submit` and `search`, every step runs and its result replaces the cache's.
         """
-        with self.cluster.session():
+        with self._session():
             plan = self._plan(_campaign(source, overrides), {}, _submission(fresh))
             reuse = self._reuse(plan)
-            needless = self.cluster.absent() and len(reuse.cached) == len(plan.steps)
+            needless = retrying(self.cluster.absent) and len(reuse.cached) == len(plan.steps)
             executor = self._here if needless else self._executor  # Reading the cache needs no cluster.
             handle = self._enqueue(plan, reuse, executor)
             self._run_to_end(handle.id, executor, watch, wait_for_mlflow)
@@ -114,7 +115,7 @@ class Client(History):
         self, source: Source, overrides: Overrides = None, watch: Watcher = None, fresh: bool = False
     ) -> "Handle":
         """Run a search to its end. An interrupt cancels it; `resume` continues from its finished trials."""
-        with self.cluster.session():
+        with self._session():
             handle = self._enqueue_search(source, overrides, fresh)
             self._run_to_end(handle.id, self._executor, watch)
         return handle
@@ -141,7 +142,7 @@ class Client(History):
         status = self.status(campaign)
         campaign = status["id"]
         if status["state"] != "done":
-            with self.cluster.session():
+            with self._session():
                 self._executor.confirm()
                 self._executor.apply_environment(campaigns.submission_of(self.database, campaign))
                 if self._inline or status["state"] not in ACTIVE or status["queue"] != leases.CLUSTER:
@@ -151,12 +152,10 @@ class Client(History):
         return Handle(self, campaign)
 
     def wait(self, campaign: str, timeout: float | None = None, watch: Watcher = None) -> Status:
-        """The campaign's status once it is done, failed or cancelled."""
-        for status in self._following(campaign, timeout):
+        """The campaign's status once it is done, failed or cancelled. It waits out an outage of the database."""
+        for status in self._following(campaign, lambda _: time.sleep(0.1), timeout):
             if watch:
                 watch(status)
-            if status["state"] in ACTIVE:
-                time.sleep(0.1)
         return status
 
     def cancel(self, campaign: str) -> Status:
@@ -209,28 +208,40 @@ class Client(History):
 
         return catalogue(name)
 
+    def _session(self) -> contextlib.AbstractContextManager[None]:
+        """For whatever gives the cluster work. A full disk is refused before anything starts."""
+        self.database.fill_reserve()
+        return self.cluster.session()
+
     def _reuse(self, plan: "Plan") -> "Reuse":
         from quintain.jobs.planning.reuse import Reuse
 
-        return Reuse.of(plan, self.database, self.artifacts)
+        return retrying(lambda: Reuse.of(plan, self.database, self.artifacts))
 
     def _enqueue(self, plan: "Plan", reuse: "Reuse", executor: "Executor") -> "Handle":
         campaign = self._new_job(plan.execution, plan.submission, executor)
-        campaigns.enqueue(self.database, campaign, reuse.repair(plan, self.database), executor.queue(campaign))
-        return Handle(self, campaign)
+        queue = executor.queue(campaign)
+        return self._once(
+            campaign, lambda: campaigns.enqueue(self.database, campaign, reuse.repair(plan, self.database), queue)
+        )
 
     def _enqueue_search(self, source: Source, overrides: Overrides, fresh: bool) -> "Handle":
         from quintain.jobs.search.submission import prepare
 
         plan = functools.partial(self._plan, submission=_submission(fresh))
-        job, config, inherited = prepare(source, overrides or {}, plan, self.database)
+        job, config, inherited = retrying(lambda: prepare(source, overrides or {}, plan, self.database))
         search = self._new_job(config.execution, config.submission, self._executor)
-        searches.enqueue(self.database, search, job, config.dump(), inherited, self._executor.queue(search))
-        return Handle(self, search)
+        queue = self._executor.queue(search)
+        return self._once(search, lambda: searches.enqueue(self.database, search, job, config.dump(), inherited, queue))
+
+    def _once(self, job: str, enqueue: Callable[[], None]) -> "Handle":
+        """Queue a job through an outage, which may have swallowed no more than the answer to the commit."""
+        retrying(lambda: campaigns.statuses(self.database, job) or enqueue())
+        return Handle(self, job)
 
     def _new_job(self, execution: "Execution", submission: Submission, executor: "Executor") -> str:
         """An id for a campaign or a search, once it is known that some node can run it."""
-        if refusal := executor.refusal(execution):
+        if refusal := retrying(lambda: executor.refusal(execution)):
             raise QuintainError(f"execution: {refusal}")
         executor.apply_environment(submission.id)
         self._enrol()
@@ -243,37 +254,37 @@ class Client(History):
         from quintain.jobs.planning.input_cache import InputCache
         from quintain.jobs.planning.negotiation import negotiate
 
-        here = self._inline or self.cluster.absent() or not (start or self.cluster.supervisor())
         inputs = InputCache(self.artifacts, self.settings.home)
-        return negotiate(document, files, submission, inputs, self._here if here else self._executor, self._here)
 
-    def _following(self, campaign: str, timeout: float | None) -> Iterator[Status]:
-        """The campaign's status, again and again, ending with its last."""
-        campaign = self._id(campaign)
-        start = supervised = time.monotonic()
-        while (status := self.status(campaign))["state"] in ACTIVE:
-            supervised = time.monotonic() if status["supervised"] else supervised
-            if time.monotonic() - supervised > _UNSUPERVISED_SECONDS:
-                raise QuintainError(f"Nothing is running {campaign}. Continue it with `quintain resume {campaign}`.")
-            if timeout is not None and time.monotonic() - start > timeout:
-                raise TimeoutError(f"{campaign} is still {status['state']} after {timeout:g} s.")
-            yield status
-        yield status
+        def ask() -> "Plan":
+            here = self._inline or self.cluster.absent() or not (start or self.cluster.supervisor())
+            return negotiate(document, files, submission, inputs, self._here if here else self._executor, self._here)
+
+        return retrying(ask)
+
+    def _following(
+        self, campaign: str, tick: Callable[[Status], None], timeout: float | None = None
+    ) -> Iterator[Status]:
+        status = reaching(campaign, lambda: self.status(campaign), timeout)
+        yield from follow(self.database, status, tick, timeout)
 
     def _run_to_end(self, campaign: str, executor: "Executor", watch: Watcher, wait_for_mlflow: bool = True) -> None:
         try:
             with executor.running(campaign) as tick:
-                if executor is self._here and self.status(campaign)["family"] == SEARCH:
+                if executor is self._here and retrying(lambda: self.status(campaign))["family"] == SEARCH:
                     self._search_here(campaign, tick, watch)
-                for status in self._following(campaign, None):
+                for status in self._following(campaign, tick):
                     if watch:
                         watch(status)
-                    if status["state"] in ACTIVE:
-                        tick(status)
         except KeyboardInterrupt:
-            campaigns.cancel(self.database, campaign)
+            try:
+                campaigns.cancel(self.database, campaign)
+            except Unavailable as error:
+                fate = what_becomes_of(campaign, executor.queue(campaign))
+                raise type(error)(f"{error}\nIt could not be cancelled. {fate}") from None
             raise
-        executor.mirror(campaign, wait_for_mlflow)
+        with contextlib.suppress(Unavailable):  # The outbox keeps.
+            executor.mirror(campaign, wait_for_mlflow)
 
     def _search_here(self, search: str, tick: Callable[[Status], None], watch: Watcher) -> None:
         from quintain.jobs.search.controller import run_search
@@ -334,7 +345,7 @@ class Handle:
     async def _finished(self) -> pa.Table:
         import asyncio
 
-        following = self.client._following(self.id, None)
+        following = self.client._following(self.id, lambda _: None)
         while (state := (await asyncio.to_thread(next, following))["state"]) in ACTIVE:
             await asyncio.sleep(0.1)
         if state != "done":

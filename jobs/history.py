@@ -108,7 +108,7 @@ class History:
 
     def delete(self, *ids: str) -> int:
         """Delete campaigns that have ended, and return how many went. `collect` then frees their files."""
-        return cleanup.delete(self.database, list(map(self._id, ids)))
+        return self.database.using_reserve(lambda: cleanup.delete(self.database, list(map(self._id, ids))))
 
     def collect(self, dry_run: bool = False, grace: float = cleanup.GRACE, alone: bool = False) -> Json:
         """Remove the artifacts that no campaign refers to. `alone` vouches that no other database uses the store."""
@@ -123,7 +123,7 @@ class History:
             if not dry_run:
                 self._enrol()
                 self.artifacts.remove(file)
-        freed = cleanup.collect(self.database, self.artifacts, dry_run, grace)
+        freed = self.database.using_reserve(lambda: cleanup.collect(self.database, self.artifacts, dry_run, grace))
         removed = set(() if dry_run else freed.removed)
         for unpacked in self.settings.home.glob("inputs/*/*-*"):
             if unpacked.name.rpartition("-")[2] in removed:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from quintain.core.work import Json
 from quintain.jobs.cli.options import AsJson, File, Fresh, Id, Inline, Sets, connect, overrides_of
 from quintain.jobs.cli.output import Output, writes_a_table
 from quintain.jobs.output import display
@@ -22,8 +23,9 @@ app = typer.Typer()
 def _finish(client: "Client", campaign: str, as_json: bool, winner: Path | None = None) -> None:
     """Show an ended campaign's results, and exit non-zero unless every cell is done."""
     from quintain.db.campaigns import messages
+    from quintain.db.outages import retrying
 
-    status = client.status(campaign)
+    status = retrying(lambda: client.status(campaign))
     _show_results(client, status["id"], as_json, winner)
     for line in messages(client.database, status["id"]):
         if line["level"] == "note":
@@ -39,18 +41,23 @@ def _say_requests(counts: dict[str, int]) -> None:
 
 
 def _show_results(client: "Client", campaign: str, as_json: bool, winner: Path | None = None) -> None:
+    from quintain.db.campaigns import why_stopped
     from quintain.db.results import metric_rows
     from quintain.db.schema import SEARCH
     from quintain.jobs.cli.findings import show
 
-    if client.status(campaign)["family"] == SEARCH:
-        return show(client, campaign, as_json, winner)
-    if not as_json:
+    status = client.status(campaign)
+    if status["family"] == SEARCH:
+        show(client, campaign, as_json, winner)
+    elif as_json:
+        for error in dict.fromkeys(cell["error"] for cell in client.cells(campaign) if cell["error"]):
+            display.say(f"Failed: {error}", "red")
+        display.as_json(metric_rows(client.database, campaign))
+    else:
         display.cells(client.cells(campaign))
-        return display.conclusions(client.verdicts(campaign))
-    for error in dict.fromkeys(cell["error"] for cell in client.cells(campaign) if cell["error"]):
-        display.say(f"Failed: {error}", "red")
-    return display.as_json(metric_rows(client.database, campaign))
+        display.conclusions(client.verdicts(campaign))
+    if status["state"] == "failed" and (why := why_stopped(client.database, campaign)):
+        display.say(why, "red")
 
 
 @app.command()
@@ -150,7 +157,9 @@ def wait(
     as_json: AsJson = False,
 ) -> None:
     """Wait for a campaign's end and print the results. Ctrl-C leaves it running."""
-    client = connect()
+    from quintain.jobs.runtime.following import reaching
+
+    client = reaching(campaign, connect, timeout)
     with display.watching() as watch:
         ended = client.wait(campaign, timeout, watch)
     _finish(client, ended["id"], as_json)
@@ -181,12 +190,16 @@ def logs(
     as_json: AsJson = False,
 ) -> None:
     """Show what happened in a campaign, with tracebacks."""
-    from quintain.db.campaigns import messages
+    from quintain.db.campaigns import Status, messages
+    from quintain.jobs.runtime.following import reaching
+
+    def read() -> tuple[Status, list[Json]]:
+        status = client.status(campaign)
+        return status, messages(client.database, status["id"], after)
 
     client, after = connect(), 0
     while True:
-        found = client.status(campaign)
-        lines = messages(client.database, found["id"], after)
+        found, lines = reaching(campaign, read) if follow else read()
         if as_json:
             return display.as_json(lines)
         for line in lines:

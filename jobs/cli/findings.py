@@ -36,9 +36,6 @@ def show(client: "Client", search: str, as_json: bool, winner: Path | None = Non
         )
         if found.get("verdict"):
             display.console().print(found["verdict"], soft_wrap=True)
-    for line in client.logs(search).to_pylist()[-1:]:
-        if line["level"] == "error":
-            display.say(line["message"], "red")
     if found["best"]:
         path = client.write_winner(search, winner)
         display.say(f"The winner is in {path}. Its whole test table: quintain results {found['test']['winner']}")

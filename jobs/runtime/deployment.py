@@ -15,6 +15,7 @@ from quintain.core.errors import QuintainError, redact
 from quintain.core.work import Json
 from quintain.db import campaigns, leases, mirror
 from quintain.db.database import Database
+from quintain.db.outages import Unavailable
 from quintain.jobs.settings import Settings
 
 _SERVICE = [sys.executable, "-c", "from quintain.jobs.runtime.service import main; main()"]
@@ -96,7 +97,8 @@ class Deployment:
                 yield
         finally:
             if self.daemon.alive() and not self.daemon.pin.exists():
-                self._await_exit()
+                with contextlib.suppress(Unavailable, subprocess.TimeoutExpired):  # It stays through an outage.
+                    self._await_exit()
 
     def _await_exit(self) -> None:
         deadline = time.monotonic() + 60

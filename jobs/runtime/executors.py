@@ -14,6 +14,7 @@ from quintain.core.work import Runner
 from quintain.db import leases, requests
 from quintain.db.campaigns import Status
 from quintain.db.database import Database
+from quintain.db.outages import retrying
 from quintain.jobs.runtime import mirroring
 from quintain.jobs.runtime.deployment import Deployment
 from quintain.jobs.runtime.supervisor import Supervisor
@@ -112,11 +113,17 @@ class InlineExecutor:
     def running(self, campaign: str) -> Iterator[Callable[[Status], None]]:
         pool = InlinePool(self.runner)
         # Every inline run of a campaign is one owner, so a newer run takes over and the older is shut out.
-        lease = leases.Lease.take(self._database, self.queue(campaign), "inline")
+        lease = retrying(lambda: leases.Lease.take(self._database, self.queue(campaign), "inline"))
         assert lease
         supervisor = Supervisor(lease, pool, self._settings.attempts)
+
+        def tick(_: Status) -> None:
+            supervisor.tick()
+            if supervisor.outage:  # The database may still be readable, so the client would not notice by itself.
+                raise supervisor.outage
+
         try:
-            yield lambda _: supervisor.tick()
+            yield tick
         except leases.LeaseLost:
             raise QuintainError(f"Another process has taken over {campaign}.") from None
         finally:

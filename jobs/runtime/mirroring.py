@@ -11,6 +11,7 @@ from pathlib import Path
 from quintain.db import mirror
 from quintain.db.database import Database
 from quintain.db.leases import LeaseLost
+from quintain.db.outages import Unavailable
 from quintain.jobs.settings import Settings
 
 _SENDER = [sys.executable, "-c", "from quintain.jobs.runtime.mirroring import main; main()"]
@@ -31,10 +32,7 @@ def wait(database: Database, settings: Settings, campaign: str, sending: threadi
     """Give MLflow a moment to catch up. A server that is down or slow is left for later."""
     local = settings.mlflow_uri.startswith("sqlite") and not settings.ray_address
     deadline = time.monotonic() + (_LOCAL_SECONDS if local else _REMOTE_SECONDS)
-    while time.monotonic() < deadline:
-        waiting, error = mirror.backlog(database, campaign)
-        if error or not waiting:
-            return
+    while time.monotonic() < deadline and not mirror.settled(database, campaign):
         if sending and sending.is_alive():
             sending.join(0.2)  # Looking more often would take the interpreter from it.
         else:
@@ -60,11 +58,14 @@ def catch_up(database: Database, settings: Settings) -> str | None:
     """Send all that waits, or wait for the process that is sending it. Returns the last error, if any."""
     sender = mirror.Mirror(database, settings.mlflow_uri, settings.home)
     deadline = time.monotonic() + _LOCAL_SECONDS
-    while mirror.backlog(database)[0] and time.monotonic() < deadline:
-        with contextlib.suppress(LeaseLost):
-            if error := sender.drain():
-                return error
-        time.sleep(0.05)
+    try:
+        while mirror.backlog(database)[0] and time.monotonic() < deadline:
+            with contextlib.suppress(LeaseLost):
+                if error := sender.drain():
+                    return error
+            time.sleep(0.05)
+    except Unavailable as cause:
+        return str(cause)
     return None
 
 

@@ -18,9 +18,10 @@ from quintain.core.campaign import Execution
 from quintain.core.errors import redact
 from quintain.core.plan import PlanReply, PlanRequest
 from quintain.db import requests
-from quintain.db.database import Database, Unavailable
+from quintain.db.database import Database
 from quintain.db.leases import CLUSTER, Lease
-from quintain.db.mirror import QUIET, Mirror, backlog
+from quintain.db.mirror import QUIET, Mirror, settled
+from quintain.db.outages import Unavailable
 from quintain.jobs.runtime.deployment import daemon_of, has_work, local_owner
 from quintain.jobs.runtime.supervisor import Supervisor
 from quintain.jobs.runtime.worker_config import WorkerConfig
@@ -39,9 +40,8 @@ def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event
     )
 
     database = Database.open(settings.db_url)
-    while not (lease := Lease.take(database, CLUSTER, owner)):
-        if stop.wait(0.5):
-            return
+    if not (lease := Lease.wait_for(database, CLUSTER, owner, stop)):
+        return
     over = threading.Event()
     mirror = Mirror(database, settings.mlflow_uri, settings.home)
     threading.Thread(target=mirror.follow, args=(over,), daemon=True).start()
@@ -107,7 +107,8 @@ def run_daemon(settings: Settings) -> None:
         daemon.record(scratch)
         _watch_cluster(settings, scratch)
     finally:
-        daemon.record(scratch)
+        with contextlib.suppress(OSError):
+            daemon.record(scratch)
         daemon.clean_up()
 
 
@@ -125,17 +126,16 @@ def _watch_cluster(settings: Settings, scratch: str) -> None:
             raise SystemExit("Ray has died.")
         if time.monotonic() - recorded > 5:
             recorded = time.monotonic()
-            daemon.record(scratch)
+            with contextlib.suppress(OSError):  # On a full disk the last record stands.
+                daemon.record(scratch)
         if daemon.pin.exists():
             if not daemon.ready.exists():
                 supervisor_actor.warm(actor)
                 daemon.ready.touch()
             continue
         with daemon.exclude_clients() as no_clients, contextlib.suppress(Unavailable):
-            if no_clients and not has_work(database):
-                waiting, error = backlog(database)
-                if error or not waiting:
-                    break
+            if no_clients and not has_work(database) and settled(database):
+                break
     supervisor_actor.end(_name(settings))
 
 

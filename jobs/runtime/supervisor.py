@@ -1,17 +1,22 @@
 """The supervisor: the only writer of results and the only owner of retries.
 
-Its memory is a copy of the queue in SQL, so a new one carries on where a killed one stopped.
+Its memory is a copy of the queue in SQL, so a new one carries on where a killed one stopped. In an outage of
+the database it works on from that copy, and commits what it has to record afterwards.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import time
+from collections import deque
 from dataclasses import dataclass
 
 from quintain.core import versions
 from quintain.core.services import Service
 from quintain.core.work import Failure, StepResult, WorkerPool
+from quintain.db import outages
 from quintain.db.leases import Lease
+from quintain.db.outages import DiskFull, Unavailable
 from quintain.db.queue import Changes, Queue, cached
 from quintain.jobs.runtime.campaign_state import CampaignState
 
@@ -19,6 +24,7 @@ _POLL_SECONDS = 0.2
 _EAGER_SECONDS = 3.0
 _REPORT_SECONDS = 1.0
 _UNPLACEABLE_SECONDS = 600.0
+_RETRY_SECONDS = 0.5, 3.0
 
 
 @dataclass
@@ -39,8 +45,12 @@ class Supervisor:
         self._limits["damaged"] = attempts
         self._attempts: dict[str, _Attempt] = {}
         self._changes = Changes()
+        self._uncommitted: deque[Changes] = deque()
+        """A round each, since a later one may undo an earlier."""
+        self.outage: Unavailable | None = None
+        """Why the database cannot be used, while that lasts."""
         self._turns = itertools.count(1)
-        self._synced = self._reported = 0.0
+        self._synced = self._reported = self._checked = self._retry_at = self._outage_began = 0.0
         self.expect()
 
     def expect(self) -> None:
@@ -56,11 +66,44 @@ class Supervisor:
                 self._on_finished(key, news)
             elif attempt := self._attempts.get(key):
                 attempt.heard, attempt.fraction = time.monotonic(), min(1.0, max(attempt.fraction, news))
-        self._commit()
-        if time.monotonic() - self._synced >= pause:
-            self._sync()
+        if time.monotonic() - self._checked >= _REPORT_SECONDS:  # Before the database can make the news stale.
+            self._checked = time.monotonic()
+            self._enforce_deadlines()
+        self._close_round()
+        if time.monotonic() >= self._retry_at:
+            self._use_database(pause)
+        # Cut off for long, it would miss a cancellation, or double the work of a successor.
+        if not self.outage or time.monotonic() - self._outage_began < outages.SECONDS:
+            self._dispatch()
+
+    def _use_database(self, pause: float) -> None:
+        began = time.monotonic()
+        try:
             self._commit()
-        self._dispatch()
+            if time.monotonic() - self._synced >= pause:
+                self._sync()
+                self._close_round()
+                self._commit()
+        except Unavailable as error:
+            self._on_outage(error, began)
+        else:
+            if self.outage:
+                lasted = time.monotonic() - self._outage_began
+                for state in self.campaigns.values():
+                    self._log(state, f"Steps went on through {lasted:.0f} s without SQL. {self.outage}", "warning")
+            self.outage = None
+
+    def _on_outage(self, error: Unavailable, began: float) -> None:
+        if not self.outage:
+            self._outage_began = began
+        self.outage = error
+        shortest, longest = _RETRY_SECONDS  # A try may block for seconds, in which no step starts.
+        self._retry_at = time.monotonic() + min(longest, max(shortest, time.monotonic() - began))
+        if isinstance(error, DiskFull):  # Nothing could be stored, and no client could be told in another way.
+            with contextlib.suppress(Unavailable):
+                self.queue.fail_all(f"{error} Then resume the campaign.")
+                self.campaigns.clear()
+                self._stop_unwanted()
 
     def _sync(self) -> None:
         self._synced = time.monotonic()
@@ -68,20 +111,26 @@ class Supervisor:
         dropped = [campaign for campaign in self.campaigns if active.get(campaign) != "running"]
         for campaign in dropped:
             del self.campaigns[campaign]
-        for campaign in active:
-            if campaign not in self.campaigns:
-                self._admit(campaign)
-        if dropped:
-            for key, attempt in self._attempts.items():
-                if not attempt.stopped and not self._waiting_for(key):
-                    attempt.stopped = Failure("stopped", "No campaign wants it.")
-                    self.pool.stop(key)
+        try:
+            for campaign in active:
+                if campaign not in self.campaigns:
+                    self._admit(campaign)
+        finally:
+            if dropped:
+                self._stop_unwanted()
+
+    def _stop_unwanted(self) -> None:
+        for key, attempt in self._attempts.items():
+            if not attempt.stopped and not self._waiting_for(key):
+                attempt.stopped = Failure("stopped", "No campaign wants it.")
+                self.pool.stop(key)
 
     def _admit(self, campaign: str) -> None:
         if admitted := self.queue.admit(campaign):
             self.expect()
-            state = self.campaigns[campaign] = CampaignState(admitted)
+            state = CampaignState(admitted)
             found = cached(self.queue.database, state.open)
+            self.campaigns[campaign] = state
             if state.submission.fresh:  # It still shares with the other trials of its search, and replaces the rest.
                 stale = [key for key, each in found.items() if each.provenance.get("submission") != state.submission.id]
                 self._changes.forgotten += stale
@@ -166,23 +215,29 @@ class Supervisor:
             self._changes.steps.append((state.id, step.planned.key, step.attempts, error))
             self._changes.cells += [(state.id, cell, error) for cell in state.cells.get(step.planned.key, ())]
 
+    def _close_round(self) -> None:
+        for state in [state for state in self.campaigns.values() if not state.open]:
+            self._changes.campaigns[state.id] = state.progress({})
+            self._log(state, "failed" if state.failed else "done")
+            del self.campaigns[state.id]
+        if self._changes:
+            self._uncommitted.append(self._changes)
+            self._changes = Changes()
+
     def _commit(self) -> None:
-        due = time.monotonic() - self._reported >= _REPORT_SECONDS
-        if due:
+        """Record the closed rounds in order. Recording one twice changes nothing but the log."""
+        report = None
+        if self.outage or time.monotonic() - self._reported >= _REPORT_SECONDS:
             self._reported = time.monotonic()
-            self._enforce_deadlines()
-        elif not self._changes and all(state.open for state in self.campaigns.values()):
-            return
-        fractions = {key: attempt.fraction for key, attempt in self._attempts.items()} if due else {}
-        for state in list(self.campaigns.values()):
-            if due or not state.open:
-                self._changes.campaigns[state.id] = state.progress(fractions)
-            if not state.open:
-                self._log(state, "failed" if state.failed else "done")
-                del self.campaigns[state.id]
-        report = {**self.pool.describe(), "versions": versions.installed()} if due else None
-        self.queue.commit(self._changes, report)
-        self._changes = Changes()
+            report = {**self.pool.describe(), "versions": versions.installed()}
+            fractions = {key: attempt.fraction for key, attempt in self._attempts.items()}
+            if not self._uncommitted:
+                self._uncommitted.append(Changes())
+            for state in self.campaigns.values():
+                self._uncommitted[-1].campaigns[state.id] = state.progress(fractions)
+        while self._uncommitted:
+            self.queue.commit(self._uncommitted[0], report)
+            self._uncommitted.popleft()
 
     def _enforce_deadlines(self) -> None:
         now = time.monotonic()

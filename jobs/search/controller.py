@@ -7,7 +7,7 @@ import time
 from quintain.core.errors import QuintainError
 from quintain.db import searches
 from quintain.db.campaigns import Progress
-from quintain.db.database import Unavailable
+from quintain.db.outages import Unavailable, retrying
 from quintain.db.searches import Trial
 from quintain.jobs.search import halving, proposals
 from quintain.jobs.search.conclusion import conclude
@@ -103,11 +103,15 @@ class SearchController:
         done, steps = self._scored, self._total + 2  # The winner and the baseline are tested last.
         pace = (time.monotonic() - self._began) / (done - self._scored_before) if done > self._scored_before else None
         progress = Progress(steps=steps, steps_done=done, progress=done / steps, eta=pace and pace * (steps - done))
-        searches.save(self.runner.database, self.runner.id, trial, progress)
+        retrying(lambda: searches.save(self.runner.database, self.runner.id, trial, progress))
 
 
 def run_search(runner: TrialRunner) -> None:
-    """Run a search until it ends or is halted."""
-    with contextlib.suppress(Halted):
+    """Run a search until it ends or is halted. After an outage it goes on from its records."""
+
+    def run() -> None:
         runner.check()
         SearchController(runner).run()
+
+    with contextlib.suppress(Halted):
+        retrying(run)

@@ -7,8 +7,9 @@ from collections import Counter
 
 from quintain.cluster.detached_calls import DetachedCalls
 from quintain.db import searches
-from quintain.db.database import Database, Unavailable
+from quintain.db.database import Database
 from quintain.db.leases import CLUSTER
+from quintain.db.outages import Unavailable
 from quintain.jobs.search.trial_runner import TrialRunner
 from quintain.jobs.settings import Settings
 

@@ -13,7 +13,8 @@ from quintain.core.work import Json
 from quintain.db import campaigns, requests, results, searches
 from quintain.db.artifacts import Artifacts
 from quintain.db.campaigns import Status
-from quintain.db.database import Database, Unavailable
+from quintain.db.database import Database
+from quintain.db.outages import Unavailable, retrying
 from quintain.db.schema import ACTIVE
 from quintain.db.searches import Stage, Trial
 from quintain.jobs.planning.document import overridden
@@ -113,6 +114,8 @@ class TrialRunner:
             if status["state"] not in ACTIVE or status["queue"] != self.queue:
                 campaigns.resume(self.database, campaign, self.queue)
             self.tick(status)
+        if status["state"] == "failed":
+            self.check()  # A full disk ends the search too, and says nothing of these settings.
         cells = results.cells_of(self.database, campaign)
         scores = results.scores(self.database, Artifacts(self.settings.artifacts), campaign)
         return [{**cell, "scores": scores.get(cell["summary_key"], {})} for cell in cells]
@@ -127,7 +130,7 @@ class TrialRunner:
     def measure(self, run: Run) -> Measurement:
         """Wait for a stage and read its values. It returns errors, since Tune would retry them."""
         try:
-            cells = self.finish(run["campaign"])
+            cells = retrying(lambda: self.finish(run["campaign"]))
             values, doubts = measuring.values_of(self.search, cells), measuring.doubts_of(self.search, cells)
         except Halted:
             return {"halted": True}

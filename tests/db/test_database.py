@@ -15,9 +15,10 @@ from engine_kit import plan
 
 from quintain.core.errors import QuintainError
 from quintain.db import campaigns, leases, schema
-from quintain.db.database import Database, Unavailable, now
+from quintain.db.database import Database, now
 from quintain.db.history.records import records
 from quintain.db.leases import Lease, LeaseLost
+from quintain.db.outages import Unavailable
 
 
 @pytest.mark.parametrize("build", [Database.open, lambda url: Database(url).upgrade()])
@@ -96,7 +97,7 @@ def test_a_full_database_says_so_and_keeps_nothing_of_the_write(tmp_path):
     sa.event.listen(
         database.engine, "checkout", lambda c, *_: sqlite3.Connection.execute(c, "PRAGMA max_page_count=40")
     )
-    with pytest.raises(Unavailable, match="disk is full"):
+    with pytest.raises(Unavailable, match=r"a\.db is full"):
         campaigns.enqueue(database, "c1", plan({f"step{i}": [] for i in range(2000)}), "cluster")
     assert campaigns.statuses(database) == []
 
