@@ -4,7 +4,6 @@ import itertools
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm
 
 from quintain.tasks.images.data.split import Frame
@@ -13,6 +12,11 @@ from quintain.tasks.images.data.split import Frame
 def _layer(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     """A group for each channel is instance normalisation."""
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1), nn.GroupNorm(outputs, outputs), nn.ReLU())
+
+
+def doubling(inputs: int, outputs: int) -> nn.Sequential:
+    """Learned upsampling. Unlike interpolation, it can draw patterns as fine as a pixel on a smooth input."""
+    return nn.Sequential(nn.ConvTranspose2d(inputs, outputs, 4, 2, 1), nn.GroupNorm(outputs, outputs), nn.ReLU())
 
 
 class Translator(nn.Module):
@@ -25,11 +29,12 @@ class Translator(nn.Module):
         super().__init__()
         halvings = min(halvings, min(frame.height, frame.width).bit_length() - 2)
         widths = [width * min(8, 2**level) for level in range(halvings + 1)]
-        self.skips, self.first = skips, _layer(frame.channels + extra, width)
+        self.first = _layer(frame.channels + extra, width)
         self.down = nn.ModuleList(_layer(a, b, 2) for a, b in itertools.pairwise(widths))
         deep = widths[-1]
         self.blocks = nn.ModuleList(nn.Sequential(_layer(deep, deep), _layer(deep, deep)[:2]) for _ in range(blocks))
-        self.up = nn.ModuleList(_layer(b + a * skips, a) for a, b in reversed(list(itertools.pairwise(widths))))
+        self.up = nn.ModuleList(doubling(a, b) for a, b in itertools.pairwise(reversed(widths)))
+        self.merges = nn.ModuleList(_layer(2 * each, each) for each in reversed(widths[:-1])) if skips else None
         self.last = nn.Conv2d(width + frame.channels, frame.channels, 3, padding=1)
         for weight in self.last.parameters():
             nn.init.zeros_(weight)
@@ -42,9 +47,9 @@ class Translator(nn.Module):
             x = layer(x)
         for block in self.blocks:
             x = x + block(x)
-        for layer, earlier in zip(self.up, reversed(passed), strict=True):
-            x = functional.interpolate(x, earlier.shape[2:])
-            x = layer(torch.cat([x, earlier], 1) if self.skips else x)
+        for level, earlier in enumerate(reversed(passed)):
+            x = self.up[level](x)[..., : earlier.shape[2], : earlier.shape[3]]
+            x = self.merges[level](torch.cat([x, earlier], 1)) if self.merges else x
         return (torch.tanh((0.999 * centred).atanh() + self.last(torch.cat([x, centred], 1))) + 1) / 2
 
 

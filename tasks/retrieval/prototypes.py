@@ -26,7 +26,7 @@ class FusedPrototype(nn.Module):
 
     def __init__(self, classes: int, bits: int, words: int) -> None:
         super().__init__()
-        self.from_labels, self.from_text = unfolding(classes, MAPS[0]), unfolding(words, MAPS[0])
+        self.from_labels, self.from_text = _unfolding(classes, MAPS[0]), _unfolding(words, MAPS[0])
         self.gates = nn.ModuleList(_Gate(MAPS[0]) for _ in range(2))
         self.pool = nn.Sequential(nn.Conv2d(MAPS[0], 32, 4, 4), nn.ReLU(), nn.Flatten())
         self.code, self.labels = nn.Linear(512, bits), nn.Linear(512, classes)
@@ -41,7 +41,7 @@ class FusedPrototype(nn.Module):
         return fused, self.code(pooled).tanh(), self.labels(pooled).sigmoid()
 
 
-def unfolding(inputs: int, channels: int) -> nn.Module:
+def _unfolding(inputs: int, channels: int) -> nn.Module:
     """From a vector to 16×16 maps."""
     layers = [nn.Linear(inputs, 512), nn.ReLU(), nn.Unflatten(1, (32, 4, 4))]
     return nn.Sequential(

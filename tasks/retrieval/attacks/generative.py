@@ -1,5 +1,7 @@
 """Attacks that train a generator, which then needs one pass for each query."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
@@ -14,8 +16,8 @@ from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Context, Needs, Output, Ref, Step
-from quintain.tasks.images.data.split import Split
-from quintain.tasks.images.translator import Translator, discriminator
+from quintain.tasks.images.data.split import Frame, Split
+from quintain.tasks.images.translator import Translator, discriminator, doubling
 from quintain.tasks.nn.devices import sized_by, to_device
 from quintain.tasks.nn.fitting import batch_count, images_of, load_weights, saved_weights
 from quintain.tasks.nn.gradients import Ball
@@ -33,7 +35,7 @@ from quintain.tasks.retrieval.attack import Batch, HashAttack, Target
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.database import Codes, encode
 from quintain.tasks.retrieval.hasher import Encoder
-from quintain.tasks.retrieval.prototypes import MAPS, FusedPrototype, LabelPrototype, unfolding
+from quintain.tasks.retrieval.prototypes import MAPS, FusedPrototype, LabelPrototype
 from quintain.tasks.retrieval.words import text_size, vectors
 
 _WORDS = 4096
@@ -137,8 +139,8 @@ class ProsGan(Generative, name="pros-gan"):
     """A generator that is shown a query and the prototype of a target's labels.
 
     Wang, Zhang, Wu, Shen and Lu, "Prototype-supervised adversarial network for targeted attack of deep hashing",
-    CVPR 2021. It has no radius unless `bounded`. The generator starts as the identity, and the target's features
-    reach the image's size by interpolation, so that any size will do.
+    CVPR 2021. It has no radius unless `bounded`. The generator starts as the identity, its plain convolutions are
+    all 3×3, and the target's planes are cropped to the image, so that any size will do.
     """
 
 
@@ -146,8 +148,8 @@ class TaDch(Generative, name="ta-dch"):
     """A generator that is shown a query and the fused prototype of a target's labels and text.
 
     Wang, Zhu, Zhang, Zhang and Han, "Targeted adversarial attack against deep cross-modal hashing retrieval", IEEE
-    TCSVT 2023. It departs from its paper as `pros-gan` does, and the target's plane is stacked on the image's
-    instead of between them.
+    TCSVT 2023. It departs from its paper as `pros-gan` does. Its prototype network is smaller, and the target's
+    plane grows by doublings, and is stacked on the image's instead of between them.
     """
 
     cross_modal = True
@@ -165,16 +167,33 @@ class _Generator(nn.Module):
     def __init__(self, attack: Generative) -> None:
         super().__init__()
         assert attack.semantics
-        planes = 1 if attack.cross_modal else 3
-        self.planes = nn.Conv2d(MAPS[0], planes, 3, padding=1) if attack.cross_modal else unfolding(512, planes)
-        self.translate = Translator(
-            attack.semantics.split.frame, planes, attack.width, 2, attack.blocks, attack.cross_modal
-        )
+        frame, planes = attack.semantics.split.frame, 1 if attack.cross_modal else 3
+        self.planes = _from_maps(frame, planes) if attack.cross_modal else _from_vector(frame, planes)
+        self.translate = Translator(frame, planes, attack.width, 2, attack.blocks, attack.cross_modal)
 
     def forward(self, x: Tensor, features: Tensor) -> Any:
         # At unit scale, since a prototype's features have whatever size its training left them.
         planes = functional.group_norm(self.planes(functional.layer_norm(features, features.shape[1:])), 1)
-        return self.translate(x, functional.interpolate(planes, x.shape[2:], mode="bilinear"))
+        return self.translate(x, planes[..., : x.shape[2], : x.shape[3]])
+
+
+def _from_vector(frame: Frame, planes: int) -> nn.Module:
+    """ProS-GAN's way from a target's features to planes that cover the image."""
+    start = (128, -(-frame.height // 16), -(-frame.width // 16))
+    return nn.Sequential(
+        nn.Linear(512, math.prod(start)), nn.ReLU(), nn.Unflatten(1, start), _upsampling(128, 4, planes)
+    )
+
+
+def _from_maps(frame: Frame, planes: int) -> nn.Module:
+    """TA-DCH's, from its prototype's maps."""
+    return _upsampling(MAPS[0], ((max(frame.height, frame.width) - 1) // MAPS[1]).bit_length(), planes)
+
+
+def _upsampling(channels: int, doublings: int, planes: int) -> nn.Module:
+    widths = [max(8, channels >> level) for level in range(doublings + 1)]
+    layers = itertools.starmap(doubling, itertools.pairwise(widths))
+    return nn.Sequential(*layers, nn.Conv2d(widths[-1], planes, 3, padding=1))
 
 
 class TrainPrototype(Step, name="retrieval.prototype"):
