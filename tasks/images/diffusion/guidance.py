@@ -78,3 +78,9 @@ def guidance_gradient(distance: Callable[[Tensor], Tensor], x: Tensor) -> Tensor
         # A view of its own, or the gradient would also run through a reference that was made from `x`.
         x = x.view_as(x) if traced else x.detach().requires_grad_()
         return torch.autograd.grad(distance(x).sum(), x, create_graph=traced)[0]
+
+
+def without_overshoot(step: Tensor, gap: Tensor) -> Tensor:
+    """Each row's step, cut short where it comes nearest to the image that lies `gap` away."""
+    along, squared = ((step * other).sum((1, 2, 3), keepdim=True) for other in (gap, step))
+    return step * (along / squared.clamp_min(1e-12)).clamp(0, 1)

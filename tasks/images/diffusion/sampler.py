@@ -38,11 +38,12 @@ def reverse(prior: Prior, x: Tensor, levels: Sequence[int], noise: Noise, guide:
     Ho, Jain and Abbeel, "Denoising diffusion probabilistic models", NeurIPS 2020, algorithm 2; jumps and learned
     variance from Nichol and Dhariwal, "Improved denoising diffusion probabilistic models", ICML 2021, §3.1 and §4.
     Guidance shifts the mean. That of the levels which a jump passes over is applied before the denoiser, which
-    would have seen it had they been visited.
+    would have seen it had they been visited, and that of its last level is taken at the mean.
     """
     denoise = prior if x.shape[2:] == prior.size else prior.tiled
     for level, lower in itertools.pairwise(levels):
-        if guide and level - lower > 1:
+        jumps = level - lower > 1
+        if guide and jumps:
             x = x - guide(x, level, range(level, lower + 1, -1))
         # The last call's activations are the first that a backward pass needs, so recomputing them saves nothing.
         recompute = torch.is_grad_enabled() and x.requires_grad and lower > 0
@@ -52,7 +53,7 @@ def reverse(prior: Prior, x: Tensor, levels: Sequence[int], noise: Noise, guide:
         beta = 1 - high / low
         mean = (math.sqrt(low) * beta * clean + math.sqrt(1 - beta) * (1 - low) * x) / (1 - high)
         if guide:
-            mean = mean - guide(x, level, range(lower + 1, lower, -1))
+            mean = mean - guide(mean if jumps else x, lower + 1, range(lower + 1, lower, -1))
         x = mean + _deviation(prior, level, lower, learned) * noise(x) if lower else mean
     return x
 

@@ -84,8 +84,28 @@ def test_retpur_without_guidance_is_diffpure(loaded):
     x = images(2, 3, 8, 8)
     plain = purifier("diffpure").purify(loaded, x, noise(2))
     assert torch.equal(purifier(scale=0).purify(loaded, x, noise(2)), plain)
-    for guided in (purifier(), purifier("gdmp"), purifier(schedule="variance", scale=50)):
+    for guided in (purifier(scale=50), purifier("gdmp"), purifier(schedule="constant")):
         assert ssim(guided.purify(loaded, x, noise(2)), x).mean() > ssim(plain, x).mean()
+
+
+def test_by_default_a_level_is_guided_as_in_equation_11(loaded):
+    query, x = 2 * images(2, 1, 3, 8, 8) - 1
+    method, betas = purifier(), np.linspace(1e-4, 0.02, 1000)
+    variance = betas[19] * (1 - (1 - betas[:19]).prod()) / (1 - (1 - betas[:20]).prod())
+    expected = 150 * 8**2 / 256**2 * variance * guidance_gradient(method.distance_from(query, loaded.vgg), x)
+    found = method.guide(loaded, query, noise(1))(x, 20, range(20, 19, -1))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize("keys", [{"schedule": "constant"}, {"distance": "mse", "sigma": 0}, {"name": "gdmp"}], ids=str)
+def test_no_scale_makes_a_few_calls_overshoot_the_query(loaded, keys, steps):
+    x = images(3, 3, 8, 8)
+    unguided, *guided = (
+        (purifier(**keys, steps=steps, scale=scale).purify(loaded, x, noise(3)) - x).flatten(1).norm(dim=1)
+        for scale in (0, 10, 1e3, 1e6)
+    )
+    assert all((each < unguided).all() for each in guided)
 
 
 def test_each_level_is_guided_as_in_equation_31_and_jumps_keep_the_total(loaded):
@@ -96,7 +116,9 @@ def test_each_level_is_guided_as_in_equation_31_and_jumps_keep_the_total(loaded)
     assert seen == list(range(45, 0, -1))
 
 
-@pytest.mark.parametrize("keys", [{"scale": 2}, {"name": "gdmp", "reference": "noised", "rounds": 2}])
+@pytest.mark.parametrize(
+    "keys", [{"scale": 2, "schedule": "constant"}, {"name": "gdmp", "reference": "noised", "rounds": 2}]
+)
 def test_a_result_does_not_depend_on_its_batch(loaded, keys):
     loaded.prior.double(), loaded.vgg.double()  # In float32, rounding can move the winner of a max-pool.
     x, method = images(3, 3, 10, 12).double(), purifier(**keys)
@@ -109,7 +131,7 @@ def test_the_checkpointed_gradient_through_guidance_matches_finite_differences(l
     x, weights, direction = images(3, 1, 3, 8, 8).double()
 
     def loss(x):
-        return (weights * purifier(scale=1).purify(loaded, x, noise(1))).sum()
+        return (weights * purifier(scale=1, schedule="constant").purify(loaded, x, noise(1))).sum()
 
     (gradient,) = torch.autograd.grad(loss(x.requires_grad_()), x)
     with torch.no_grad():
