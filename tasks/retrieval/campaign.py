@@ -1,7 +1,8 @@
 """The retrieval family's campaign file, and its expansion into cells and steps."""
 
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -12,14 +13,15 @@ from quintain.core.errors import QuintainError, SettingError, blame, suggest
 from quintain.core.steps import Needs, Step
 from quintain.tasks.images.defense import Defense, Undefended
 from quintain.tasks.images.purifiers.purifier import Purifier
-from quintain.tasks.querying.cells import Baseline, CellGroup, add_shards, check_entries, per_defense, shard_rows
+from quintain.tasks.querying.cells import Baseline, CellGroup, check_entries, per_defense, shard_rows
 from quintain.tasks.retrieval.attack import Clean, HashAttack, Target
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.database import Collection, encode
 from quintain.tasks.retrieval.hasher import Hasher
 from quintain.tasks.retrieval.ranking import Convention
-from quintain.tasks.retrieval.score import Route, Score
-from quintain.tasks.retrieval.shards import Craft, Purify, Queries
+from quintain.tasks.retrieval.routes import Route
+from quintain.tasks.retrieval.score import Score
+from quintain.tasks.retrieval.shards import Craft, Queries, add_purification, after
 from quintain.tasks.retrieval.summary import WorstCase
 from quintain.tasks.retrieval.threat import Threat
 
@@ -129,7 +131,8 @@ class _Expansion:
             bound=attack.bound,
             gradients=attack.gradients(known),
         )
-        seconds = 0.2 + len(self.rows) * (0.002 + 2 * target.encoder.seconds)
+        passes = sum(map(len, (step.attacked or step.spared)[0].purified))
+        seconds = 0.2 + len(self.rows) * (0.002 + (2 + passes) * target.encoder.seconds)
         ref = planner.add(step, f"score {title}", Needs(seconds=seconds))
         samples = (ref, *(shard.step for shard in crafted if shard.step))  # Those hold the `examples`.
         params = {"source": transferred and source.dump(), "own_threat": None if attack.bound else {"eps": None}}
@@ -149,27 +152,25 @@ class _Expansion:
 
     def _craft(self, attack: HashAttack, known: Target, shards: list[Queries], title: str) -> list[Queries]:
         prepared = attack.replace(source=None).prepare(self.planner, self.campaign.data, known)
-        each = known.encoder.seconds + (known.purifier.seconds(known.encoder.frame) if known.purifier else 0)
+        purifier = known.purifier
+        each = known.encoder.seconds + (purifier.seconds(known.encoder.frame) / purifier.votes if purifier else 0)
 
         def craft(queries: Queries) -> tuple[Step, Needs]:
             needs = Needs(seconds=0.1 + 3 * len(queries.rows) * attack.gradients(known) * each, resident=True)
             return Craft(attack=prepared, target=known, queries=queries), needs
 
-        return self._after(shards, title, craft)
+        return after(self.planner, shards, title, craft)
 
     def _purify(self, purifier: Purifier | None, shards: list[Queries], title: str) -> tuple[Route, ...]:
-        def purify(queries: Queries) -> tuple[Step, Needs]:
-            assert purifier
-            needs = Needs(seconds=len(queries.rows) * purifier.seconds(queries.split.frame), large=True)
-            return Purify(purifier=purifier, queries=queries, seed=self.campaign.seed), needs
-
-        purified = self._after(shards, f"purify {title}", purify) if purifier else shards
-        return tuple(Route(sent=sent, seen=seen) for sent, seen in zip(shards, purified, strict=True))
-
-    def _after(
-        self, shards: list[Queries], title: str, build: Callable[[Queries], tuple[Step, Needs]]
-    ) -> list[Queries]:
-        """The shards as a step for each leaves them."""
-        by_rows = {shard.rows: shard for shard in shards}
-        refs = add_shards(self.planner, list(by_rows), f"{title}, queries", lambda rows: build(by_rows[rows]))
-        return [shard.replace(step=ref) for shard, ref in zip(shards, refs, strict=True)]
+        """Each pass through the purifier is a step, which any number of draws and votes shares."""
+        if not purifier:
+            return tuple(Route(sent=sent) for sent in shards)
+        draws = self.campaign.threat.draws if purifier.randomises_labels else 1
+        passes = [
+            add_purification(self.planner, purifier, shards, title, self.campaign.seed, draw)
+            for draw in range(draws * purifier.votes)
+        ]
+        return tuple(
+            Route(sent=sent, purified=tuple(itertools.batched(purified, purifier.votes)))
+            for sent, *purified in zip(shards, *passes, strict=True)
+        )

@@ -1,38 +1,27 @@
 """The step that searches with one cell's queries, and judges the results."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from quintain.core.doubts import FAILS_UNDEFENDED, NOTHING_TO_TRY
-from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Output, Step
 from quintain.core.summary import Curve
-from quintain.tasks.images.diffusion.filters import ssim
 from quintain.tasks.querying.review import AttackRows, review
 from quintain.tasks.retrieval.database import Codes, Collection
 from quintain.tasks.retrieval.hasher import Encoder
 from quintain.tasks.retrieval.pictures import ShownQuery, pictures_of
 from quintain.tasks.retrieval.ranking import Convention, Ties, distances, packed, sharing
-from quintain.tasks.retrieval.shards import Queries
-from quintain.tasks.retrieval.summary import SAMPLES, summarise
+from quintain.tasks.retrieval.routes import Arrival, Route
+from quintain.tasks.retrieval.summary import SAMPLES, over_draws, summarise
 from quintain.tasks.retrieval.threat import Threat
 
 _SHOWN = 3
 _CURVE_POINTS = 30
-
-
-class Route(Spec):
-    """A shard's way to the hash model."""
-
-    sent: Queries
-    """Attacked, if the cell has an attack."""
-    seen: Queries
-    """Those purified, if it has a purifier."""
 
 
 class Score(Step, name="retrieval.score"):
@@ -56,23 +45,33 @@ class Score(Step, name="retrieval.score"):
         targets = np.concatenate(self.collection.targets(context, rows))
         samples = []
         shown: list[ShownQuery] = []
-        for place, (sample, stages, outputs) in enumerate(self._queries(context, len(rows))):
+        for place, (attacked, clean, arrival) in enumerate(self._arrivals(context, len(rows))):
             context.progress(place / len(rows))
-            wanted = {"map": own[place], "t_map": index.labels[targets[place]]}
-            sample["target"] = int(targets[place])
-            if not sample.get("error"):
-                relevant = {name: sharing(index.packed, packed(labels[None])[:, 0]) for name, labels in wanted.items()}
-                sample |= index.score(outputs["seen"], relevant)
-                if sample["attacked"]:
-                    before = index.precisions(outputs["clean"], relevant)
-                    if before["t_map"] <= before["map"]:
-                        sample["outcome"] = "success" if sample["t_map"] > sample["map"] else "failure"
-                        if "sent" in outputs:
-                            bare = index.precisions(outputs["sent"], relevant)
-                            sample["undefended_success"] = bare["t_map"] > bare["map"]
-                if len(shown) < _SHOWN and (sample["attacked"] or not self.attacked):
-                    shown.append(ShownQuery(rows[place], stages, self._found(context, index, stages), relevant))
+            sample: dict[str, Any] = {"sample": rows[place], "attacked": attacked, "target": int(targets[place])}
+            sample |= {"outcome": "skipped", "queries": self.gradients * attacked}
             samples.append(sample)
+            distance = float(self.threat.distance(arrival.sent[None], clean.sent[None])[0])
+            if error := self._objection(arrival, distance):
+                sample |= {"outcome": "error", "error": error}
+                continue
+            wanted = {"map": own[place], "t_map": index.labels[targets[place]]}
+            relevant = {name: sharing(index.packed, packed(labels[None])[:, 0]) for name, labels in wanted.items()}
+            draws = [index.score(output, relevant) for output in arrival.outputs]
+            sample |= over_draws(draws) | arrival.measures
+            sample["squared_change"] = float(np.square(arrival.sent - clean.sent).mean()) if self.attacked else None
+            if attacked:
+                sample |= {"distance": distance, "doubt": None if distance else NOTHING_TO_TRY}
+                if not _redirected(index.precisions(clean.undefended, relevant)):
+                    sample["outcome"] = "success" if 2 * sum(map(_redirected, draws)) >= len(draws) else "failure"
+                    if arrival.purified is not None:
+                        sample["undefended_success"] = _redirected(index.precisions(arrival.undefended, relevant))
+            if len(shown) < _SHOWN and (attacked or not self.attacked):
+                stages = {"clean": (clean.sent, clean.undefended)}
+                stages |= {"attacked": (arrival.sent, arrival.undefended)} if attacked else {}
+                stages |= {} if arrival.purified is None else {"purified": (arrival.purified, arrival.outputs[0])}
+                images = {stage: image for stage, (image, _) in stages.items()}
+                nearness = {stage: index.distances(output) for stage, (_, output) in stages.items()}
+                shown.append(ShownQuery(rows[place], images, nearness, relevant))
         _doubt_weak_attack(samples)
         table = pa.Table.from_pylist(samples, SAMPLES)
         pictures = pictures_of(context, self.collection.database, shown)
@@ -80,57 +79,23 @@ class Score(Step, name="retrieval.score"):
         found.warnings += self._warnings(table, index, own)
         return {**summarise(table, found, index.curves(), pictures), "samples": table}
 
-    def _queries(
-        self, context: Context, count: int
-    ) -> Iterator[tuple[dict[str, Any], dict[str, Array], dict[str, Array]]]:
-        """Each query's row so far, its image at each stage that it has, and the model's output at each."""
-        chosen = self.threat.attacked(count, self.collection.seed) & bool(self.attacked)
-        forward, start = context.forward(self.encoder.network), 0
+    def _arrivals(self, context: Context, count: int) -> Iterator[tuple[bool, Arrival, Arrival]]:
+        """Whether each query is attacked, how it would arrive clean and undefended, and how it does."""
+        chosen = iter((self.threat.attacked(count, self.collection.seed) & bool(self.attacked)).tolist())
         for shard, route in enumerate(self.attacked or self.spared):
-            clean = route.sent.replace(step=None).images(context)
-            mask, start = chosen[start : start + len(clean)], start + len(clean)
-            sent, seen, seconds = clean.copy(), clean.copy(), np.full(len(clean), np.nan)
-            for routes, where in ((self.attacked, mask), (self.spared, ~mask)):
-                if where.any():
-                    taken = routes[shard]
-                    sent[where], seen[where] = taken.sent.images(context)[where], taken.seen.images(context)[where]
-                    if taken.seen != taken.sent and taken.seen.step:
-                        seconds[where] = context.table(taken.seen.step, "examples", ["seconds"])[0].to_numpy()[where]
-            outputs = {"clean": forward(clean, output="raw"), "seen": forward(np.nan_to_num(seen), output="raw")}
-            if self.attacked and route.seen != route.sent:
-                outputs["sent"] = forward(np.nan_to_num(sent), output="raw")
-            distance, likeness = self.threat.distance(sent, clean), ssim(torch.tensor(seen), torch.tensor(clean))
-            for i, row in enumerate(route.sent.rows):
-                sample = {"sample": row, "outcome": "skipped", "attacked": bool(mask[i])}
-                sample["queries"] = self.gradients * int(mask[i])
-                if error := self._objection(sent[i], seen[i], float(distance[i]), outputs["seen"][i]):
-                    yield sample | {"outcome": "error", "error": error}, {}, {}
-                    continue
-                left = float(np.square(seen[i] - clean[i]).mean())
-                measures: dict[str, Any] = {
-                    "distance": float(distance[i]) if mask[i] else None,
-                    "doubt": NOTHING_TO_TRY if mask[i] and not distance[i] else None,
-                    "squared_change": float(np.square(sent[i] - clean[i]).mean()) if self.attacked else None,
-                    "psnr": -10 * np.log10(left) if left else None,
-                    "ssim": float(likeness[i]) if left else None,
-                    "purify_ms": None if np.isnan(seconds[i]) else 1000 * seconds[i],
-                }
-                stages = {"clean": clean[i]} | ({"attacked": sent[i]} if mask[i] else {})
-                stages |= {} if np.isnan(seconds[i]) else {"purified": seen[i]}
-                yield sample | measures, stages, {stage: output[i] for stage, output in outputs.items()}
+            clean = Route(sent=route.sent.replace(step=None)).follow(context, self.encoder)
+            mask: list[bool] = list(itertools.islice(chosen, len(clean)))
+            taken = {
+                way: (self.attacked if way else self.spared)[shard].follow(context, self.encoder) for way in {*mask}
+            }
+            yield from ((attacked, clean[i], taken[attacked][i]) for i, attacked in enumerate(mask))
 
-    def _objection(self, sent: Array, seen: Array, distance: float, output: Array) -> str | None:
-        if not (sent.min() >= 0 and sent.max() <= 1):
+    def _objection(self, arrival: Arrival, distance: float) -> str | None:
+        if not (arrival.sent.min() >= 0 and arrival.sent.max() <= 1):
             return "the attack's image is not finite or not in [0, 1]"
         if self.bound and distance > self.threat.eps * (1 + 1e-5) + 1e-6:
             return "the attack's image is outside the radius"
-        if not np.isfinite(seen).all():
-            return "the purified image is not finite"
-        return None if np.isfinite(output).all() else "the hash model's output is not finite"
-
-    def _found(self, context: Context, index: "_Index", stages: dict[str, Array]) -> dict[str, dict[str, Array]]:
-        outputs = context.forward(self.encoder.network)(np.stack(list(stages.values())), output="raw")
-        return {stage: index.distances(output) for stage, output in zip(stages, outputs, strict=True)}
+        return arrival.error
 
     def _warnings(self, table: pa.Table, index: "_Index", own: Array) -> Iterator[str]:
         distance = table["distance"].drop_null().to_numpy()
@@ -141,6 +106,10 @@ class Score(Step, name="retrieval.score"):
             )
         if unmatched := int((~own[:, index.labels.any(axis=0)].any(axis=1)).sum()):
             yield f"{unmatched} queries share a label with no database item, and score 0."
+
+
+def _redirected(precisions: dict[str, float]) -> bool:
+    return precisions["t_map"] > precisions["map"]
 
 
 def _doubt_weak_attack(samples: list[dict[str, Any]]) -> None:

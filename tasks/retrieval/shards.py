@@ -1,15 +1,19 @@
 """The steps that attack and purify a few queries."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 import torch
 
 from quintain.core import seeds
+from quintain.core.campaign import Planner
 from quintain.core.spec import Spec
-from quintain.core.steps import Array, Context, Output, Ref, Step
+from quintain.core.steps import Array, Context, Needs, Output, Ref, Step
 from quintain.tasks.images.data.split import Split
 from quintain.tasks.images.purifiers.purifier import Purifier
 from quintain.tasks.nn.gradients import Ball
+from quintain.tasks.querying.cells import add_shards
 from quintain.tasks.retrieval.attack import Batch, HashAttack, Target
 
 
@@ -50,8 +54,31 @@ class Purify(Step, name="retrieval.purify"):
     purifier: Purifier
     queries: Queries
     seed: int
+    draw: int = 0
 
     def run(self, context: Context) -> Output:
-        own = np.array([seeds.derive(self.seed, row, "defense") for row in self.queries.rows], np.uint64)
+        own = np.array([seeds.derive(self.seed, row, "defense", self.draw) for row in self.queries.rows], np.uint64)
         records = self.purifier.apply(context, self.queries.images(context), own)
         return self.queries.stored(records["image"], seconds=records["seconds"].copy())
+
+
+def after(
+    planner: Planner, shards: list[Queries], title: str, build: Callable[[Queries], tuple[Step, Needs]]
+) -> list[Queries]:
+    """The shards as a step for each leaves them."""
+    by_rows = {shard.rows: shard for shard in shards}
+    refs = add_shards(planner, list(by_rows), f"{title}, queries", lambda rows: build(by_rows[rows]))
+    return [shard.replace(step=ref) for shard, ref in zip(shards, refs, strict=True)]
+
+
+def add_purification(
+    planner: Planner, purifier: Purifier, shards: list[Queries], title: str, seed: int, draw: int
+) -> list[Queries]:
+    """The shards after one pass through the purifier, under that draw of its noise."""
+    once = purifier.replace(votes=1)
+
+    def purify(queries: Queries) -> tuple[Step, Needs]:
+        needs = Needs(seconds=len(queries.rows) * once.seconds(queries.split.frame), large=True)
+        return Purify(purifier=once, queries=queries, seed=seed, draw=draw), needs
+
+    return after(planner, shards, f"purify {title}, draw {draw + 1}", purify)

@@ -17,7 +17,8 @@ from quintain.tasks.querying.outcomes import error_doubt
 from quintain.tasks.querying.review import Review
 from quintain.tasks.querying.worst_case import WorstCaseOf
 
-_HIGHER_IS_BETTER = {"map": True, "t_map": False, "i2t_map": True, "i2t_t_map": False}
+_PRECISIONS = {"map": True, "t_map": False, "i2t_map": True, "i2t_t_map": False}
+_HIGHER_IS_BETTER = _PRECISIONS | {f"worst_draw_{name}": higher for name, higher in _PRECISIONS.items()}
 _MEANS = (*_HIGHER_IS_BETTER, "psnr", "ssim")
 _RESAMPLES = 2000
 
@@ -35,6 +36,17 @@ SAMPLES = pa.schema(
         "error": pa.string(),
     }
 )
+
+
+def over_draws(draws: Sequence[dict[str, float]]) -> dict[str, float]:
+    """One query's mean of each average precision, and the defender's worst if there are several draws."""
+    found = {}
+    for name in draws[0]:
+        values = [draw[name] for draw in draws]
+        found[name] = sum(values) / len(values)
+        if len(values) > 1:
+            found[f"worst_draw_{name}"] = min(values) if _PRECISIONS[name] else max(values)
+    return found
 
 
 def bootstrap(name: str, values: Array) -> Metric:

@@ -24,6 +24,8 @@ class Threat(Spec):
     its own, any, or that of a random item."""
     share: Number = Field(1, ge=0, le=1)
     """The share of queries that are attacked. The rest stay clean."""
+    draws: int = Field(3, ge=1, le=100)
+    """How often each query meets a random purifier. It is scored by the mean of the draws, and by their worst."""
 
     @model_validator(mode="after")
     def _check_units(self) -> Self:

@@ -38,7 +38,8 @@ class DiffPure(Purifier, name="diffpure"):
         return self.replace(model=PurifierModel(prior=pinned(self.prior)))
 
     def seconds(self, frame: Frame) -> float:
-        return 7e-5 * frame.height * frame.width * self.rounds * (len(respaced(self.depth, self.steps)) - 1)
+        calls = self.votes * self.rounds * (len(respaced(self.depth, self.steps)) - 1)
+        return 7e-5 * frame.height * frame.width * calls
 
     def shortened(self, calls: int) -> Self:
         return self.replace(steps=min(calls, self.steps or calls))

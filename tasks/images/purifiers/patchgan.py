@@ -26,6 +26,7 @@ class PatchGan(Restoring, name="patchgan"):
 
     width: int = Field(64, ge=1)
     """Channels of the first layer of both networks."""
+    votes: int = Field(1, ge=1, le=1, repr=False)
 
     @property
     def randomises_labels(self) -> bool:

@@ -1,5 +1,6 @@
 """The contract of a purifier, and the networks that hosts keep loaded for one."""
 
+import math
 import weakref
 from typing import Any, Self
 
@@ -83,11 +84,17 @@ class LoadedPurifier:
 class Purifier(Defense):
     """Replaces each query with a cleaner image. `prepare` gives it the `model` that holds its networks."""
 
+    votes: int = Field(1, ge=1, le=256)
+    """Purify a query this many times, with other noise, and average the answers: a code's bits, or probabilities."""
     model: PurifierModel | None = Field(None, repr=False)
 
     @property
     def randomises_labels(self) -> bool:
         return True
+
+    @property
+    def victim_calls(self) -> int:
+        return self.votes
 
     def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Self:
         return self.replace(model=PurifierModel())
@@ -97,7 +104,7 @@ class Purifier(Defense):
         raise NotImplementedError
 
     def seconds(self, frame: Frame) -> float:
-        return 2e-5 * frame.height * frame.width
+        return 2e-5 * frame.height * frame.width * self.votes
 
     def shortened(self, calls: int) -> Self:
         """A cheaper approximation, for an attack to differentiate."""
@@ -111,9 +118,16 @@ class Purifier(Defense):
     def defend(self, victim: TensorScorer, context: Context) -> TensorScorer:
         assert self.model
         purify, settings = tensor_forward(context, self.model, "image"), self.replace(model=None).dump()
-        return lambda x, row_seeds: victim(purify(x, seeds.mix(row_seeds, 0), purifier=settings), row_seeds)
+        return lambda x, row_seeds: _voted(
+            [victim(purify(x, seeds.mix(row_seeds, vote), purifier=settings), row_seeds) for vote in range(self.votes)]
+        )
 
     def differentiable(self, victim: Differentiable, context: Context) -> Differentiable:
         assert self.model
         loaded, short = context.load(self.model), self.shortened(5)
-        return lambda x: victim(short.purify(loaded, x, torch.randn_like))
+        return lambda x: _voted([victim(short.purify(loaded, x, torch.randn_like)) for _ in range(self.votes)])
+
+
+def _voted(logits: list[Tensor]) -> Tensor:
+    """The logarithm of the mean probabilities. A lone answer stays as it is."""
+    return logits[0] if len(logits) == 1 else torch.stack(logits).log_softmax(2).logsumexp(0) - math.log(len(logits))

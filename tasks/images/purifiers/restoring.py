@@ -66,10 +66,10 @@ class Restoring(Guidance, Purifier):
 
     def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Self:
         unguided = {key: field.default for key, field in Guidance.model_fields.items() if key != "features"}
-        recipe = self.replace(guided=False, **unguided).with_pinned_features()
+        recipe = self.replace(guided=False, votes=1, **unguided).with_pinned_features()
         split = data.split(planner, "train", victim.frame, None)
         step = TrainRestorer(recipe=recipe, victim=victim.network, split=split, seed=seed)
-        each = 3 * (self.seconds(victim.frame) + self.steps * victim.seconds)
+        each = 3 * (recipe.seconds(victim.frame) + self.steps * victim.seconds)
         seconds = self.epochs * (self.images or len(split.labels(planner))) * each
         ref = planner.add(step, f"train {self.title}", Needs(seconds=seconds, resident=True, threads=self.threads))
         restorer = Restorer(recipe=recipe, frame=victim.frame, weights=ref)

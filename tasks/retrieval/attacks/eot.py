@@ -20,17 +20,17 @@ class PgdEot(HashAttack, name="pgd-eot"):
 
     Lee and Kim, "Robust evaluation of diffusion-based adversarial purification", ICCV 2023, with the loss of a hash
     attack. The result is scored on the whole purifier, under noise that the attack never saw. With no purifier it
-    is plain PGD.
+    is plain PGD. A purifier's vote is the mean of the very tanh that this descends, so each step has its gradient.
     """
 
     adaptive = True
 
     steps: int = Field(200, ge=1)
-    """Steps of steepest optimiser_for."""
+    """Steps of steepest descent."""
     step: Number = Field(0.25, gt=0)
     """The step size, as a share of eps."""
     draws: int = Field(20, ge=1)
-    """Draws of the purifier's noise whose gradients are averaged in each step."""
+    """Draws of the purifier's noise whose gradients are averaged in each step; no fewer than its `votes`."""
     calls: int | None = Field(5, ge=1)
     """The most calls to the denoiser in the attacker's copy of the purifier, or null for the defender's own number."""
     items: int = Field(9, ge=1)
@@ -40,7 +40,8 @@ class PgdEot(HashAttack, name="pgd-eot"):
         return self.steps * self._draws(target)
 
     def _draws(self, target: Target) -> int:
-        return self.draws if target.purifier and target.purifier.randomises_labels else 1
+        purifier = target.purifier
+        return max(self.draws, purifier.votes) if purifier and purifier.randomises_labels else 1
 
     def through(self, purifier: Purifier, loaded: LoadedPurifier, x: Tensor, noise: Noise) -> Tensor:
         return purifier.purify(loaded, x, noise)
@@ -79,9 +80,9 @@ class BpdaEot(PgdEot, name="bpda-eot"):
     """
 
     steps: int = Field(50, ge=1)
-    """Steps of steepest optimiser_for."""
+    """Steps of steepest descent."""
     draws: int = Field(15, ge=1)
-    """Draws of the purifier's noise whose gradients are averaged in each step."""
+    """Draws of the purifier's noise whose gradients are averaged in each step; no fewer than its `votes`."""
     calls: int | None = Field(None, ge=1)
     """The most calls to the denoiser in the attacker's copy of the purifier, or null for the defender's own number."""
 

@@ -1,10 +1,9 @@
 """Adversarial training of a hash model."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -15,38 +14,17 @@ from quintain.tasks.nn.gradients import perturbed
 from quintain.tasks.nn.objectives import TrainingObjective, cosines, frozen, quantisation, sign, similar
 from quintain.tasks.retrieval.data import RetrievalData
 from quintain.tasks.retrieval.hasher import Encoder
+from quintain.tasks.retrieval.hashers.further import Further
 from quintain.tasks.retrieval.hashers.pairwise import Dph, Pairs, Pairwise
-from quintain.tasks.retrieval.hashers.training import Recipe, TrainingData
+from quintain.tasks.retrieval.hashers.training import TrainingData
 from quintain.tasks.retrieval.prototypes import LabelPrototype
 
 
-class Hardened(Recipe):
-    """Trains a hash model further. Its database is encoded, and every attack crafted, anew."""
-
-    stepped = True
-    momentum = 0.9
-
-    base: Pairwise = Field("dpsh")  # type: ignore[assignment]
-    """The model to start from: dpsh, dph or hashnet. `bits` and `backbone` may also be written beside `base`."""
+class Hardened(Further):
     eps: Number = Field(8 / 255, gt=0, lt=1)
     """The L∞ radius of the examples that it trains on."""
     steps: int = Field(7, ge=1)
     """PGD's steps from a random start: of eps / 4, or longer if there are fewer than seven."""
-    batch: int = Field(32, ge=2)
-    """Items per update."""
-    rate: Number = Field(0.001, gt=0)
-    """The learning rate."""
-    backbone_rate: Number = Field(1, gt=0)
-    """The backbone's learning rate, as a share of `rate`."""
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _forward_to_base(cls, data: Any, handler: Any) -> Any:
-        if isinstance(data, dict) and (given := {key: data[key] for key in ("bits", "backbone") if key in data}):
-            base = data.get("base", "dpsh")
-            data = {key: value for key, value in data.items() if key not in given}
-            data["base"] = {**(base if isinstance(base, dict) else {"name": base}), **given}
-        return handler(data)
 
     def deploy(self, planner: Planner, data: RetrievalData, seed: int) -> Encoder:
         return self.train(planner, data, self.base.deploy(planner, data, seed), seed, cost=2 + self.steps / 2)

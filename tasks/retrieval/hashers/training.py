@@ -45,6 +45,8 @@ class TrainingData:
     text: nn.Module
     texts: Tensor
     """What `text` takes, for each row."""
+    context: Context
+    """For whatever else a recipe has scheduled."""
 
 
 class Recipe(Hasher):
@@ -246,4 +248,4 @@ class TrainHasher(Step, name="retrieval.train"):
             texts = torch.tensor(vectors(self.split.source.open(context).texts(), self.start.words), device=device)
             text[0].fit(texts)
         image = nn.Sequential(trunk if self.recipe.backbone_share else nn.Identity(), head).requires_grad_()
-        return TrainingData(image, images, labels, known, torch.cat(outputs), text[1], text[0](texts))
+        return TrainingData(image, images, labels, known, torch.cat(outputs), text[1], text[0](texts), context)

@@ -23,7 +23,8 @@ def data(labels):
     torch.manual_seed(0)
     features, texts = torch.rand(10, 6), torch.rand(10, 5)
     image = nn.Sequential(nn.Identity(), nn.Linear(6, 4))
-    return TrainingData(image, features.__getitem__, labels, features, image(features).detach(), nn.Linear(5, 4), texts)
+    outputs = image(features).detach()
+    return TrainingData(image, features.__getitem__, labels, features, outputs, nn.Linear(5, 4), texts, None)
 
 
 def test_the_likelihood_is_finite_and_has_the_logistic_gradient():

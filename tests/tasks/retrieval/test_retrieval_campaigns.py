@@ -120,6 +120,8 @@ def test_purifier_settings_and_the_limit_redo_nothing_else(steps_of, retrieval, 
     tuned = steps_of(retrieval(limit=8, attacks=[DHTA], defenses=[{**retpur, "scale": 0, "depth": 9, "steps": 1}]))
     assert [kind for kind in first if first[kind].keys() != tuned[kind].keys()] == ["purify", "score"]
     assert [job["models"] for job in first["purify"].values()] == [job["models"] for job in tuned["purify"].values()]
+    voting = steps_of(retrieval(limit=8, attacks=[DHTA], defenses=[{**retpur, "votes": 2}]))
+    assert first["purify"].keys() < voting["purify"].keys() and len(voting["purify"]) == 6
     larger = steps_of(retrieval(limit=24, attacks=[DHTA], defenses=[retpur]))
     assert [kind for kind in first if not first[kind].keys() <= larger[kind].keys()] == ["score"]
 
@@ -226,10 +228,13 @@ def test_a_users_encoders_of_images_and_of_text_vectors(measure, files, tmp_path
     assert found["factory", "none", "none", "i2t_map"] == pytest.approx(1)
 
 
-def test_a_purifier_defends_a_classifier_too(evaluate, retpur, campaign):
+@pytest.mark.parametrize("votes", [1, 2])
+def test_a_purifier_defends_a_classifier_too(evaluate, retpur, campaign, votes):
     keys = {"data": {**campaign()["data"], "limit": 4}, "threat": {"eps": 0.3, "budget": 40, "draws": 3}}
     pgd = {"name": "pgd", "steps": 3, "step": 0.5, "adaptive": True}
-    rows, found = evaluate(**keys, attacks=[pgd], defenses=[[{**retpur, "depth": 5, "steps": 1}, "sat"]])
+    rows, found = evaluate(
+        **keys, attacks=[pgd], defenses=[[{**retpur, "depth": 5, "steps": 1, "votes": votes}, "sat"]]
+    )
     assert {row["outcome"] for row in rows} - {"skipped"} == {"success"}
     assert not any(row["zero_gradient"] for row in rows)
     assert found["pgd", "retpur+sat", "success_rate"]["knowledge"] == "adaptive"
