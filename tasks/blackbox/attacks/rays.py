@@ -7,6 +7,7 @@ from torch import Tensor
 
 from quintain.core.spec import Number
 from quintain.tasks.blackbox.attack import QueryAttack
+from quintain.tasks.blackbox.attacks.boundary import fooling_start
 from quintain.tasks.blackbox.harness.batch import Batch, BatchSearch, Candidates, Rows
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.nn.norms import per_image
@@ -17,9 +18,11 @@ class Rays(QueryAttack, name="rays"):
 
     Chen and Gu, "RayS: a ray searching method for hard-label adversarial attack", KDD 2020, algorithms 1
     and 3. Once blocks are single values, it starts again from the largest.
-    """
 
-    can_target = False
+    The paper is untargeted, and among many classes few rays meet the target. So a targeted search starts with the
+    signs that lead to a test image of that class, and a value goes no further than that image's does. That limit
+    gives way as the radius shrinks: within eps, every query is a corner of the ball, as in the paper.
+    """
 
     tolerance: Number = Field(1e-3, gt=0)
     """Where bisection stops, as an L2 distance."""
@@ -30,14 +33,21 @@ class Rays(QueryAttack, name="rays"):
 
     def search_batch(self, batch: Batch) -> BatchSearch:
         """At each step, an image tries its next block at its best radius, or bisects along a flip that passed."""
-        blocks = _Blocks(batch)
+        blocks, eps = _Blocks(batch), batch.threat.eps
         tolerance = self.tolerance / batch.images[0].numel() ** 0.5
 
         def along(rows: Rows, _: slice) -> Tensor:
-            return torch.addcmul(batch.images[rows], batch.direction[rows], per_image(batch.tried[rows])).clamp_(0, 1)
+            size = per_image(batch.tried[rows])
+            if batch.targeted:
+                size = batch.reach[rows].clamp((1 - size) * (eps / (1 - eps)), size)
+            return torch.addcmul(batch.images[rows], batch.direction[rows], size).clamp_(0, 1)
 
         # The first block is the whole image. At an L∞ radius of 1 every pixel is saturated, so no boundary is further.
         batch.direction, batch.block = torch.full_like(batch.images, -1), batch.full(0)
+        if batch.targeted:
+            yield from fooling_start(batch)
+            batch.direction.masked_fill_(batch.x > batch.images, 1)
+            batch.reach = (batch.x - batch.images).abs_()
         batch.radius = batch.far = batch.full(1.0).double()
         batch.near, batch.bisecting, batch.found = torch.zeros_like(batch.far), batch.full(False), batch.full(False)
         while True:

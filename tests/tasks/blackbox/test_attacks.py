@@ -202,6 +202,22 @@ def test_rays_tries_the_papers_blocks_in_turn():
     assert [np.flatnonzero(row).tolist() for row in flipped] == (2 * blocks)[:600]
 
 
+def test_targeted_rays_reaches_a_class_that_no_saturated_image_has():
+    sandbox, threat, sent = Sandbox(), Threat(eps=0.05, budget=1000, target=1), []
+    exemplar = (0.5 + 0.3 * np.random.default_rng(0).uniform(-0.5, 1, W.shape) * -np.sign(W)).astype(np.float32)
+    victim = Sample(0, sample().image, 0, 1, threat, np.random.default_rng(0), lambda: exemplar[None])
+
+    def answer(x, row_seeds):
+        sent.append(x.numpy() - 0.5)
+        reached = (np.tensordot(sent[-1], W, 3) < -0.03 * np.abs(W).sum()) & (np.abs(sent[-1]).max() < 0.4)
+        return torch.zeros(len(x), 2).double(), reached.astype(int), {}
+
+    sandbox.system.answer = answer
+    [found] = attack("rays").craft(Meter(sandbox.system, [victim], threat, "label", 0), sandbox)
+    assert sent[1][0] + 0.5 == pytest.approx(exemplar, abs=1e-6)
+    assert np.ptp(np.abs(found - 0.5)) < 1e-6 and 0.03 < np.abs(found - 0.5).max() <= threat.radius
+
+
 def test_l2_squares_bump_is_the_papers():
     # The outer ring of a peak of side 3 is 1/4 high, and its centre 1/4 + 1.
     upper, lower = np.array([[1, 5, 1]]) / 27**0.5, -np.array([[1, 1, 1], [1, 5, 1]]) / 30**0.5

@@ -20,6 +20,7 @@ def broken(rows, attack):
         ({}, ["square", "nes", "rays", "pgd"]),
         ({"access": "scores", "norm": "l2", "target": "next"}, ["square", "simba", "hopskipjump"]),
         ({"access": "top-k"}, ["square", "nes", "rays"]),
+        ({"access": "label", "target": "next"}, ["rays"]),
         ({"access": "label", "norm": "l2"}, ["hopskipjump"]),
         ({"norm": "l0", "eps": 2}, ["one-pixel"]),
     ],
@@ -60,10 +61,10 @@ def test_a_substitutes_training_queries_are_reported_apart(evaluate):
 
 
 def test_targeted_label_attacks_start_from_the_test_data(evaluate, toy):
-    attacks = ["hopskipjump", {"name": "nes", "partial": True}]
+    attacks = ["hopskipjump", "rays", {"name": "nes", "partial": True}]
     data = {"test": str(toy / "test.parquet"), "limit": 16}
     rows, _ = evaluate(attacks=attacks, data=data, threat={"eps": 0.15, "budget": 600, "target": "next"})
-    for name in ("hopskipjump", "nes"):
+    for name in ("hopskipjump", "rays", "nes"):
         assert len(broken(rows, name)) >= 12
     assert all(row["prediction"] == row["target"] for row in rows if row["outcome"] == "success")
 
@@ -91,7 +92,7 @@ def test_art_is_cut_off_at_the_budget(evaluate, toy, name, settings):
     ("entry", "threat", "message"),
     [
         ("zoo", {"access": "top-k"}, "zoo needs access to scores"),
-        ("rays", {"target": "next"}, "rays cannot aim"),
+        ("fab-t", {"target": "next"}, "fab-t cannot aim"),
         ("one-pixel", {}, "works under l0"),
         ("standard", {"norm": "l0", "eps": 1, "access": "label"}, "No attack of the suite"),
         ({"name": "substitute", "architecture": "timm/resnet18"}, {}, "'timm' does not fit here. Choose from: alexnet"),
