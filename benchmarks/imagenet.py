@@ -1,4 +1,4 @@
-"""Square on an ImageNet ResNet-50, beside torchattacks on the same weights and photos and the published curve.
+"""Square on an ImageNet ResNet-50, beside the published curve and, with `--peer`, torchattacks on the same photos.
 
     python benchmarks/imagenet.py DATA/imagenet-sample    # images.parquet
 
@@ -21,9 +21,9 @@ from quintain.jobs import Client
 from quintain.tasks.images.data.parquet import ParquetReader
 from quintain.tasks.images.victims.layers import Normalise
 
-MODEL, EPS, P_INIT = "resnet50.a1_in1k", 0.05, 0.05
+MODEL, EPS, P_INIT = "resnet50.tv_in1k", 0.05, 0.05
 PUBLISHED = {10: 0.495, 100: 0.823, 1000: 0.988}
-"""From the authors' repository, max-andr/square-attack, for torchvision's first ResNet-50 weights."""
+"""From the authors' repository, max-andr/square-attack, for these weights."""
 
 
 def with_torchattacks(file: Path, images: int, budget: int) -> tuple[np.ndarray, int]:
@@ -66,8 +66,9 @@ def with_quintain(file: Path, images: int, budget: int) -> tuple[np.ndarray, int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--images", type=int, default=64)
+    parser.add_argument("--images", type=int, default=100)
     parser.add_argument("--budget", type=int, default=100)
+    parser.add_argument("--peer", action="store_true", help="also run torchattacks")
     given = parser.parse_args()
     torch.set_num_threads(1)
 
@@ -75,11 +76,11 @@ def main() -> None:
     print("| | n |", *(f"{queries:,} queries |" for queries in points), "queries spent | CPU s |")
     print("|---" * (len(points) + 4) + "|")
     print("| published | |", *(f"{PUBLISHED[q]:.1%} |" if q in PUBLISHED else "|" for q in points), "| |")
-    for name, tool in (("torchattacks", with_torchattacks), ("Quintain", with_quintain)):
+    for name, tool in [("Quintain", with_quintain), ("torchattacks", with_torchattacks)][: 1 + given.peer]:
         start = time.process_time()
         fell, spent = tool(given.data / "images.parquet", given.images, given.budget)
         rates = [rate("", int((fell <= queries).sum()), len(fell)) for queries in points]
-        cells = [f"{each.value:.0%} [{each.low:.0%}, {each.high:.0%}] |" for each in rates]
+        cells = [f"{each.value:.1%} [{each.low:.0%}, {each.high:.0%}] |" for each in rates]
         print(f"| {name} | {len(fell)} |", *cells, f"{spent:,} | {time.process_time() - start:.0f} |", flush=True)
 
 

@@ -22,3 +22,4 @@ defenses:
   - sat
   - rnd
   - aaa
+  - score-blind

@@ -25,3 +25,4 @@ defenses:
   - sat
   - rnd
   - aaa
+  - score-blind

@@ -21,7 +21,7 @@ X = RNG.uniform(0.3, 0.7, (16, 3, 8, 8)).astype(np.float32)
 SEEDS = RNG.integers(2**63, size=16, dtype=np.uint64)
 LOGITS = RNG.normal(0, 4, (500, 10))
 TINY = {"name": "small-cnn", "width": 4, "epochs": 3, "threads": 1, "augment": False, "rate": 0.02}
-EVERY = ["adv-train", "transform", "ensemble", "rse", "rnd", "aaa", "sat", ["adv-train", "rnd", "sat"]]
+EVERY = ["adv-train", "transform", "ensemble", "rse", "rnd", "aaa", "sat", "score-blind", ["adv-train", "rnd", "sat"]]
 
 
 def linear(x, row_seeds):
@@ -237,4 +237,4 @@ EXAMPLES = sorted(Path(__file__).parents[3].glob("examples/sat/*/*.yaml"))
 def test_the_papers_campaigns_plan(client, toy, path):
     data = {"data.train": str(toy / "train.parquet"), "data.test": str(toy / "test.parquet"), "data.limit": 2}
     attacks = {cell["attack"] for cell in client.plan(path, data)["cells"]} - {"worst-case"}
-    assert len(attacks) == {"table5": 1, "figure6": 9, "adaptive": 9}.get(path.stem, 3)
+    assert len(attacks) == {"table5": 1, "figure6": 9, "adaptive": 9, "control": 9}.get(path.stem, 3)
