@@ -44,6 +44,11 @@ def test_the_kuberay_manifest_turns_authentication_on_for_the_pinned_ray():
     assert spec["rayVersion"].split(".")[:2] == ray.__version__.split(".")[:2]
 
 
+def test_the_image_has_the_c_compiler_that_triton_needs():
+    [installed] = re.findall(r"apt-get install (.*)", (DEPLOY / "Dockerfile").read_text())
+    assert {"gcc", "libc6-dev"} <= set(installed.split())
+
+
 def test_compose_has_no_default_secret_and_publishes_on_loopback_only():
     assert {use[1] for use in re.findall(r"\$\{(\w+)(..)", (DEPLOY / "compose.yaml").read_text())} == {":?"}
     ports = [port for service in load("compose.yaml")["services"].values() for port in service.get("ports", ())]

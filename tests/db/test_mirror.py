@@ -1,5 +1,7 @@
 import socket
 import threading
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from engine_kit import HandPool, plan
@@ -46,6 +48,35 @@ def test_a_run_per_cell_under_its_campaign(database, finished, store, tmp_path):
     assert (first.data.metrics["success_rate"], first.data.metrics["success_rate.low"]) == (0.5, 0.25)
     curve = sender.client.get_metric_history(first.info.run_id, "success_by_queries")
     assert [(point.step, point.value) for point in curve] == [(1, 0), (10, 0.5)]
+
+
+def test_cells_go_to_a_server_several_at_once_in_three_calls_each(database, tmp_path):
+    campaigns.enqueue(database, "many", plan({f"step {number}": [] for number in range(16)}), "cluster")
+    supervisor = Supervisor(Lease.take(database, "cluster", "test"), pool := HandPool(16), 5)
+    supervisor.tick()
+    for key in list(pool.running):
+        pool.end(key)
+    supervisor.tick()
+    sender, eight = mirror.Mirror(database, "http://127.0.0.1", tmp_path), threading.Barrier(8, timeout=20)
+
+    def create_run(experiment, started, tags, name):
+        if "mlflow.parentRunId" in tags:
+            eight.wait()
+        return SimpleNamespace(info=SimpleNamespace(run_id=name))
+
+    calls = []
+
+    class Server:
+        def __getattr__(self, name):
+            answers = {"create_run": create_run, "search_runs": lambda *_, **__: []}
+            experiment = SimpleNamespace(lifecycle_stage="active", experiment_id="1")
+            calls.append(name)
+            return answers.get(name, lambda *_: experiment)
+
+    sender.client = Server()
+    assert (sender.drain(), mirror.backlog(database)) == (None, (0, None))
+    once = {"get_experiment_by_name": 1, "search_runs": 1}
+    assert Counter(calls) == {**dict.fromkeys(("create_run", "log_batch", "set_terminated"), 17), **once}
 
 
 def test_an_outage_and_a_crash_midway_are_caught_up_without_duplicates(database, finished, store, tmp_path):
