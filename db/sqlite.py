@@ -67,18 +67,26 @@ class SQLite:
         Only its holder can give up the lock, and killing that could cost a user their notebook.
         """
         resumed = []
-        for process in psutil.process_iter(["status"]):
-            if process.info["status"] == psutil.STATUS_STOPPED:
-                with contextlib.suppress(psutil.Error):
-                    if any(file.path == str(self._path) for file in process.open_files()):
-                        process.resume()
-                        resumed.append(process)
+        for process in self._other_users(only_stopped=True):
+            with contextlib.suppress(psutil.Error):
+                process.resume()
+                resumed.append(process)
         try:
             yield
         finally:
             for process in resumed:
                 with contextlib.suppress(psutil.Error):
                     process.suspend()
+
+    def _other_users(self, only_stopped: bool = False) -> list[psutil.Process]:
+        """The other processes that have the file open."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                wanted = process.pid != os.getpid() and (not only_stopped or process.status() == psutil.STATUS_STOPPED)
+                if wanted and any(file.path == str(self._path) for file in process.open_files()):
+                    found.append(process)
+        return found
 
     def failure(self, error: sa.exc.DBAPIError, message: str) -> Unavailable | None:
         if type(error) not in (sa.exc.OperationalError, sa.exc.DatabaseError):
@@ -87,6 +95,8 @@ class SQLite:
         # A quota, and no room for the log's index, are both reported as plain I/O errors.
         if code == sqlite3.SQLITE_FULL or (code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN) and self._no_room()):
             return self._disk_full()
+        if code == sqlite3.SQLITE_BUSY and (users := self._other_users()):
+            message += f"\nIt is open in these processes: {', '.join(str(process.pid) for process in users)}."
         return (Unusable if code in _LASTING else Unavailable)(message)
 
     def fill_reserve(self) -> None:

@@ -197,6 +197,19 @@ def test_a_supervisor_frozen_in_mid_commit_does_not_block_its_successor(database
             frozen.kill()
 
 
+def test_a_lock_that_is_never_given_up_is_traced_to_its_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "_FIRST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(sqlite, "_LOCK_SECONDS", 0)
+    database = Database.open(f"sqlite:///{tmp_path}/a.db")
+    code = "import sqlite3; (c := sqlite3.connect('a.db')).execute('BEGIN IMMEDIATE'); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, **pipes) as holder:
+        holder.stdout.readline()
+        with pytest.raises(Unavailable, match=f"locked\n.* processes: {holder.pid}"):
+            campaigns.cancel(database, "c1")
+        holder.communicate(b"\n")
+
+
 @on_postgresql
 def test_wait_rides_out_an_outage_or_says_that_the_campaign_goes_on(database, proxy, tmp_path, monkeypatch, caplog):
     campaigns.enqueue(database, "c1", plan({"a": []}), "cluster")
