@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit._freeze import freeze, optimize_for_inference
+from torch.jit._trace import trace
 
 from quintain.jobs.runtime.worker import keep_freed_memory
 from quintain.tasks.nn.accelerate.fusion import fuse
@@ -54,9 +56,7 @@ def _rates(ways: Sequence[Way], together: Any) -> list[float]:
 def classifier_ways(model: nn.Module, x: Tensor, gradients: bool = False) -> list[Way]:
     """Quintain's fused copy beside TorchScript's frozen one, or for gradients the original, at several batch sizes."""
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        other = (
-            model if gradients else torch.jit.optimize_for_inference(torch.jit.freeze(torch.jit.trace(model, x[:2])))
-        )
+        other = model if gradients else optimize_for_inference(freeze(trace(model, x[:2])))
     forms = [(fuse(model, x), torch.channels_last), (other, torch.contiguous_format)]
     sizes = (1, 2, 4, 8) if x[0].numel() > 2**16 else (8, 16, 32, 64, 128, 256)
     return [

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 def scripted() -> nn.Module:
     """TorchScript that passes through integers."""
     bits = Wrapped(lambda model, x: model(((x * 4080 + 8).int() >> 4).float() / 255)).eval()
-    return torch.jit.trace(bits, torch.rand(2, 3, 32, 32))
+    return torch.jit._trace.trace(bits, torch.rand(2, 3, 32, 32))
 
 
 def percentages() -> nn.Module:

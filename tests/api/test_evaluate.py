@@ -347,7 +347,7 @@ def made_for_inference(model):
 
 HELD = {
     "weights from inference mode": made_for_inference,
-    "frozen TorchScript": lambda model: torch.jit.freeze(torch.jit.script(model)),
+    "frozen TorchScript": lambda model: torch.jit._freeze.freeze(torch.jit._script.script(model)),
     "in inference mode": lambda model: torch.inference_mode()(lambda x: model(x)),
     "without gradients": lambda model: torch.no_grad()(lambda x: model(x).softmax(1)),
     "through NumPy": lambda model: lambda x: model(torch.from_numpy(x.numpy())).detach().numpy(),

@@ -40,7 +40,7 @@ PROJECTS = {
         (
             "parts/settings.py",
             "from __future__ import annotations\nimport dataclasses, torch\n@dataclasses.dataclass\n"
-            "class Settings:\n    sign: int = {}\n@torch.jit.script\ndef twice(x):\n    return torch.add(x, x)",
+            "class Settings:\n    sign: int = {}\n@torch.jit._script.script\ndef twice(x):\n    return torch.add(x, x)",
         ),
     ),
     "package data": (

@@ -71,7 +71,7 @@ MASKS = {
     "hook": hooked,
     "in place": overwritten,
     "copy": copied,
-    "TorchScript": torch.jit.script(Rounding()),
+    "TorchScript": torch.jit._script.script(Rounding()),
     "NaN": lambda x: NET(x + (x - x).sqrt()),
     "saturated": lambda x: (1e6 * NET(x)).softmax(1),
     "one-hot": lambda x: functional.one_hot(NET(x).argmax(1), 5).float(),

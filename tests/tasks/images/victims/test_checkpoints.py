@@ -137,6 +137,6 @@ def test_a_checkpoint_runs_no_code(load, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_torchscript_program_is_not_loaded_as_a_checkpoint(tmp_path):
-    torch.jit.trace(network(0), X).save(tmp_path / "a.pt")
+    torch.jit._trace.trace(network(0), X).save(tmp_path / "a.pt")
     with pytest.raises(QuintainError, match="TorchScript program"):
         read_state(tmp_path / "a.pt")

@@ -53,7 +53,9 @@ def test_the_output_can_be_named(evaluate, victim, client, campaign):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("made", ["torch.jit.script(plain())", "torch.jit.trace(plain(), torch.rand(2, 3, 8, 8))"])
+@pytest.mark.parametrize(
+    "made", ["torch.jit._script.script(plain())", "torch.jit._trace.trace(plain(), torch.rand(2, 3, 8, 8))"]
+)
 def test_a_torchscript_model(evaluate, victim, made):
     scripted = victim(f"build = lambda: {made}")
     for attacks in (["square"], ["pgd"]):
