@@ -79,8 +79,7 @@ class HopSkipJump(QueryAttack, name="hopskipjump"):
         batch.length.clamp_min_(batch.threat.level / 2)  # Shorter probes would be lost in the rounding.
 
         def probes(rows: Rows, columns: slice) -> Tensor:
-            u, length = directions[batch.offsets[rows, columns]], per_image(batch.length[rows])
-            return torch.addcmul(batch.x[rows, None], u, length[:, None], out=u).clamp_(0, 1)
+            return directions.probes(batch.x[rows], batch.offsets[rows, columns], batch.length[rows, None])
 
         phi = 2.0 * (yield Candidates(probes, count)).fooled - 1
         mean = phi.mean(1, keepdim=True)

@@ -60,11 +60,10 @@ class Nes(TopKAttack, name="nes"):
     def estimate(self, batch: Batch, directions: Directions, iteration: int) -> BatchSearch:
         """The gradient at `batch.x`, up to a positive factor."""
         batch.offsets = directions.draw(batch, iteration, self.pairs).repeat_interleave(2, dim=1)
-        sides = per_image(self.sigma * (1 - 2 * (torch.arange(2 * self.pairs, device=batch.x.device) % 2)))
+        sides = self.sigma * (1 - 2 * (torch.arange(2 * self.pairs, device=batch.x.device) % 2))
 
         def probes(rows: Rows, columns: slice) -> Tensor:
-            noise = directions[batch.offsets[rows, columns]]
-            return torch.addcmul(batch.x[rows, None], noise, sides[columns], out=noise).clamp_(0, 1)
+            return directions.probes(batch.x[rows], batch.offsets[rows, columns], sides[None, columns])
 
         answers = yield Candidates(probes, 2 * self.pairs)
         slopes = answers.loss[:, ::2] - answers.loss[:, 1::2]

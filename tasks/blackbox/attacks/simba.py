@@ -76,13 +76,14 @@ class Simba(TopKAttack, name="simba"):
             values.view(-1, height, width).addcmul_((rows * length)[:, :, None], columns[:, None])
             return plane, values
 
+        if threat.norm == "linf":
+            batch.low, batch.high = (batch.images - eps).clamp_(min=0), (batch.images + eps).clamp_(max=1)
         yield batch.images
         while True:
             direction = batch.order.gather(1, batch.position[:, None] % batch.order.shape[1])
             runs, values = moved(direction, self.length(threat, pixels) * (1 - 2.0 * batch.back[:, None]))
             if threat.norm == "linf":
-                clean = runs.read(batch.images)
-                answers = yield Edit(runs, values.sub_(clean).clamp_(-eps, eps).add_(clean).clamp_(0, 1))
+                answers = yield Edit(runs, values.clamp_(runs.read(batch.low), runs.read(batch.high)))
             else:
                 answers = yield project(runs.write(batch.best.clone(), values.clamp_(0, 1)), batch.images, eps, "l2")
             batch.position += answers.kept | batch.back

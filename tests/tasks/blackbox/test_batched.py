@@ -3,6 +3,7 @@
 import collections
 import itertools
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from quintain.core.batching import Batcher
 from quintain.jobs import Client
 from quintain.jobs.runtime.worker import Worker
 from quintain.tasks.blackbox.attack import Attack
+from quintain.tasks.blackbox.attacks.directions import Directions
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.harness.session import Session
 from quintain.tasks.blackbox.sample import Sample
@@ -184,3 +186,13 @@ def test_a_large_projection_is_inside_the_radius_that_the_judge_allows():
     x = project(images + 0.3 * streams.signs(torch.arange(2), 0, 3, 512, 512), images, threat.eps, "l2")
     assert lengths(x - images, "l2").max() <= threat.radius >= threat.distance(x.numpy(), images.numpy()).max()
     assert (x - images).double().flatten(1).norm(dim=1).tolist() == pytest.approx([3.3, 3.3], rel=1e-5)
+
+
+def test_directions_are_the_same_one_by_one_as_gathered():
+    images = torch.rand(2, 3, 112, 112)
+    singly, gathered = (Directions("normal", mock.Mock(images=images)) for _ in range(2))
+    gathered._singly = False
+    offsets, factors = torch.randint(2**20, (2, 3)), torch.rand(2, 3) / 10
+    assert singly._singly
+    for method, arguments in (("probes", (images, offsets, factors[:1])), ("weighted_sum", (offsets, factors))):
+        torch.testing.assert_close(*(getattr(each, method)(*arguments) for each in (singly, gathered)))
