@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageFilter
 
-from quintain.core.files import Files
+from quintain.core.files import Files, Photos
 from quintain.core.steps import Array
 from quintain.tasks.blackbox.sandbox import Sandbox
 from quintain.tasks.images.data.unlabelled import open_source
@@ -114,14 +114,14 @@ def measure(
     sandbox: LocalSandbox, folder: Path, detector: str, seed: int
 ) -> tuple[Images, Array, list[Reference], Scorer]:
     """The users' images and the kind of each, and what judges them."""
-    data = CoverData(covers=Files(manifest="", origin=str(folder / "covers")))
+    data = CoverData(covers=Photos(manifest="", origin=str(folder / "covers")))
     covers, features = data.image_set(sandbox, "train", "spatial", seed), Extractor.parse("spam")
     training = Training.model_validate({"shares": REAL_SHARES})
     plan = RankingPlan(
         TrainingPlan(covers, training, features, ImageClassifier(), (), seed), data, Detector.parse(detector)
     )
     source = open_source(folder / "users")
-    decode = Decode(files=Files(manifest="", origin=str(folder / "users")), rows=(), domain="spatial", as_found=True)
+    decode = Decode(files=Photos(manifest="", origin=str(folder / "users")), rows=(), domain="spatial", as_found=True)
     users = ImageSet.of(sandbox, "users", source, range(len(source.photos)), decode)
     kinds = np.array([name.partition("/")[0] for name in describe(sandbox, users.shards, ["name"])[0].to_pylist()])
     calibration, images = plan.calibration(), plan.measure(users, users.covers).load(sandbox)

@@ -83,6 +83,8 @@ class Cell(Spec):
 class Planner(Fetcher, Protocol):
     gpu: bool
     """Whether the models will run on GPUs, which want larger shards. How many there are never shapes a plan."""
+    seed: int
+    """That of the campaign being expanded."""
 
     def add(self, step: Step, title: str, needs: Needs | None = None) -> Ref:
         """Schedule a step, once however often it is added. Steps run in about the order they are added."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from quintain.core import live
-from quintain.core.files import Files, digest
+from quintain.core.files import digest, is_files
 from quintain.core.spec import Spec
 from quintain.core.steps import Step
 from quintain.core.usercode import installed
@@ -36,15 +36,18 @@ def _code_of(cls: type[Spec], inference: bool) -> str:
     return installed.digests.get(cls.__module__.partition(".")[0]) or _code_digest(cls.__module__, inference)
 
 
-def without_paths(value: Any) -> Any:
-    """A spec's JSON form, with its files reduced to what can matter of them."""
+def without_paths(value: Any, by_manifest: bool = False) -> Any:
+    """A spec's JSON form, with its files reduced to what can matter of them.
+
+    Their manifests, unlike their keys, stay the same while more of their images are shipped.
+    """
     if isinstance(value, list):
-        return [without_paths(item) for item in value]
+        return [without_paths(item, by_manifest) for item in value]
     if not isinstance(value, dict):
         return value
-    if value.keys() == Files.model_fields.keys():
-        return value["key"] or value["manifest"]
-    return {key: without_paths(item) for key, item in value.items()}
+    if is_files(value):
+        return value["manifest"] if by_manifest else value.get("key") or value["manifest"]
+    return {key: without_paths(item, by_manifest) for key, item in value.items()}
 
 
 @functools.cache

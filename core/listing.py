@@ -1,9 +1,8 @@
 """Tables that list image files. Shipping and reading share this, so they agree on which files a table names."""
 
 import functools
-import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from quintain.core import delimited
@@ -14,7 +13,7 @@ IMAGES = (
     *(".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"),
 )
 
-Find = Callable[[str], Path | None]
+type Find[Image] = Callable[[str], Image | None]
 """From a cell to the image file that it names, if there is one."""
 
 
@@ -22,7 +21,12 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGES)
 
 
-def read(path: Path, find: Find) -> list[delimited.Row]:
+def in_several_folders(names: Iterable[str]) -> bool:
+    """Whether images lie in several of a folder's folders. Beside those, a Parquet or .npz file is a stray."""
+    return len({name.partition("/")[0] for name in names if "/" in name and is_image(name)}) > 1
+
+
+def read(path: Path, find: Find[object]) -> list[delimited.Row]:
     """A table's rows, under the separator that best sets image names apart."""
     text = delimited.read_text(path)
 
@@ -36,7 +40,7 @@ def read(path: Path, find: Find) -> list[delimited.Row]:
     return [(line, _rejoined(cells, find)) for line, cells in rows] if separator == " " else rows
 
 
-def _rejoined(cells: list[str], find: Find) -> list[str]:
+def _rejoined(cells: list[str], find: Find[object]) -> list[str]:
     """The cells of a line that was split at spaces, with a file's name and a class's name made whole again."""
     end = next((place for place, cell in enumerate(cells, 1) if is_image(cell)), 0)
     if not end:
@@ -47,33 +51,35 @@ def _rejoined(cells: list[str], find: Find) -> list[str]:
     return [*cells[:start], " ".join(cells[start:end]), *([" ".join(rest)] if is_name else rest)]
 
 
-def beside(table: Path) -> dict[str, Path]:
-    """The images that a table names, relative to itself, by their shipped names. Its reader reports any missing."""
+def beside(table: Path) -> set[str]:
+    """The images that a table names, by their paths from its folder. Its reader reports any that are missing."""
 
     @functools.cache
-    def by_stem(folder: Path) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for name in filter(is_image, os.listdir(folder) if os.path.isdir(folder) else ()):  # noqa: PTH112, PTH208
-            found.setdefault(name.rpartition(".")[0], []).append(name)
-        return found
+    def without_suffix(folder: str) -> Find[str]:
+        where = table.parent / folder
+        return named(folder + name for name in (os.listdir(where) if os.path.isdir(where) else ()))  # noqa: PTH112, PTH208
 
     @functools.cache
-    def find(cell: str) -> Path | None:
-        path = table.parent / portable(cell)
-        if is_image(cell):
-            return path if os.path.isfile(path) else None  # noqa: PTH113
-        names = by_stem(path.parent).get(path.name, []) if cell else []
-        return path.with_name(names[0]) if len(names) == 1 else None
+    def find(cell: str) -> str | None:
+        name = portable(cell)
+        if is_image(name):
+            return name if os.path.isfile(os.path.join(table.parent, name)) else None  # noqa: PTH113, PTH118
+        return without_suffix(name[: name.rfind("/") + 1])(name)
 
-    cells = {cell for _, row in read(table, find) for cell in row}
-    return {shipped_name(cell): path for cell in cells if (path := find(cell))}
+    return {name for _, row in read(table, find) for name in map(find, row) if name}
+
+
+def named(names: Iterable[str]) -> Find[str]:
+    """Finds an image by its whole path, or by that without its suffix if only one has it."""
+    found: dict[str, str | None] = {}
+    for name in filter(is_image, names):
+        stem = name.rpartition(".")[0]
+        found[name] = name
+        if stem and not is_image(stem):
+            found[stem] = None if stem in found else name
+    return lambda cell: found.get(portable(cell))
 
 
 def portable(cell: str) -> str:
     """A listed path with forward slashes, however the table's author wrote it."""
-    return cell.replace("\\", "/")
-
-
-def shipped_name(cell: str) -> str:
-    """Where a listed file lies beside its table once shipped. The cell itself may be absolute, or lead upwards."""
-    return "listed/" + hashlib.sha256(portable(cell).encode()).hexdigest()[:32]
+    return cell.replace("\\", "/").removeprefix("./")

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 
 from quintain.core.campaign import Execution, Knowledge, Roles, is_nothing
 from quintain.core.doubts import NO_ADAPTIVE_ATTACK
+from quintain.core.files import Files
 from quintain.core.services import Service
 from quintain.core.spec import Spec
 from quintain.core.steps import Needs
@@ -106,11 +107,18 @@ class PlanRequest(Spec):
     """Whether there is any GPU to run on."""
 
 
+class WantedImages(Spec):
+    files: Files
+    rows: tuple[int, ...]
+    """Their places among the folder's listed files."""
+
+
 class PlanReply(Spec):
     """A plan, the files to ship before asking again, or what is wrong."""
 
     plan: Plan | None = None
     wanted: tuple[str, ...] = ()
+    images: tuple[WantedImages, ...] = ()
     error: str | None = None
     watched: Shipped = Field(default_factory=dict)
     """The user's Python files again, with all that they were seen to depend on."""

@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from quintain.core.files import Files
+from quintain.core.folders import Folder
 from quintain.core.services import Service
 from quintain.core.spec import Method, Spec
 
@@ -68,6 +69,9 @@ class Context(Protocol):
 
     def fetch(self, files: Files) -> Path:
         """The user's files on this machine."""
+
+    def folder(self, files: Files) -> Folder:
+        """Those files, and any that are only listed."""
 
     def has(self, ref: OptionalRef) -> bool:
         """Whether an earlier step gave a result."""

@@ -26,11 +26,19 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 _STAMPS = 10**6  # nanoseconds
+_BLOCK = 2**25
+"""The bytes that one request to a remote store reads, and that one upload may hold in memory."""
+_LARGEST_COPY = 5 * 2**30
+"""S3 moves no larger object in one request."""
+_LARGEST_OBJECT = 10_000 * 10 * 2**20
+"""S3 takes so many parts, and pyarrow sends parts of this size."""
 
 
 class Artifacts:
     def __init__(self, uri: str) -> None:
         self.shown = redact(uri)
+        if uri.startswith("s3://"):  # A small file then takes one request, and not three.
+            uri += f"{'&' if '?' in uri else '?'}allow_delayed_open=true"
         try:
             located: tuple[Any, str] = fs.FileSystem.from_uri(uri) if "://" in uri else (fs.LocalFileSystem(), uri)
         except (OSError, ValueError) as error:
@@ -54,14 +62,18 @@ class Artifacts:
         return self.put_file(buffer, ".parquet")
 
     def put_file(self, file: IO[bytes], suffix: str = "") -> str:
+        if not self._local and file.seek(0, os.SEEK_END) > _LARGEST_OBJECT:
+            raise QuintainError(f"{self.shown} takes files of up to {_LARGEST_OBJECT >> 30} GiB. Split {file.name}.")
         file.seek(0)
         name: str = hashlib.file_digest(file, "sha256").hexdigest() + suffix  # type: ignore[call-overload]
         if not (self._holds(name, file) and self._renew(name)):
             file.seek(0)
             with self._writing(self._path(name)) as target:
-                shutil.copyfileobj(file, target, 2**20)
+                while block := file.read(2**20 if self._local else _BLOCK):
+                    target.flush()  # It waits for the last block's upload.
+                    target.write(block)
             if self._local:
-                _stamp(self._path(name), name)
+                stamp(self._path(name), name)
         return name
 
     def _holds(self, name: str, file: IO[bytes]) -> bool:
@@ -103,6 +115,15 @@ class Artifacts:
         with ThreadPoolExecutor(16) as threads:
             return {name for name, there in threads.map(lambda name: (name, self.has(name)), names) if not there}
 
+    def keep(self, name: str) -> bool:
+        """Whether an artifact is there, and needs no storing again. It then counts as new."""
+        return (not self._local or is_intact(self._path(name), name)) and self._renew(name)
+
+    def version(self, name: str) -> list[int]:
+        """What changes when an artifact is written to. Only its size tells in a remote store."""
+        file = self._fs.get_file_info(self._path(name))
+        return [file.size, Path(file.path).stat().st_ctime_ns if self._local else 0] if file.is_file else []
+
     def has(self, name: str) -> bool:
         return bool(self._fs.get_file_info(self._path(name)).is_file)
 
@@ -131,7 +152,7 @@ class Artifacts:
                         (draft.symlink_to if symbolic else draft.hardlink_to)(self._path(name))
                 if not draft.exists():
                     with draft.open("wb") as file:
-                        shutil.copyfileobj(source, file, 2**20)
+                        shutil.copyfileobj(source, file, _BLOCK)
             if not is_intact(str(draft), name):
                 raise self._set_aside(name)
             draft.replace(target)
@@ -167,7 +188,7 @@ class Artifacts:
             with Path(path).open("r+b", buffering=0) as file:
                 file.write(record)
         else:
-            with self._writing(path) if self._local else self._fs.open_output_stream(path) as file:
+            with self._writing(path) as file:
                 file.write(record)
 
     def records(self, folder: str) -> Iterator[bytes]:
@@ -216,7 +237,7 @@ class Artifacts:
             return False
         if self._local:
             try:
-                _stamp(file.path, name, time.time_ns())
+                stamp(file.path, name, time.time_ns())
                 return True
             except FileNotFoundError:
                 return False
@@ -243,23 +264,40 @@ class Artifacts:
     def _set_aside(self, name: str) -> Damaged:
         """Move a damaged artifact away, so that everyone takes it for missing."""
         with contextlib.suppress(OSError):
-            self._fs.create_dir(f"{self._root}/damaged")
-            self._fs.move(self._path(name), f"{self._root}/damaged/{name}")
+            if self._local or (self._fs.get_file_info(self._path(name)).size or 0) <= _LARGEST_COPY:
+                self._fs.create_dir(f"{self._root}/damaged")
+                self._fs.move(self._path(name), f"{self._root}/damaged/{name}")
+            else:
+                self._fs.delete_file(self._path(name))
         advice = "Running its campaign again restores it."
         return Damaged(name, f"The artifact {name[:12]} in {self.shown} does not match its hash. {advice}")
 
-    @contextlib.contextmanager
-    def _writing(self, path: str) -> Iterator[IO[bytes]]:
+    def _writing(self, path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
         """A file that appears whole or not at all."""
+        return self._drafting(path) if self._local else self._uploading(path)
+
+    @contextlib.contextmanager
+    def _uploading(self, path: str) -> Iterator[IO[bytes]]:
+        """An object appears only once its upload is complete, so it needs no draft."""
+        file = self._fs.open_output_stream(path, compression=None)
+        try:
+            yield file
+        except BaseException:
+            with contextlib.suppress(OSError):  # pyarrow cannot abandon an upload.
+                file.close()
+                self._fs.delete_file(path)
+            raise
+        file.close()
+
+    @contextlib.contextmanager
+    def _drafting(self, path: str) -> Iterator[IO[bytes]]:
         draft = f"{path}.{uuid.uuid4().hex}.part"
         try:
-            if self._local:
-                Path(path).parent.mkdir(parents=True, exist_ok=True)
-            with Path(draft).open("wb") if self._local else self._fs.open_output_stream(draft) as file:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            with Path(draft).open("wb") as file:
                 yield file
-                if self._local:
-                    file.flush()
-                    os.fsync(file.fileno())  # SQL must never point at a file that a power cut emptied.
+                file.flush()
+                os.fsync(file.fileno())  # SQL must never point at a file that a power cut emptied.
             self._fs.move(draft, path)
         except BaseException as error:
             with contextlib.suppress(OSError):
@@ -273,25 +311,32 @@ class Artifacts:
 
 def is_intact(path: str, name: str) -> bool:
     """Whether a local file has the contents that an artifact's name stands for."""
+    if is_stamped(path, name):
+        return True
     try:
-        found = Path(path).stat()
-        if found.st_mtime_ns % _STAMPS == _stamp_of(name, found.st_size):
-            return True
         with Path(path).open("rb") as file:
             if not name.startswith(hashlib.file_digest(file, "sha256").hexdigest()):
                 return False
     except (FileNotFoundError, NotADirectoryError):
         return False
     with contextlib.suppress(OSError):  # It may be another user's.
-        _stamp(path, name)
+        stamp(path, name)
     return True
+
+
+def is_stamped(path: str, name: str) -> bool:
+    try:
+        found = Path(path).stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return found.st_mtime_ns % _STAMPS == _stamp_of(name, found.st_size)
 
 
 def _stamp_of(name: str, size: int) -> int:
     return zlib.crc32(f"{name} {size}".encode()) % _STAMPS
 
 
-def _stamp(path: str, name: str, modified: int | None = None) -> None:
+def stamp(path: str, name: str, modified: int | None = None) -> None:
     found = Path(path).stat()
     modified = modified or found.st_mtime_ns
     os.utime(path, ns=(found.st_atime_ns, modified - (modified - _stamp_of(name, found.st_size)) % _STAMPS))

@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import json
 import re
 import time
 import uuid
@@ -24,7 +23,7 @@ GRACE = 3600.0
 
 _SETTLING = datetime.timedelta(seconds=2)
 _NAME = re.compile(r"[0-9a-f]{64}(?:\.\w+)?")
-_MANIFEST = re.compile(r'"manifest": ?"([0-9a-f]{64})"')
+_MANIFEST = re.compile(r'"(?:manifest|packed)": ?"([0-9a-f]{64})"')
 
 
 def delete(database: Database, ids: Sequence[str]) -> int:
@@ -135,5 +134,5 @@ def _referred(database: Database, artifacts: Artifacts, kept: sa.ColumnElement[b
             manifests.update((inputs or {}).values())
     for manifest in manifests:
         with contextlib.suppress(Damaged):
-            names.update(json.loads(artifacts.data(manifest))["files"].values())
+            names.update(_NAME.findall(artifacts.data(manifest).decode()))
     return names

@@ -63,6 +63,7 @@ def shard_tables(database: Database, artifacts: Artifacts, campaign: str, output
                 read = functools.partial(artifacts.output, outputs[key])
                 table = stored_examples.read(read) if output == "examples" else read(output)
                 for index, (name, value) in enumerate({"campaign": campaign, **cell["coordinates"]}.items()):
+                    name = f"cell_{name}" if name in table.column_names else name  # As when `target` is swept.
                     table = table.add_column(index, name, pa.repeat(value, len(table)))
                 yield table
 

@@ -136,6 +136,14 @@ def postgres():
     return sa.make_url(url)
 
 
+@pytest.fixture(scope="session")
+def s3():
+    from mock_s3 import serving
+
+    with serving() as server:
+        yield server
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
 def db_url(request, tmp_path):
     """An empty database of each kind."""

@@ -12,6 +12,7 @@ from pydantic_core import from_json
 
 from quintain.core.campaign import NOTHING, Roles, is_nothing
 from quintain.core.errors import QuintainError
+from quintain.core.files import is_files
 from quintain.core.work import Json
 from quintain.core.worst_case import is_worst_case, own_threat
 from quintain.db.campaigns import find, rows, supervised
@@ -243,15 +244,24 @@ class Stored(str):
     """A user's files. It reads as the folder they came from, and is equal to files with the same contents."""
 
     digest: str
+    _selection: str
+    _key: str
 
     @classmethod
     def of(cls, files: Json) -> "Stored":
-        stored = cls(f"{files['origin'].rpartition('/')[2]}@{files['manifest'][:8]}")
-        stored.digest = files["manifest"]
+        stored = cls(f"{files['origin'].partition('?')[0].rpartition('/')[2]}@{files['manifest'][:8]}")
+        stored.digest, stored._selection, stored._key = (
+            files["manifest"],
+            files.get("selection", ""),
+            files.get("key", ""),
+        )
         return stored
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Stored) and self.digest == other.digest
+        """A manifest knows most images only by name and size. Where the same ones were read, their contents tell."""
+        if not isinstance(other, Stored) or self.digest != other.digest:
+            return False
+        return not self._selection or self._selection != other._selection or self._key == other._key
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -262,7 +272,7 @@ class Stored(str):
 
 def flatten(value: Any, path: str = "") -> Json:
     """Settings by dotted key, as hashable values. Those that are not set are left out."""
-    if isinstance(value, dict) and value.keys() - {"key"} == {"manifest", "origin"}:
+    if is_files(value):
         return {path: Stored.of(value)}
     if isinstance(value, list):
         if not any(isinstance(item, dict | list) for item in value):

@@ -1,31 +1,42 @@
 """This machine's copies of shipped files."""
 
 import contextlib
+import fcntl
+import functools
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable
+import uuid
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO
 
 from quintain.core.errors import Damaged, QuintainError
+from quintain.core.files import Files, ImageFiles, Photos
+from quintain.core.folders import Folder
 from quintain.core.usercode import environment
 from quintain.core.usercode.snapshot import Access, Snapshot, file_digest
 from quintain.core.usercode.views import folders_of
-from quintain.db.artifacts import Artifacts, is_intact
+from quintain.db.artifacts import Artifacts, is_intact, is_stamped, stamp
 from quintain.db.request_counts import StoredCounter
+from quintain.jobs.planning.known_files import KnownFiles
+from quintain.jobs.planning.listed_folder import ListedFolder, changed, reading_in_place
+from quintain.jobs.planning.origins import Bucket, Directory, Origin, Version, is_url, origin_at
+from quintain.jobs.planning.pack_index import PackIndex
 
-if TYPE_CHECKING:
-    from quintain.core.files import Files
-
+_ALWAYS_COMPARED = 2**20
+"""A file of more bytes is compared with its stored copy only once either has been written to."""
 _CHECKED_AT_EVERY_STEP = 64
 """An input of more files than this is checked once for each submission."""
 
 
 class InputCache:
-    """Fetches files once, and checks them before each use. What is damaged is fetched, or even shipped, again."""
+    """Fetches files once for all of a machine's processes, and checks them before each use.
+
+    What is damaged is fetched, or even shipped, again.
+    """
 
     def __init__(self, artifacts: Artifacts, home: Path) -> None:
         self.artifacts = artifacts
@@ -33,7 +44,13 @@ class InputCache:
         self.folders = (str(self._folder), *filter(None, [artifacts.folder]))
         self.repairs: list[str] = []
         """What it has had to do since `begin`, for the log."""
-        self._checked: dict[str, tuple[Path, int]] = {}
+        self.origins: dict[str, Origin] = {}
+        self._checked: dict[tuple[str, str, str], tuple[Path, int]] = {}
+        self._in_place: dict[tuple[Directory, str], Version] = {}
+        """The whole files that this step reads where they are, as they were when they were checked."""
+        self._wanted: dict[Files, dict[int, None]] | None = None
+        self._index = functools.lru_cache(8)(lambda packed: PackIndex.load(packed, artifacts))
+        self._listed = functools.lru_cache(8)(lambda path, of: ListedFolder(path, of, self._index(of.packed), self))
         self._submission: str | None = None
 
     def begin(self, submission: str) -> None:
@@ -41,16 +58,123 @@ class InputCache:
         same = submission == self._submission
         self._checked = {key: each for key, each in self._checked.items() if same and each[1] > _CHECKED_AT_EVERY_STEP}
         self._submission, self.repairs = submission, []
+        self._in_place = self._in_place if self._checked else {}
 
-    def fetch(self, files: "Files") -> Path:
-        if files.manifest not in self._checked:
+    def confirm(self) -> None:
+        """A step has ended. Its result stands only if what it read in place has not changed meanwhile."""
+        for (origin, name), version in self._in_place.items():
+            with reading_in_place(origin, name):
+                if origin.version(name) != version:
+                    self._checked = {}
+                    raise changed(origin, name)
+
+    @contextlib.contextmanager
+    def planning(self) -> Iterator[dict[Files, dict[int, None]]]:
+        """Yields the rows of listed folders that are asked for meanwhile, but are not shipped."""
+        self._wanted = {}
+        try:
+            yield self._wanted
+        finally:
+            self._wanted = None
+
+    def want(self, files: Files, rows: list[int]) -> None:
+        if self._wanted is None:
+            raise QuintainError(f"A step read images of {files.origin} that its plan had not asked for.")
+        self._wanted.setdefault(files, {}).update(dict.fromkeys(rows))
+
+    def fetch(self, files: Files) -> Path:
+        place = files.role, files.manifest, files.origin if is_url(files.origin) else ""
+        if place not in self._checked:
             manifest = json.loads(self.artifacts.data(files.manifest))
-            target, names = self._folder / f"{files.role}-{files.manifest}", manifest["files"]
-            if stray := next((name for name in names if name.startswith("/") or ".." in name.split("/")), None):
+            target = self._folder / "-".join(filter(None, [files.role, place[2] and _short(place[2]), files.manifest]))
+            names = manifest["files"]
+            loose = self._index(files.packed).digests() if "listed" in manifest and not _of_images(files) else {}
+            if stray := next((name for name in names | loose if name.startswith("/") or ".." in name.split("/")), None):
                 raise QuintainError(f"A shipped file's name leads out of its folder: {stray}")
-            self._lay_out(str(target), names, files.origin, symbolic=True)
-            self._checked[files.manifest] = target / manifest["main"], len(names)
-        return self._checked[files.manifest][0]
+            target.mkdir(parents=True, exist_ok=True)
+            if is_url(files.origin):
+                self._link(target, names, files)
+            else:
+                self._lay_out(str(target), names, files.origin, symbolic=True)
+                self._extract(target, loose, files)
+            self._checked[place] = target / manifest["main"], len(names) + len(loose)
+        return self._checked[place][0]
+
+    def folder(self, files: Files) -> Folder:
+        """Of files that have a `packed` record."""
+        # Steps differ in their keys, and share the folder.
+        return self._listed(self.fetch(files), Files(manifest=files.manifest, origin=files.origin, packed=files.packed))
+
+    def origin(self, url: str) -> Origin:
+        if url not in self.origins:
+            self.origins[url] = origin_at(url)
+        return self.origins[url]
+
+    def known(self, subject: str) -> KnownFiles:
+        return KnownFiles(self._folder / "known", subject)
+
+    def pack(self, name: str) -> Path:
+        self._lay_out(str(folder := self._folder / f"pack-{name}"), {"pack": name}, None, symbolic=True)
+        return folder / "pack"
+
+    def download(self, bucket: Bucket, name: str, digest: str) -> Path:
+        """This machine's copy of an object that is read in place."""
+        path = self._folder / "downloads" / digest[:2] / digest
+        if not is_stamped(str(path), digest):
+            with self._locked(digest[:2]):
+                if not is_stamped(str(path), digest):
+                    with _writing(path, digest) as file:
+                        if bucket.download(name, file) != digest:
+                            raise changed(bucket, name)
+        return path
+
+    def _link(self, target: Path, names: dict[str, str], files: Files) -> None:
+        """Lay out links to whole files that are read in place."""
+        origin, versions = self.origin(files.origin), self._index(files.packed).versions
+
+        def link(name: str) -> None:
+            with reading_in_place(origin, name):
+                if isinstance(origin, Bucket):
+                    source = self.download(origin, name, names[name])
+                else:
+                    source, version = Path(origin.path(name)), origin.version(name)
+                    if list(version) != versions.get(name) and self._digest(source) != names[name]:
+                        raise changed(origin, name)
+                    self._in_place[origin, name] = version
+            (path := target / name).parent.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                path.symlink_to(source)
+
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(link, names))
+
+    def _digest(self, path: Path) -> str:
+        known, version = self.known(str(path)), Version.of(path)
+        if not (digest := known.digest("", version)):
+            known.note("", version, digest := file_digest(path))
+            known.save()
+        return digest
+
+    def _extract(self, target: Path, digests: dict[str, str], files: Files) -> None:
+        """Lay out packed files, for a library that wants a folder."""
+
+        def missing() -> list[str]:
+            return [name for name, digest in digests.items() if not is_intact(f"{target}/{name}", digest)]
+
+        if missing():
+            with self._locked(_short(str(target))):
+                names = missing()
+                for name, content in zip(names, self._listed(target, files).read(names), strict=True):
+                    with _writing(target / name, digests[name]) as file:
+                        file.write(content)
+
+    @contextlib.contextmanager
+    def _locked(self, name: str) -> Iterator[None]:
+        """Keeps this machine's other processes and threads from fetching the same thing."""
+        (folder := self._folder / "locks").mkdir(parents=True, exist_ok=True)
+        with (folder / name).open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
 
     def unpack(self, snapshot: Snapshot) -> str:
         root = f"{self._folder}/code-{_short(snapshot.origin)}-{snapshot.stored_as}"
@@ -63,21 +187,25 @@ class InputCache:
     def with_original_paths(self, text: str) -> str:
         return re.sub(re.escape(f"{self._folder}/code-") + "[0-9a-f]+-[0-9a-f]{64}", "", text)
 
-    def _lay_out(self, target: str, files: dict[str, str], origin: str, symbolic: bool) -> None:
+    def _lay_out(self, target: str, files: dict[str, str], origin: str | None, symbolic: bool) -> None:
         def place(name: str) -> None:
             (path := Path(target, name)).parent.mkdir(parents=True, exist_ok=True)
             try:
                 self.artifacts.place(files[name], path, symbolic)
             except Damaged:
-                if not (original := Path(origin, name)).is_file() or file_digest(original) != files[name]:
+                original = origin and Path(origin, name)
+                if not original or not original.is_file() or file_digest(original) != files[name]:
                     raise
                 self.put_file(original)
                 self.artifacts.place(files[name], path, symbolic)
                 self.repairs.append(_shipped_again(original))
 
-        if missing := [name for name, artifact in files.items() if not is_intact(f"{target}/{name}", artifact)]:
-            with ThreadPoolExecutor(8) as threads:
-                list(threads.map(place, missing))
+        def missing() -> list[str]:
+            return [name for name, artifact in files.items() if not is_intact(f"{target}/{name}", artifact)]
+
+        if missing():
+            with self._locked(_short(target)), ThreadPoolExecutor(8) as threads:
+                list(threads.map(place, missing()))
 
     def data(self, name: str) -> bytes:
         return self.artifacts.data(name)
@@ -95,8 +223,24 @@ class InputCache:
         return self.artifacts.indexed(key)
 
     def put_file(self, path: Path) -> str:
+        if (version := Version.of(path)).size <= _ALWAYS_COMPARED:
+            return self._put_file(path)
+        known = self.known(str(path))
+        name = known.digest("", version)
+        if not (name and known.stored.get(name) == self.artifacts.version(name) and self.artifacts.keep(name)):
+            known.note("", version, name := self._put_file(path))
+        known.stored = {name: self.artifacts.version(name)}
+        known.save()
+        return name
+
+    def put_pack(self, content: bytes, origin: str) -> str:
+        return self._noting_repair(self.artifacts.put(content), Path(origin))
+
+    def _put_file(self, path: Path) -> str:
         with path.open("rb") as content:
-            name = self.artifacts.put_file(content)
+            return self._noting_repair(self.artifacts.put_file(content), path)
+
+    def _noting_repair(self, name: str, path: Path) -> str:
         if name in self.artifacts.repaired:
             self.artifacts.repaired.discard(name)
             self.repairs.append(_shipped_again(path))
@@ -120,6 +264,24 @@ class InputCache:
 
     def _record(self, main: str) -> Path:
         return self._folder.parent.with_name("unforeseen") / _short(main)
+
+
+@contextlib.contextmanager
+def _writing(path: Path, digest: str) -> Iterator[IO[bytes]]:
+    """A file that appears whole and stamped, or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.parent / f".{uuid.uuid4().hex}.part"
+    try:
+        with draft.open("wb") as file:
+            yield file
+        stamp(str(draft), digest)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _of_images(files: Files) -> bool:
+    return isinstance(files, ImageFiles | Photos)
 
 
 def _short(text: str) -> str:

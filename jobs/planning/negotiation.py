@@ -8,7 +8,7 @@ from quintain.core.plan import Plan, PlanReply, PlanRequest, Shipped
 from quintain.core.submission import Submission
 from quintain.jobs.planning.document import JobFile
 from quintain.jobs.planning.input_cache import InputCache
-from quintain.jobs.planning.shipping import ship
+from quintain.jobs.planning.shipping import ship, ship_images
 
 
 class PlanService(Protocol):
@@ -36,9 +36,13 @@ def negotiate(
     def ask(service: PlanService, watch: bool) -> PlanReply:
         request = PlanRequest(document=document.content, files=files, submission=submission, watch=watch)
         reply = service.plan(request)
-        if not reply.wanted:
+        if not (reply.wanted or reply.images):
             files.update(reply.watched)
         files.update({name: ship(name, document.folder, inputs) for name in reply.wanted})
+        try:
+            ship_images(reply.images, files, inputs)
+        except QuintainError as error:
+            raise QuintainError(f"{document.origin}: {error}") from error
         return reply
 
     local, tried_here = planner.sees_files(), False

@@ -14,12 +14,14 @@ from quintain.core import registry, session, versions
 from quintain.core.campaign import Campaign, Cell
 from quintain.core.errors import QuintainError, SettingError, blame, require_extra, suggest
 from quintain.core.files import Code, Fetcher, Files, Shipment
+from quintain.core.folders import Folder, Unshipped
 from quintain.core.keys import key_of
-from quintain.core.plan import Plan, PlannedCell, PlannedStep, PlanReply, PlanRequest, Shipped
+from quintain.core.plan import Plan, PlannedCell, PlannedStep, PlanReply, PlanRequest, Shipped, WantedImages
 from quintain.core.steps import Model, Needs, OptionalRef, Ref, Step
 from quintain.core.usercode import installed
 from quintain.core.work import Json
 from quintain.jobs.planning import sweeps
+from quintain.jobs.planning.input_cache import InputCache
 
 MAX_STEPS = 200_000
 _COUNTED_PAST = 1_000
@@ -38,9 +40,13 @@ class _Steps:
         self._fetcher, self._most, self.gpu = fetcher, most, gpu
         self.steps: dict[str, PlannedStep | None] = {}
         self.notes: dict[str, None] = {}
+        self.seed = 0
 
     def fetch(self, files: Files) -> Path:
         return self._fetcher.fetch(files)
+
+    def folder(self, files: Files) -> Folder:
+        return self._fetcher.folder(files)
 
     def note(self, text: str) -> None:
         self.notes[text] = None
@@ -54,7 +60,11 @@ class _Steps:
         return Ref(key=key)
 
     def cells(self, campaigns: list[tuple[Campaign, Json]]) -> list[tuple[Cell, Json]]:
-        return [(cell, swept) for campaign, swept in campaigns for cell in campaign.expand(self)]
+        cells = []
+        for campaign, swept in campaigns:
+            self.seed = campaign.seed
+            cells += [(cell, swept) for cell in campaign.expand(self)]
+        return cells
 
     def _key(self, step: Step) -> str:
         return key_of(step)
@@ -93,9 +103,13 @@ def _expand(
         raise QuintainError(f"A campaign may have at most {MAX_STEPS:,} steps. Split it, or raise `shard`.") from None
 
 
-def plan(request: PlanRequest, fetcher: Fetcher) -> PlanReply:
+def plan(request: PlanRequest, inputs: InputCache) -> PlanReply:
     """Call it in a session, which runs the user's code."""
-    reply = _reply(request, fetcher)
+    reply = PlanReply()
+    with inputs.planning() as wanted, contextlib.suppress(Unshipped):
+        reply = _reply(request, inputs)
+    if wanted and not reply.error:
+        return PlanReply(images=tuple(WantedImages(files=files, rows=tuple(rows)) for files, rows in wanted.items()))
     learnt = session.current().learnt()
     watched = {
         name: learnt[each["manifest"]].dump() for name, each in request.files.items() if each.get("manifest") in learnt

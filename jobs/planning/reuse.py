@@ -1,6 +1,6 @@
 """Which of a plan's steps the cache holds, and why it does not hold the others."""
 
-import contextlib
+import functools
 import itertools
 import json
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from quintain.core.errors import Damaged
+from quintain.core.files import is_files
 from quintain.core.plan import Plan, PlannedStep
 from quintain.core.work import Json
 from quintain.db import queue
@@ -17,6 +18,7 @@ from quintain.db.artifacts import Artifacts
 from quintain.db.campaigns import rows
 from quintain.db.database import Database
 from quintain.db.schema import campaigns, steps
+from quintain.jobs.planning.pack_index import PackIndex
 
 _RECENT_CAMPAIGNS = 20
 _EXPLAINED_STEPS = 400
@@ -92,9 +94,9 @@ def _changes(old: Any, new: Any, path: str, artifacts: Artifacts) -> Iterator[st
     """The differences between two specs, in words, but for the steps that they read."""
     if old == new or (isinstance(new, dict) and new.keys() == {"key"}):
         return
-    if isinstance(old, dict) and isinstance(new, dict) and "manifest" in old and "manifest" in new:
+    if is_files(old) and is_files(new):
         if (old.get("key") or old["manifest"]) != (new.get("key") or new["manifest"]):
-            yield from list(_changed_files(old["manifest"], new["manifest"], artifacts)) or [f"{path} changed"]
+            yield from _changed_files(*map(_stored, (old, new)), artifacts) or [f"{path} changed"]
     elif isinstance(old, dict) and isinstance(new, dict) and old.get("name") == new.get("name"):
         for key in (key for key in new if key in old):
             yield from _changes(old[key], new[key], f"{path.rpartition('.')[2]}.{key}".lstrip("."), artifacts)
@@ -106,15 +108,27 @@ def _changes(old: Any, new: Any, path: str, artifacts: Artifacts) -> Iterator[st
         yield f"{path} was {before} and is {after}" if max(len(before), len(after)) < _SHORT else f"{path} changed"
 
 
-def _changed_files(old: str, new: str, artifacts: Artifacts) -> Iterator[str]:
-    with contextlib.suppress(Damaged):
-        before, after = (_contents(json.loads(artifacts.data(name))) for name in (old, new))
-        for name in sorted(
-            before.keys() | after.keys(), key=lambda name: (name not in before or name not in after, name)
-        ):
-            if before.get(name, 0) != after.get(name, 0):
-                change = "is new" if name not in before else "is gone" if name not in after else "changed"
-                yield f"{name.replace(chr(0), '$', 1).replace(chr(0), '')} {change}"
+def _stored(files: Json) -> tuple[str, str]:
+    return files["manifest"], files.get("packed", "")
+
+
+@functools.lru_cache(maxsize=4)  # Every step of a campaign names the same files.
+def _changed_files(old: tuple[str, str], new: tuple[str, str], artifacts: Artifacts) -> list[str]:
+    try:
+        before, after = (
+            _contents(json.loads(artifacts.data(manifest)))
+            | (PackIndex.load(packed, artifacts).digests() if packed else {})
+            for manifest, packed in (old, new)
+        )
+    except Damaged:
+        return []
+    changes = []
+    for name in sorted(before.keys() | after.keys(), key=lambda name: (name not in before or name not in after, name)):
+        both = before.get(name, 0), after.get(name, 0)
+        if both[0] != both[1] and (0 in both or "" not in both):  # Nothing is known of an image that was not shipped.
+            change = "is new" if name not in before else "is gone" if name not in after else "changed"
+            changes.append(f"{name.replace(chr(0), '$', 1).replace(chr(0), '')} {change}")
+    return changes
 
 
 def _contents(manifest: Json) -> Json:

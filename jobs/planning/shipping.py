@@ -1,40 +1,75 @@
-"""Carrying a user's files to workers that do not share their disk, through the artifact store."""
+"""Carrying a user's files to workers that do not share their disk, through the artifact store.
 
-import glob
-import itertools
+An input's manifest names the files that are shipped whole. The images of a folder are only listed at first, and are
+shipped as planning asks for them.
+"""
+
+import contextlib
 import json
-import os
 import re
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from quintain.core import listing
 from quintain.core.errors import QuintainError
-from quintain.core.files import digest
+from quintain.core.files import ImageFiles, Photos, digest, request_for
 from quintain.core.onnx_files import OnnxFile, external_data
+from quintain.core.plan import Shipped, WantedImages
 from quintain.core.usercode.snapshot import Snapshot
+from quintain.jobs.planning import origins, packing
 from quintain.jobs.planning.input_cache import InputCache
-
-_HIDDEN_FOLDERS = (".", "__")
+from quintain.jobs.planning.origins import Directory, Origin, Sizes
+from quintain.jobs.planning.pack_index import PackIndex
 
 _DOCUMENTS = re.compile(
     r"(?i)(.*/)?((readme|licen[cs]e|copying|changelog)(\.(txt|rst))?|.*\.md|thumbs\.db|desktop\.ini)"
 )
-_PACKED_IMAGES = (".parquet", ".npz")
+_IMAGE_ROLES = (ImageFiles.role, Photos.role)
+_ARCHIVES = (".parquet", ".npz")
+_MANY_FILES, _SMALL_FILE = 64, 2**20
+_TELLING_FILES = 16
+"""How many listed files enter a manifest by their contents. Two sets of bitmaps may agree in every name and size."""
 
 
 def ship(request: str, folder: Path, inputs: InputCache) -> dict[str, str]:
     """Store the files of a `role:path` request. Returns the fields of a `Files`, or an `error`."""
     role, _, pattern = request.partition(":")
-    path = (folder / Path(pattern).expanduser()).absolute()
-    path = path.parent.resolve() / path.name if path.name != ".." else path.resolve()
     try:
-        return _ship_code(path, inputs) if role == "code" else _ship_data(role, path, pattern, folder, inputs)
+        with _reporting(pattern, inputs):
+            if role == "code":
+                return _ship_code(origins.local_path(pattern, folder), inputs)
+            return _ship_data(role, *origins.find(pattern, folder), inputs)
     except QuintainError as error:
         return {"error": str(error)}
+
+
+def ship_images(wanted: Sequence[WantedImages], files: Shipped, inputs: InputCache) -> None:
+    """Ship listed images. In `files`, their folders then have them."""
+    for each in wanted:
+        had = each.files
+        index, origin = PackIndex.load(had.packed, inputs.artifacts), inputs.origin(had.origin)
+        try:
+            with _reporting(had.origin, inputs):
+                packing.ship_rows(index, each.rows, origin, known := inputs.known(had.origin), inputs)
+                known.save()
+        except QuintainError as error:
+            raise QuintainError(f"It reads images of {had.origin} that are not stored yet, but {error}") from error
+        stored = {"manifest": had.manifest, "origin": had.origin, "packed": had.packed}
+        requests = [request for request, other in files.items() if stored.items() <= other.items()]
+        stored |= {"packed": index.store(inputs.artifacts), "selection": index.selection()}
+        stored["key"] = digest([had.manifest, index.digest()])
+        files.update(dict.fromkeys(requests or [request_for(had.packed)], stored))
+
+
+@contextlib.contextmanager
+def _reporting(path: str, inputs: InputCache) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        cause = error.strerror or error
-        return {"error": f"cannot copy {error.filename or path} to {inputs.artifacts.shown}: {cause}"}
+        file, cause = error.filename or path, error.strerror or error
+        act = f"read {file}" if origins.is_url(path) else f"copy {file} to {inputs.artifacts.shown}"
+        raise QuintainError(f"cannot {act}: {cause}") from error
 
 
 def _ship_code(path: Path, inputs: InputCache) -> dict[str, str]:
@@ -47,74 +82,62 @@ def _ship_code(path: Path, inputs: InputCache) -> dict[str, str]:
     return {"manifest": inputs.put(snapshot.manifest()), "origin": snapshot.origin, "key": snapshot.key()}
 
 
-def _ship_data(role: str, path: Path, pattern: str, folder: Path, inputs: InputCache) -> dict[str, str]:
-    if path.is_file():
-        root, main, files = path.parent, path.name, [path]
+def _ship_data(role: str, origin: Origin, main: str, sizes: Sizes, inputs: InputCache) -> dict[str, str]:
+    inputs.origins[origin.url] = origin
+    whole, listed = _divided(role, origin, main, sizes)
+    known, versions = inputs.known(origin.url), {}
+    if origin.in_place:
+        found = packing.digests(origin, whole, known)
+        names = {name: each for name, (_, each) in found.items()}
+        versions = {name: list(version) for name, (version, _) in found.items() if known.is_settled(version)}
     else:
-        root, files = (path, _visible_files(path)) if path.is_dir() else _matching(pattern, folder)
-        main = ""
-        if not files:
-            raise QuintainError(f"no files match {path}")
-    sources = {file.relative_to(root).as_posix(): file for file in files}
-    if role == "images" and main.lower().endswith(listing.TABLES):
-        sources |= listing.beside(path)
-    elif role == OnnxFile.role:
-        sources |= external_data(path)
-    with ThreadPoolExecutor(8) as threads:
-        names = dict(zip(sources, threads.map(inputs.put_file, sources.values()), strict=True))
-    manifest = inputs.put(json.dumps({"main": main, "files": names}, sort_keys=True).encode())
+        with ThreadPoolExecutor(8) as threads:
+            names = dict(zip(whole, threads.map(inputs.put_file, map(Path, map(origin.path, whole))), strict=True))
+    manifest: dict[str, object] = {"main": main, "files": dict(names)}
+    stored = {"origin": origin.url}
+    if listed or origin.in_place:
+        index = PackIndex.of(listed, inputs.artifacts)
+        index.versions = versions
+        if listed and role in _IMAGE_ROLES:
+            there = [name for name in index.names if listed[name] >= 0]
+            telling = packing.digests(origin, there[:: -(-len(there) // _TELLING_FILES) or 1], known)
+            manifest["listed"] = digest([index.names, index.sizes.tolist(), [each for _, each in telling.values()]])
+        elif listed:
+            packing.ship_rows(index, range(len(listed)), origin, known, inputs)
+            names |= index.digests()
+            manifest["listed"] = digest(names)
+        known.save()
+        stored["packed"] = index.store(inputs.artifacts)
     if main:  # Of a single file's name, only the suffix tells a reader anything.
-        key = digest([path.suffix.lower(), names.pop(main), names])
+        key = digest([Path(main).suffix.lower(), names.pop(main), names])
     else:
-        key = digest({name: names[name] for name in _readable(role, sources)})
-    return {"manifest": manifest, "origin": str(root), "key": key}
+        key = digest({name: each for name, each in names.items() if _is_read(role, name)})
+    return stored | {"manifest": inputs.put(json.dumps(manifest, sort_keys=True).encode()), "key": key}
 
 
-def _readable(role: str, files: dict[str, Path]) -> list[str]:
-    """The files of a folder that can change a result. Among images, a table is one only if it names some of them."""
-    names = [name for name in files if not _DOCUMENTS.fullmatch(name)]
-    if role != "images":
-        return names
-    stems = {Path(name).stem.casefold() for name in names if listing.is_image(name)}
-
-    def names_images(table: Path) -> bool:
-        text = table.read_bytes().replace(b"\0", b"").decode(errors="replace").casefold()
-        return not text.isascii() or not _words(text).isdisjoint(word for stem in stems for word in _words(stem))
-
-    return [
-        name
-        for name in names
-        if name.lower().endswith((*listing.IMAGES, *_PACKED_IMAGES))
-        or (name.lower().endswith(listing.TABLES) and names_images(files[name]))
-    ]
-
-
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", text))
-
-
-def _matching(pattern: str, folder: Path) -> tuple[Path, list[Path]]:
-    """The folder that a glob stands for, and the files in it that match."""
-    parts = Path(pattern).expanduser().parts
-    fixed = list(itertools.takewhile(lambda part: glob.escape(part) == part, parts))
-    root = folder.joinpath(*fixed).resolve()
-    found = set()
-    for match in map(Path, glob.glob("/".join(parts[len(fixed) :]), root_dir=root, recursive=True)):  # noqa: PTH207
-        is_folder = (root / match).is_dir()
-        if not any(name.startswith(_HIDDEN_FOLDERS) for name in (match if is_folder else match.parent).parts):
-            found.update(_visible_files(root / match) if is_folder else [root / match])
-    if found and "**" not in parts:  # In `data/test*/*/*.png`, the first wildcard only finds the data set.
-        common = Path(os.path.commonpath([file.parent for file in found]))
-        root = root if any(file.parent == common for file in found) else common
-    return root, sorted(found)
+def _divided(role: str, origin: Origin, main: str, sizes: Sizes) -> tuple[list[str], Sizes]:
+    """The files to ship whole, and those to list. No reader takes any others."""
+    if role == ImageFiles.role and main.lower().endswith(listing.TABLES):
+        if isinstance(origin, Directory):
+            named = listing.beside(Path(origin.path(main)))
+            return [main], {name: origins.size_of(origin.path(name)) for name in named}
+        return [main], {name: size for name, size in origin.sizes().items() if listing.is_image(name)}
+    if main and role == OnnxFile.role and isinstance(origin, Directory):
+        return [main, *external_data(Path(origin.path(main)))], {}
+    if role in _IMAGE_ROLES:
+        images = {} if main else {name: size for name, size in sizes.items() if listing.is_image(name)}
+        if not images:
+            return list(sizes), {}
+        if role == Photos.role:
+            return [name for name in sizes if name.lower().endswith(".parquet")], images
+        read = listing.TABLES + (() if listing.in_several_folders(images) else _ARCHIVES)
+        return [name for name in sizes if name.lower().endswith(read) and not _DOCUMENTS.fullmatch(name)], images
+    small = {name: size for name, size in sizes.items() if size < _SMALL_FILE}
+    if origin.in_place or len(small) <= _MANY_FILES:
+        return list(sizes), {}
+    return [name for name in sizes if name not in small], small
 
 
-def _visible_files(top: Path) -> list[Path]:
-    def loops(child: Path) -> bool:
-        return child.is_symlink() and any(above.resolve().is_relative_to(child.resolve()) for above in child.parents)
-
-    found = []
-    for folder, children, names in os.walk(top, followlinks=True):
-        children[:] = [name for name in children if not (name.startswith(_HIDDEN_FOLDERS) or loops(Path(folder, name)))]
-        found += [Path(folder, name) for name in names if not name.startswith(".")]
-    return found
+def _is_read(role: str, name: str) -> bool:
+    """Whether a file of a folder is in its key. Listed images, and a table that labels them, are keyed by each step."""
+    return name.lower().endswith(_ARCHIVES) if role in _IMAGE_ROLES else not _DOCUMENTS.fullmatch(name)

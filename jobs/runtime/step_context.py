@@ -14,6 +14,7 @@ from quintain.core import keys, registry, session
 from quintain.core.batching import Batcher
 from quintain.core.errors import QuintainError
 from quintain.core.files import Code, Files, digest
+from quintain.core.folders import Folder
 from quintain.core.session import Usage
 from quintain.core.spec import Method
 from quintain.core.steps import Array, Model, Ref
@@ -99,6 +100,9 @@ class StepContext:
 
     def fetch(self, files: Files) -> Path:
         return self._worker.inputs.fetch(files)
+
+    def folder(self, files: Files) -> Folder:
+        return self._worker.inputs.folder(files)
 
     def has(self, ref: Ref) -> bool:
         return ref.key in self._reads

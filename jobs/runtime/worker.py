@@ -138,6 +138,7 @@ class Worker:
         context = StepContext(self, key, assignment.reads, assignment.plugins, submission, device, report, host)
         step = context.parse(Step, assignment.spec)
         output = self._without_values(step.run(context))
+        self.inputs.confirm()
         outputs = {name: self.artifacts.put(content) for name, content in output.items()}
         if context.checkpointed or context.resumed:
             self.artifacts.drop_checkpoint(key)

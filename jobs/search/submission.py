@@ -52,10 +52,13 @@ def prepare(
             measuring.check_scopes(search, each.cells)
         if sample.size_key in search.space or "data.part" in search.space:
             raise SettingError("space", f"a search sets data.part and {sample.size_key} itself.")
-        for key, values in search.space.items():  # A choice may name a file, which only this machine can ship.
-            for value in (each for each in values.choice or () if isinstance(each, str | dict | list)):
+        # A choice may name a file, or read other images of a folder, which only this machine can ship.
+        parts = ("validation", "test") if any("selection" in stored for stored in files.values()) else ("validation",)
+        for key, values in search.space.items():
+            named = (each for each in values.choice or () if isinstance(each, str | dict | list))
+            for value, part in itertools.product(named, parts):
                 with contextlib.suppress(QuintainError):
-                    planned({**params, key: value})
+                    planned({**params, key: value, "data.part": part})
     except QuintainError as error:
         raise QuintainError(f"{document.origin}: {error}") from error
 

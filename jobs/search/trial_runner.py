@@ -8,7 +8,7 @@ from typing import TypedDict
 
 from quintain.core.errors import QuintainError
 from quintain.core.files import digest
-from quintain.core.plan import Plan, PlanReply, PlanRequest
+from quintain.core.plan import Plan, PlanReply, PlanRequest, Shipped
 from quintain.core.work import Json
 from quintain.db import campaigns, requests, results, searches
 from quintain.db.artifacts import Artifacts
@@ -18,7 +18,9 @@ from quintain.db.outages import Unavailable, retrying
 from quintain.db.schema import ACTIVE
 from quintain.db.searches import Stage, Trial
 from quintain.jobs.planning.document import overridden
+from quintain.jobs.planning.input_cache import InputCache
 from quintain.jobs.planning.reuse import Reuse
+from quintain.jobs.planning.shipping import ship_images
 from quintain.jobs.search import measuring
 from quintain.jobs.search.spec import Search, SearchConfig
 from quintain.jobs.settings import Settings
@@ -81,14 +83,21 @@ class TrialRunner:
     def plan(self, params: Json, part: str, size: int | None = None) -> Plan:
         changes = {**params, "data.part": part, **({self.config.size_key: size} if size else {})}
         document = overridden(self.config.campaign, changes)
-        request = PlanRequest(document=document, files=self.config.files, submission=self.config.submission)
-        if self.planner:
-            reply = self.planner(request)
-        else:
-            reply = PlanReply(**requests.call(self.database, request.dump(), self.check))
+        files = dict(self.config.files)
+        while (reply := self._ask(document, files)).images:  # These settings read images that no others did.
+            try:
+                ship_images(reply.images, files, InputCache(Artifacts(self.settings.artifacts), self.settings.home))
+            except QuintainError as error:
+                raise Refused(str(error)) from error
         if reply.plan is None:
             raise Refused(reply.error or f"{reply.wanted[0]} was not shipped with the search.")
         return reply.plan
+
+    def _ask(self, document: Json, files: Shipped) -> PlanReply:
+        request = PlanRequest(document=document, files=files, submission=self.config.submission)
+        if self.planner:
+            return self.planner(request)
+        return PlanReply(**requests.call(self.database, request.dump(), self.check))
 
     def start(self, plan: Plan, role: str, params: Json) -> str:
         """Queue a plan. Its id follows from its role and settings, so a search that restarts finds it again."""

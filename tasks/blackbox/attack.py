@@ -77,6 +77,12 @@ class Attack(Entry):
         return self.access == "label"
 
     @property
+    def reads_exemplars(self) -> bool:
+        """Whether it may ask a sample for them. They are then shipped, and are in its steps' keys."""
+        built_in = type(self).__module__.startswith("quintain.")
+        return not built_in or (self.access in ("label", "top-k") and not self.transfers)
+
+    @property
     def effort(self) -> int | None:
         """The budget that it takes where none is set, if that is not the threat's default."""
         return None

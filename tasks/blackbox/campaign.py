@@ -20,6 +20,7 @@ from quintain.tasks.blackbox.steps.calibration import calibrated
 from quintain.tasks.blackbox.steps.checks import add_check
 from quintain.tasks.blackbox.steps.cost import Cost
 from quintain.tasks.blackbox.steps.pictures import illustrated
+from quintain.tasks.blackbox.steps.samples import split_for
 from quintain.tasks.blackbox.steps.shard import Shard
 from quintain.tasks.blackbox.steps.summary import Summarise, WorstCase
 from quintain.tasks.blackbox.steps.sweep import Excerpt, Sweep
@@ -70,7 +71,7 @@ class Blackbox(Campaign, family="blackbox"):
     def _set_up(self, planner: Planner, victim: Victim, defense: Defense, rows: list[int]) -> Setting:
         deployed = deploy(defense, victim, planner, self.data, self.seed)
         defense = defense.prepare(planner, self.data, deployed, self.seed)
-        test = self.data.split(planner, "test", deployed.frame, deployed.classes)
+        test = self.data.split(planner, "test", deployed.frame, deployed.classes, rows)
         check = add_check(planner, deployed, test, rows, victim.title)
         setting = Setting(planner, self.data, self.seed, deployed, check, defense, self.threat[0], test, rows)
         return dataclasses.replace(setting, check=calibrated(setting))
@@ -138,7 +139,7 @@ class Blackbox(Campaign, family="blackbox"):
                 defense=Undefended() if attack.access == "label" and setting.defense.keeps_labels else setting.defense,
                 attack=attack.for_rows(rows),
                 threat=threat.replace(budget=budget),
-                split=setting.test,
+                split=split_for(setting, attack, rows),
                 rows=rows,
                 seed=self.seed,
             )

@@ -13,6 +13,7 @@ from torch import nn
 
 from quintain.core import seeds
 from quintain.core.files import Fetcher, Files
+from quintain.core.folders import Folder
 from quintain.core.steps import Array, Context, Model, Needs, Output, Ref, Step
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.harness.meter import Meter
@@ -77,7 +78,7 @@ class _Reader(Reader):
 class Sandbox:
     """A planner that runs each step as it is added, and the context of those steps."""
 
-    device, gpu = "cpu", False
+    device, gpu, seed = "cpu", False, 0
 
     def __init__(self, defense: Defense | None = None) -> None:
         self.defense = defense or Undefended()
@@ -130,6 +131,9 @@ class Sandbox:
         return self.load(model)  # type: ignore[no-any-return]
 
     def fetch(self, files: Files) -> Path:
+        raise NotImplementedError("The sandbox holds no files.")
+
+    def folder(self, files: Files) -> Folder:
         raise NotImplementedError("The sandbox holds no files.")
 
     def note(self, text: str) -> None: ...

@@ -19,6 +19,7 @@ from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.shard_sizes import shard_sizes
 from quintain.tasks.blackbox.steps.checks import add_check
 from quintain.tasks.blackbox.steps.crafting import Craft
+from quintain.tasks.blackbox.steps.samples import split_for
 from quintain.tasks.blackbox.threat import Access, Threat
 from quintain.tasks.images.defense import Undefended
 from quintain.tasks.images.victims.ensemble import ensemble_of
@@ -86,7 +87,7 @@ class Transfer(Attack, name="transfer"):
                 defense=own.defense,
                 attack=attack,
                 threat=own.threat,
-                split=own.test,
+                split=split_for(own, attack, rows),
                 rows=rows,
                 seed=own.seed,
             )
@@ -109,7 +110,7 @@ class Transfer(Attack, name="transfer"):
         classes = surrogate.classes, setting.victim.classes
         if setting.threat.target is not None and all(classes) and classes[0] != classes[1]:
             raise QuintainError("To aim at a target, the surrogate needs the victim's classes, in their order.")
-        test = data.split(planner, "test", frame, surrogate.classes)
+        test = data.split(planner, "test", frame, surrogate.classes, setting.rows)
         check = add_check(planner, surrogate, test, setting.rows, "the surrogate")
         threat = setting.threat.replace(access=None)
         return dataclasses.replace(

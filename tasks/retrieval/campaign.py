@@ -76,7 +76,7 @@ class _Expansion:
         campaign, planner, data = self.campaign, self.planner, self.campaign.data
         encoder = victim.deploy(planner, data, campaign.seed)
         collection = Collection(
-            queries=data.part_for(planner, "test", encoder.frame),
+            queries=data.part_for(planner, "test", encoder.frame, ()),
             database=data.part_for(planner, "database", encoder.frame),
             classes=data.class_count(planner, encoder.frame),
             rule=campaign.threat.target,
@@ -113,7 +113,7 @@ class _Expansion:
         # A gradient through a purifier takes too much memory for more than a few images.
         most = 8 if known.purifier else 64 if planner.gpu else 32 if known.encoder.seconds < _CHEAP_SECONDS else 8
         cuts = shard_rows(self.rows, campaign.shard or (most if planner.gpu else 8), campaign.shard or most)
-        clean = [Queries(split=target.collection.queries, rows=rows) for rows in cuts]
+        clean = [Queries(split=target.collection.queries.only(planner, rows), rows=rows) for rows in cuts]
         share = 0 if isinstance(attack, Clean) else campaign.threat.share
         crafted = self._craft(attack, known, clean, f"{attack.title} on {source.title}") if share else []
         transferred = known.encoder != target.encoder

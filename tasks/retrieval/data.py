@@ -1,6 +1,6 @@
 """The `data` section of a retrieval campaign."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from pydantic import field_validator
@@ -30,13 +30,13 @@ class RetrievalData(ImageData):
     def classes_of(self, planner: Planner, own: tuple[str, ...] | None, outputs: Callable[[], int]) -> None:
         """A backbone loses its classifier, so its outputs need match no labels."""
 
-    def part_for(self, planner: Planner, part: str, frame: Frame) -> Split:
+    def part_for(self, planner: Planner, part: str, frame: Frame, rows: Iterable[int] | None = None) -> Split:
         """A part whose labels are numbered as every other's are."""
-        return self.split(planner, part, frame, self._names(planner))
+        return self.split(planner, part, frame, self._names(planner), rows)
 
     def class_count(self, planner: Planner, frame: Frame) -> int:
         parts = ["database", "test"] + ["train"] * bool(self.train)
-        counts = [self.part_for(planner, part, frame).class_count(planner) for part in parts]
+        counts = [self.part_for(planner, part, frame, ()).class_count(planner) for part in parts]
         readers = {part: self.reader(planner, part) for part in parts}
         widths = {
             part: len(r.sets.T) for part, r in readers.items() if r.sets is not None and r.flagged and not r.classes

@@ -1,12 +1,13 @@
 """The steps that attack and purify a few queries."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from quintain.core import seeds
+from quintain.core import seeds, stored_examples
 from quintain.core.campaign import Planner
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Needs, Output, Ref, Step
@@ -27,8 +28,7 @@ class Queries(Spec):
     def images(self, context: Context) -> Array:
         if not self.step:
             return self.split.load(context, self.rows)[0]
-        column = context.table(self.step, "examples", ["image"])["image"].combine_chunks()
-        return np.array(column.to_numpy_ndarray())
+        return np.stack(list(stored_examples.by_sample(functools.partial(context.table, self.step)).values()))
 
     def stored(self, images: Array, **columns: Array) -> Output:
         image = pa.FixedShapeTensorArray.from_numpy_ndarray(np.array(images, np.float32, order="C"))
@@ -41,11 +41,11 @@ class Craft(Step, name="retrieval.craft"):
     queries: Queries
 
     def run(self, context: Context) -> Output:
-        ball = Ball(
-            torch.tensor(self.queries.images(context), device=context.device), self.target.eps, self.target.norm
-        )
-        crafted = self.attack.craft(Batch(context, self.target, self.queries.rows, ball))
-        return self.queries.stored(crafted.detach().cpu().numpy())
+        rows, clean = self.queries.rows, self.queries.images(context)
+        ball = Ball(torch.tensor(clean, device=context.device), self.target.eps, self.target.norm)
+        crafted = self.attack.craft(Batch(context, self.target, rows, ball)).detach().cpu().numpy()
+        examples, originals = (dict(zip(rows, images, strict=True)) for images in (crafted, clean))
+        return stored_examples.outputs(examples, originals, self.target.eps)
 
 
 class Purify(Step, name="retrieval.purify"):

@@ -11,7 +11,7 @@ from pydantic import Field, field_validator
 from quintain.core import seeds
 from quintain.core.campaign import Part, Planner
 from quintain.core.errors import SettingError, blame
-from quintain.core.files import Files
+from quintain.core.files import Photos
 from quintain.core.spec import Number, Spec
 from quintain.core.steps import Needs, Ref
 from quintain.tasks.images.data.decoding import decode, size_of
@@ -41,13 +41,13 @@ class ImageSet:
 
     @staticmethod
     def of(planner: Planner, title: str, source: ImageSource, rows: Sequence[int], step: Decode) -> "ImageSet":
+        source.only(step.files, rows)  # Planning stops to have them shipped, so it asks for all of them at once.
         surveyed = source.read(sorted({rows[i * len(rows) // _SURVEYED] for i in range(_SURVEYED)}))
         pixels = np.mean([np.prod(size_of(decode(io.BytesIO(file), name))) for file, name in surveyed])
         size = int(np.clip(_SHARD_PIXELS // pixels, 1, _SHARD_FILES))
-        shards = [
-            planner.add(step.replace(rows=tuple(rows[start : start + size])), f"decode {title}")
-            for start in range(0, len(rows), size)
-        ]
+        cuts = (tuple(rows[start : start + size]) for start in range(0, len(rows), size))
+        steps = (step.replace(rows=cut, files=source.only(step.files, cut)) for cut in cuts)
+        shards = [planner.add(each, f"decode {title}") for each in steps]
         return ImageSet(planner, title, tuple(shards), len(rows), float(pixels * len(rows) / len(shards)))
 
     @property
@@ -71,7 +71,7 @@ class ImageSet:
 
 
 class CoverData(Spec):
-    covers: Files
+    covers: Photos
     """A folder or glob of PGM, PNG or JPEG files, or of Parquet files that hold them. Sizes may differ."""
     image: str | None = None
     """The Parquet column of images, if its name is not a usual one."""
@@ -113,8 +113,8 @@ class CoverData(Spec):
         settings = {key: getattr(self, key) for key in ("image", "photo", "source", "quality", "tile")}
         step = Decode(files=self.covers, rows=(), domain=domain, **settings)
         with blame("data.covers"):
-            source = open_source(planner.fetch(self.covers), self.image, self.photo)
+            source = open_source(self.covers.folder(planner), self.image, self.photo)
         with blame("data.source"):
-            source_numbers(planner.fetch(self.covers), self.image, self.source)
+            source_numbers(self.covers.folder(planner), self.image, self.source)
         with blame("data.covers"):
             return ImageSet.of(planner, f"{part} covers", source, self.rows(source, part, seed), step)

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from quintain.core.errors import QuintainError
-from quintain.core.files import Files
+from quintain.core.files import Photos
+from quintain.core.folders import Folder
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context, Output, Ref, Step
 from quintain.tasks.images.data.unlabelled import FolderSource, images_under, open_source
@@ -29,11 +30,11 @@ _IMAGES = pa.schema(
 )
 
 
-def source_numbers(path: Path, image: str | None, column: str | None) -> Array | None:
+def source_numbers(folder: Folder, image: str | None, column: str | None) -> Array | None:
     """For each image, the number of its value in a Parquet column, or of its folder."""
     if column is None:
         return None
-    found = open_source(path, image, column)
+    found = open_source(folder, image, column)
     if not isinstance(found, FolderSource):
         return found.photos
     if column != "folder":
@@ -44,7 +45,7 @@ def source_numbers(path: Path, image: str | None, column: str | None) -> Array |
 class Decode(Step, name="stego.decode"):
     """Returns the usable `images`, and the names of those `left_out`."""
 
-    files: Files
+    files: Photos
     rows: tuple[int, ...]
     domain: Domain
     image: str | None = None
@@ -57,9 +58,9 @@ class Decode(Step, name="stego.decode"):
     Of an image's tiles only the middle one is kept, since they are not independent."""
 
     def run(self, context: Context) -> Output:
-        path = context.fetch(self.files)
-        source = images_under(path) if self.as_found else open_source(path, self.image, self.photo)
-        sources, kept, left_out = source_numbers(path, self.image, self.source), [], []
+        folder = self.files.folder(context)
+        source = images_under(folder) if self.as_found else open_source(folder, self.image, self.photo)
+        sources, kept, left_out = source_numbers(folder, self.image, self.source), [], []
         for done, (row, (encoded, name)) in enumerate(zip(self.rows, source.read(self.rows), strict=True)):
             context.progress(done / len(self.rows))
             if self.as_found and self.domain == "jpeg" and not has_luminance(encoded, name):

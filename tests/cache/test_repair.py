@@ -4,6 +4,7 @@ import io
 import json
 import os
 import random
+import re
 
 import pyarrow.parquet as pq
 import pytest
@@ -101,8 +102,13 @@ def test_documents_in_an_image_folder_rerun_nothing_but_a_table_of_labels_does(i
     for name in ("README.md", "README.txt", "notes.txt", "0/sources.pdf"):
         project.write(f"images/{name}", "Taken in May.")
     assert project.is_cached(**data)
-    table.rename(project.folder / "images/labels.csv")
-    assert not project.is_cached(**data)
+    for image in list(project.folder.glob("images/*/*.png")):
+        image.rename(project.folder / "images" / image.name)
+    labels = re.sub(r"images/\d/", "", table.read_text())
+    project.write("images/labels.csv", labels)
+    before = project.agreed(**data)
+    project.write("images/labels.csv", labels.replace("p0.png,0", "p0.png,1"))
+    assert project.agreed(**data) != before
 
 
 def test_fresh_runs_every_step_and_replaces_what_was_cached(project):

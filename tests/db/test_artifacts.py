@@ -1,32 +1,21 @@
 import errno
+import io
 import os
 
 import pyarrow as pa
 import pytest
 from engine_kit import until
-from moto.server import ThreadedMotoServer
 
 from quintain.core.errors import QuintainError
 from quintain.db.artifacts import Artifacts
 from quintain.jobs import Client
 
 
-@pytest.fixture(scope="module")
-def s3():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    options = f"endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}&scheme=http&region=us-east-1"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        uri = f"s3://key:hunter2@bucket/quintain?{options}&allow_bucket_creation=true"
-        pa.fs.FileSystem.from_uri(uri)[0].create_dir("bucket")
-        yield uri
-    server.stop()
-
-
 @pytest.fixture(params=["local", "s3"])
 def artifacts(request, tmp_path):
-    return Artifacts(str(tmp_path / "store") if request.param == "local" else request.getfixturevalue("s3"))
+    return Artifacts(
+        str(tmp_path / "store") if request.param == "local" else request.getfixturevalue("s3").url("quintain")
+    )
 
 
 def test_round_trips(artifacts, tmp_path):
@@ -58,6 +47,28 @@ def test_a_missing_artifact_points_at_the_setting_without_its_password(artifacts
     assert "hunter2" not in str(caught.value)
 
 
+def test_a_large_file_is_uploaded_in_parts_and_never_copied(s3):
+    """S3 refuses to copy an object of more than 5 GiB."""
+    artifacts, content = Artifacts(s3.url("large")), os.urandom(11 * 2**20)
+    with s3.counting() as requests:
+        name = artifacts.put(content)
+    assert requests["UploadPart"] == 2 and not requests["Copy"]
+    assert artifacts.data(name) == content
+
+
+def test_an_upload_that_breaks_off_leaves_nothing(s3):
+    class Failing(io.BytesIO):
+        def read(self, size=-1):
+            if self.tell():
+                raise OSError(errno.EIO, "Input/output error")
+            return super().read(4)
+
+    artifacts = Artifacts(s3.url("broken"))
+    with pytest.raises(OSError, match="Input/output"):
+        artifacts.put_file(Failing(b"half of it"))
+    assert artifacts.files("objects") == []
+
+
 def test_a_full_disk_leaves_no_half_written_file(tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -70,7 +81,7 @@ def test_a_full_disk_leaves_no_half_written_file(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_campaign_on_s3_gives_the_rows_of_a_local_one(s3, tmp_path, campaign, evaluate):
-    handle = Client(home=tmp_path, artifacts=s3, executor="inline").run(campaign())
+    handle = Client(home=tmp_path, artifacts=s3.url("campaign"), executor="inline").run(campaign())
     assert handle.results(samples=True).drop_columns("campaign").to_pylist() == evaluate()[0]
     assert not (tmp_path / "artifacts").exists()
     handle.client.collect(grace=0)

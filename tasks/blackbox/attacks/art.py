@@ -58,6 +58,10 @@ class Art(Attack, name="art"):
     def access(self) -> Access:
         return "label" if self.attack in _LABEL_ONLY else "scores" if self.attack in _SCORES else "gradients"
 
+    @property
+    def reads_exemplars(self) -> bool:
+        return self.attack in _NEEDS_START
+
     def prepare(self, setting: Setting) -> "Art":
         frame = setting.victim.frame
         self._build(nn.Flatten(), (frame.channels, frame.height, frame.width), 10, setting.threat)

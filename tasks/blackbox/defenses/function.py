@@ -144,8 +144,8 @@ class OnImages(FunctionDefense, name="on-images"):
     """Your own torch function from images (N, C, H, W) in [0, 1] to the images that the victim sees."""
 
     def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Defense:
-        test = data.split(planner, "test", victim.frame, victim.classes)
-        images, _ = test.load(planner, (np.arange(_TRIED_ROWS) % len(test.labels(planner))).tolist())
+        rows = (np.arange(_TRIED_ROWS) % len(data.reader(planner, "test").labels)).tolist()
+        images, _ = data.split(planner, "test", victim.frame, victim.classes, rows).load(planner, rows)
         images[1::2] /= 2  # Rows that all reach white would hide a scaling by the batch's brightest pixel.
         return self._observed(torch.from_numpy(images))
 
@@ -172,7 +172,7 @@ class OnLogits(FunctionDefense, name="on-logits"):
     stage = "output"
 
     def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Defense:
-        labels = data.split(planner, "test", victim.frame, victim.classes).labels(planner)
+        labels = data.split(planner, "test", victim.frame, victim.classes, ()).labels(planner)
         width = victim.outputs or len(victim.classes or ()) or max(2, int(labels.max()) + 1)
         spreads = np.geomspace(0.1, 30, _TRIED_ROWS)[:, None]
         logits = torch.tensor(seeds.stream(0, "logits").normal(0, spreads, (_TRIED_ROWS, width)), dtype=torch.float32)

@@ -59,7 +59,7 @@ def calibrated(setting: Setting) -> Ref:
         network=setting.victim.network,
         check=setting.check,
         defense=setting.defense,
-        split=split,
+        split=split.only(setting.planner, rows),
         rows=tuple(rows),
         seed=setting.seed,
     )
@@ -70,12 +70,12 @@ def calibrated(setting: Setting) -> Ref:
 def _clean_images(setting: Setting, rate: float) -> tuple[Split, list[int]]:
     """The validation images or, without any, the test images that are not attacked. A search has a half for this."""
     data, planner = setting.data, setting.planner
-    split = data.split(planner, "validation", setting.victim.frame, None) if data.validation else setting.test
+    split = data.split(planner, "validation", setting.victim.frame, None, ()) if data.validation else setting.test
     rows = list(range(len(split.labels(planner))))
     if not data.validation and data.part == "all":
         rows = sorted(set(rows) - set(setting.rows))
     elif not data.validation:
-        rows = data.replace(part="validation", limit=None).rows(planner, setting.seed)
+        rows = data.replace(part="validation", limit=None).drawn(data.reader(planner, "test"), setting.seed)
     if _rank(len(rows), rate) > len(rows):
         raise SettingError(
             "data.validation",

@@ -12,6 +12,7 @@ from quintain.core.services import Refused
 from quintain.core.steps import Array, Context, Needs, Output, Ref, Step
 from quintain.tasks.blackbox.harness.system import Findings
 from quintain.tasks.images.data.classes import beyond_outputs
+from quintain.tasks.images.data.section import spread_rows
 from quintain.tasks.images.data.split import Split
 from quintain.tasks.images.victims.classifier import Classifier, read_output
 from quintain.tasks.images.victims.layers import IMAGENET
@@ -69,8 +70,7 @@ class Check(Step, name="blackbox.check"):
 
     def _check_scaling(self, context: Context, classifier: Classifier, output: str) -> None:
         """Refuse a victim that errs often on pixels in [0, 1], and clearly less often on the same images rescaled."""
-        rows = np.linspace(0, len(self.split.labels(context)) - 1, _SCALING_ROWS).astype(int)
-        images, labels = self.split.load(context, np.unique(rows).tolist())
+        images, labels = self.split.load(context, spread_rows(len(self.split.labels(context)), _SCALING_ROWS))
 
         def correct(x: Array) -> Array:
             context.progress(0)
@@ -113,10 +113,11 @@ class Check(Step, name="blackbox.check"):
 
 
 def add_check(planner: Planner, victim: Deployed, test: Split, rows: list[int], title: str) -> Ref:
+    scaling = spread_rows(len(test.labels(planner)), _SCALING_ROWS) if victim.own_scaling else []
     step = Check(
         network=victim.network,
         output=victim.output,
-        split=test,
+        split=test.only(planner, rows[:_CHECKED_ROWS] + scaling),
         rows=tuple(rows[:_CHECKED_ROWS]),
         scaling=victim.own_scaling,
         reject=victim.reject,

@@ -26,7 +26,7 @@ def illustrated(setting: Setting, summary: Ref, shards: tuple[Ref, ...]) -> Ref:
     if setting.data.part == "validation":
         return summary
     victim, rows, maps = setting.victim, tuple(setting.rows[:_MOST_POINTS]), []
-    common = {"split": setting.test, "classes": victim.classes}
+    common = {"split": setting.test.only(setting.planner, rows), "classes": victim.classes}
     if len(rows) >= _FEWEST_POINTS and any(part.stage == "output" for part in setting.defense.parts(Defense)):
         for defense in (Undefended(), setting.defense):
             step = OutputMap(
@@ -34,7 +34,8 @@ def illustrated(setting: Setting, summary: Ref, shards: tuple[Ref, ...]) -> Ref:
             )
             needs = Needs(seconds=0.5 + len(rows) * victim.seconds, resident=True)
             maps.append(setting.planner.add(step, f"t-SNE of the outputs behind {defense.title}", needs))
-    return setting.planner.add(Illustrate(summary=summary, shards=shards, maps=maps, **common), "pictures")
+    pictures = Illustrate(summary=summary, shards=shards, maps=maps, split=setting.test, classes=victim.classes)
+    return setting.planner.add(pictures, "pictures")
 
 
 class Illustrate(Step, name="blackbox.illustrate"):

@@ -45,5 +45,5 @@ class ArrayReader(Reader):
             else:
                 raise QuintainError(f"Image {row} is not in [0, 1].")
 
-    def all_grey(self) -> bool:
+    def all_grey(self, rows: Sequence[int] | None) -> bool:
         return bool(self._stack.shape[1] == 1)

@@ -2,13 +2,14 @@
 
 import functools
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import Field
 
 from quintain.core import listing
 from quintain.core.errors import QuintainError
-from quintain.core.files import Fetcher, Files
+from quintain.core.files import Fetcher, ImageFiles
+from quintain.core.folders import Folder
 from quintain.tasks.images.data import finding
 from quintain.tasks.images.data.folder import open_folder
 from quintain.tasks.images.data.listed import ListedReader
@@ -22,12 +23,6 @@ _Column = Annotated[str, Field(coerce_numbers_to_str=True)] | None
 """A column's name, or its place from 1 in a table without a header."""
 
 
-class ImageFiles(Files):
-    """Files of images. A table among them travels with the images that it names."""
-
-    role: ClassVar[str] = "images"
-
-
 class FileSource(Source, name="files"):
     """An ImageFolder tree, Parquet files, an .npz archive, or a CSV or list file of paths and labels."""
 
@@ -39,7 +34,7 @@ class FileSource(Source, name="files"):
     """The column or array of labels, likewise."""
     text: _Column = None
     """The column of texts, likewise. Only cross-modal retrieval reads it."""
-    folder: Files | None = None
+    folder: ImageFiles | None = None
     """What a CSV file's paths are relative to. By default the file itself."""
     first_label: Literal[0, 1] = 0
     """The number that the source gives to the victim's first class."""
@@ -49,12 +44,16 @@ class FileSource(Source, name="files"):
     """The standard deviation, likewise."""
 
     def open(self, fetcher: Fetcher) -> Reader:
-        return _open(self, fetcher.fetch(self.path), self.folder and fetcher.fetch(self.folder))
+        settings = self.model_copy(update={"path": None, "folder": None})  # Steps differ in their keys.
+        return _open(settings, self.path.folder(fetcher), self.folder and self.folder.folder(fetcher))
+
+    def keyed(self, key: str) -> Self:
+        return self.model_copy(update={"path": self.path.keyed(key), "folder": self.folder and self.folder.keyed(key)})
 
 
-@functools.lru_cache(maxsize=8)  # A fetched path is named after its contents, so it cannot go stale.
-def _open(source: FileSource, path: Path, folder: Path | None) -> Reader:
-    reader = _reader(source, path, folder)
+@functools.lru_cache(maxsize=8)
+def _open(source: FileSource, files: Folder, folder: Folder | None) -> Reader:
+    reader = _reader(source, files, folder)
     if source.first_label:
         if not reader.numbered or reader.classes or reader.sets is not None or reader.labels.min(initial=1) < 1:
             raise QuintainError("`first_label: 1` is for labels that are bare numbers, none of which is 0.")
@@ -62,17 +61,15 @@ def _open(source: FileSource, path: Path, folder: Path | None) -> Reader:
     return reader
 
 
-def _reader(source: FileSource, path: Path, folder: Path | None) -> Reader:
-    root, names = (path, finding.names_under(path)) if path.is_dir() else (path.parent, [path.name])
-    # Beside folders of images, any other file is a stray.
-    tops = {name.partition("/")[0] for name in names if "/" in name and listing.is_image(name)}
-    others = [] if len(tops) > 1 else names
+def _reader(source: FileSource, files: Folder, folder: Folder | None) -> Reader:
+    path, root = files.path, files.root
+    others = [] if listing.in_several_folders(files.names) else files.names
 
     def having(suffix: str) -> list[Path]:
         found = [name for name in others if name.lower().endswith(suffix)]
         return [root / name for name in of_part(found, part_in, source.part)]
 
-    def open_table(table: Path, find: listing.Find) -> Reader:
+    def open_table(table: Path, find: finding.Find) -> Reader:
         return ListedReader(table, find, source.image, source.label, source.text, source.part)
 
     tables, archives = having(".parquet"), having(".npz")
@@ -85,5 +82,5 @@ def _reader(source: FileSource, path: Path, folder: Path | None) -> Reader:
     if tables:
         return ParquetReader(tables, source.image, source.label, source.text)
     if path.is_file() and path.name.lower().endswith(listing.TABLES):
-        return open_table(path, finding.for_table(path, folder))
-    return open_folder(root, names, source.part, open_table)
+        return open_table(path, finding.for_table(files, folder))
+    return open_folder(files, source.part, open_table)

@@ -1,36 +1,36 @@
 """Folders of images: a folder for each class, or a table of labels beside them, for one part or for several."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from quintain.core import listing
 from quintain.core.errors import QuintainError
+from quintain.core.folders import Folder
 from quintain.tasks.images.data import finding
 from quintain.tasks.images.data.listed import lists_images
+from quintain.tasks.images.data.loose import LooseReader
 from quintain.tasks.images.data.parts import PARTS, of_part, part_in
-from quintain.tasks.images.data.source import EncodedReader, Reader
+from quintain.tasks.images.data.source import Reader
 
 _NO_CLASS = {"images", "image", "imgs", "img", "data", "dataset", "jpegimages", "photos", "pictures"}
 
-OpenTable = Callable[[Path, listing.Find], Reader]
+OpenTable = Callable[[Path, finding.Find], Reader]
 
 
-class FolderReader(EncodedReader):
-    """`names` are images, relative to `root`. The folder at `depth` in each is its class."""
+class FolderReader(LooseReader):
+    """`names` are images of `folder`. The folder at `depth` in each is its class."""
 
-    def __init__(self, root: Path, names: list[str], depth: int) -> None:
-        self.root, self.names = root, names
+    def __init__(self, folder: Folder, names: list[str], depth: int) -> None:
+        super().__init__([(folder, name) for name in names])
+        self.names = names
         self.set_labels(np.array([name.split("/")[depth] for name in names]), "the folder")
 
-    def files(self, rows: Sequence[int]) -> Iterator[tuple[Path, str]]:
-        return ((self.root / self.names[row], self.names[row]) for row in rows)
 
-
-def open_folder(root: Path, names: list[str], part: str | None, open_table: OpenTable) -> Reader:
-    """The labelled images of one part. `names` are all the files under `root`."""
-    folder = _Folder(root, names, open_table)
+def open_folder(files: Folder, part: str | None, open_table: OpenTable) -> Reader:
+    """The labelled images of one part."""
+    folder = _Folder(files, open_table)
     if not folder.images:
         raise QuintainError(
             "Found no data. Give a folder with a folder of images per class, Parquet files, an .npz file, "
@@ -45,8 +45,8 @@ def open_folder(root: Path, names: list[str], part: str | None, open_table: Open
 
 
 class _Folder:
-    def __init__(self, root: Path, names: list[str], open_table: OpenTable) -> None:
-        self.root, self.open_table = root, open_table
+    def __init__(self, files: Folder, open_table: OpenTable) -> None:
+        self.files, self.root, self.open_table, names = files, files.root, open_table, files.names
         self.images = list(filter(listing.is_image, names))
         # A competition's sample submission gives every test image a made-up label.
         tables = (name for name in names if name.lower().endswith(listing.TABLES))
@@ -66,7 +66,7 @@ class _Folder:
             name, below = min(folders), {name.split("/")[depth + 1] for name in inside if name.count("/") > depth + 1}
             if len(folders) == 1 and (name.lower() in _NO_CLASS or (below and (part_in(name) or _parts(below)))):
                 return self.labelled(inside, depth + 1, part)
-        return FolderReader(self.root, inside, depth)
+        return FolderReader(self.files, inside, depth)
 
     def _of_part(self, images: list[str], depth: int, parts: dict[str, str | None], part: str | None) -> Reader | None:
         wanted = "validation" if part == "test" and part not in parts.values() else part
@@ -78,8 +78,8 @@ class _Folder:
 
     def _listed(self, images: list[str], part: str | None) -> Reader | None:
         """Parts may number their files alike, so a table of another part, or of none, must not label this one's."""
-        own, anywhere = finding.among(self.root, images), finding.among(self.root, self.images)
-        finds: dict[str, listing.Find] = {}
+        own, anywhere = finding.among(self.files, images), finding.among(self.files, self.images)
+        finds: dict[str, finding.Find] = {}
         for name in self.tables:
             if part_in(name) == part or len(images) == len(self.images):
                 finds[name] = own

@@ -1,7 +1,7 @@
 """CSV files of paths and labels, and list files whose rows read `path 0 1 0 …`."""
 
+import hashlib
 import re
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +10,10 @@ from quintain.core import listing
 from quintain.core.delimited import Row
 from quintain.core.errors import QuintainError
 from quintain.core.steps import Array
+from quintain.tasks.images.data.finding import Find
+from quintain.tasks.images.data.loose import LooseReader
 from quintain.tasks.images.data.parts import PARTS, of_part
-from quintain.tasks.images.data.source import IMAGE_COLUMNS, LABEL_COLUMNS, TEXT_COLUMNS, EncodedReader, pick_column
+from quintain.tasks.images.data.source import IMAGE_COLUMNS, LABEL_COLUMNS, TEXT_COLUMNS, pick_column
 
 _NUMBER = re.compile(r"[+-]?\d{1,9}([.,]\d+)?([eE][+-]?\d{1,2})?")
 _PATH_HEADING = re.compile(r"(?i)path|file|image|img|photo|picture|name")
@@ -20,11 +22,12 @@ _MISSING = {"", "nan", "na", "n/a", "#n/a", "null"}
 _Rows = list[Row]
 
 
-class ListedReader(EncodedReader):
+class ListedReader(LooseReader):
     def __init__(
-        self, table: Path, find: listing.Find, image: str | None, label: str | None, text: str | None, part: str | None
+        self, table: Path, find: Find, image: str | None, label: str | None, text: str | None, part: str | None
     ) -> None:
-        self.table = table
+        self._where = table.name
+        self.table = hashlib.sha256(table.read_bytes()).hexdigest()
         header, body = _layout(table, find)
         paths = header if image else _paths(header, body, find)
         image = paths[0] if len(paths) == 1 else pick_column("image", image, paths, IMAGE_COLUMNS, table.name)
@@ -41,7 +44,7 @@ class ListedReader(EncodedReader):
                     f"Line {line} of {table.name} names {name}, which is not there, or is there twice. "
                     "Paths are relative to the table, or to `folder`."
                 )
-        self._paths = [str(path) for path in found]
+        super().__init__(list(filter(None, found)))
 
         others = [name for name in header if name not in ("", image)]
         self._texts = None
@@ -67,14 +70,13 @@ class ListedReader(EncodedReader):
         for (line, _), value in zip(body, values, strict=True):
             if value.lower() in _MISSING or (_number(value) or 0) % 1:
                 raise QuintainError(
-                    f"Line {line} of {self.table.name} has the label '{value}', "
-                    "which is neither a whole number nor a name."
+                    f"Line {line} of {self._where} has the label '{value}', which is neither a whole number nor a name."
                 )
         numbers = [number for number in map(_number, values) if number is not None]
         if len(values) > len(numbers) > 0.75 * len(values):
             line, value = next((line, cells[place]) for line, cells in body if _number(cells[place]) is None)
-            raise QuintainError(f"Line {line} of {self.table.name} has the label '{value}' among numbers.")
-        self.set_labels(np.array(numbers if len(numbers) == len(values) else values), self.table.name)
+            raise QuintainError(f"Line {line} of {self._where} has the label '{value}' among numbers.")
+        self.set_labels(np.array(numbers if len(numbers) == len(values) else values), self._where)
 
     def _read_flags(self, body: _Rows, places: list[int]) -> None:
         """A 0 or a 1 for each class. Rows repeat, so each distinct one is read once."""
@@ -88,7 +90,7 @@ class ListedReader(EncodedReader):
                 distinct.append(list(map(_number, row)))
                 if not set(distinct[-1]) <= {0, 1}:
                     raise QuintainError(
-                        f"Line {line} of {self.table.name} should have a 0 or a 1 for each of {len(places)} classes."
+                        f"Line {line} of {self._where} should have a 0 or a 1 for each of {len(places)} classes."
                     )
             order.append(known[row])
         self.set_label_sets(np.array(distinct, bool)[order])
@@ -96,11 +98,8 @@ class ListedReader(EncodedReader):
     def texts(self) -> Array:
         return super().texts() if self._texts is None else self._texts
 
-    def files(self, rows: Sequence[int]) -> Iterator[tuple[Path, str]]:
-        return ((Path(self._paths[row]), self.names[row]) for row in rows)
 
-
-def lists_images(table: Path, find: listing.Find) -> bool:
+def lists_images(table: Path, find: Find) -> bool:
     """Whether a file that lies among images labels them. Without a header, `1 a.png` may merely number them."""
     try:
         header, body = _layout(table, find)
@@ -110,7 +109,7 @@ def lists_images(table: Path, find: listing.Find) -> bool:
     return 2 * sum(any(map(find, cells[columns])) for _, cells in body) >= len(body)
 
 
-def _paths(header: list[str], body: _Rows, find: listing.Find) -> list[str]:
+def _paths(header: list[str], body: _Rows, find: Find) -> list[str]:
     """The columns of file names. Labels can pass for numbered files, but name fewer of them than the ids do."""
     if suffixed := [name for name, cell in zip(header, body[0][1], strict=False) if listing.is_image(cell)]:
         return suffixed
@@ -127,7 +126,7 @@ def _column_of_parts(header: list[str], body: _Rows) -> int | None:
     return None
 
 
-def _layout(table: Path, find: listing.Find) -> tuple[list[str], _Rows]:
+def _layout(table: Path, find: Find) -> tuple[list[str], _Rows]:
     """The columns' names, and the rows below them."""
     rows = listing.read(table, find)
     wide = [(index, cells) for index, (_, cells) in enumerate(rows) if len(cells) > 1]

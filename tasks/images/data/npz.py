@@ -97,7 +97,7 @@ class NpzReader(Reader):
                 raise QuintainError(f"With that `mean` and `std`, image {row} of {self._name} is not in [0, 1].")
             yield pixels.clip(0, 1).astype(np.float32)
 
-    def all_grey(self) -> bool:
+    def all_grey(self, rows: Sequence[int] | None) -> bool:
         return bool(self._channels == 1)
 
 

@@ -3,7 +3,7 @@
 import functools
 import statistics
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -75,6 +75,15 @@ class ImageData(Spec):
     def rows(self, fetcher: Fetcher, seed: int) -> list[int]:
         """The test rows to use. A larger limit only adds rows at the end."""
         reader = self.reader(fetcher, "test")
+        rows = self.drawn(reader, seed)
+        if reader.partial:  # Planning stops to have these shipped, so it asks for all of them at once.
+            reader.key([*rows, *_surveyed(reader)])
+        with blame("data.test"):
+            _try_decoding(reader, tuple(sorted(rows[:_TRIED_ROWS])))
+        return rows
+
+    def drawn(self, reader: Reader, seed: int) -> list[int]:
+        """Those rows, without having them shipped."""
         labels = reader.labels
         order = np.arange(len(labels))
         sorted_by_class = np.count_nonzero(np.diff(labels)) < len(np.unique(labels)) < len(labels)
@@ -84,15 +93,15 @@ class ImageData(Spec):
         rows = list(share_of(order.tolist(), part)[: self.limit])
         if not rows:
             raise SettingError("data.test", "needs two images to be split into a validation and a test part.")
-        with blame("data.test"):
-            _try_decoding(reader, tuple(sorted(rows[:_TRIED_ROWS])))
         return rows
 
     def frame(self, planner: Planner, part: str) -> Frame:
         """The shape that suits the data, for a victim that has none of its own."""
         reader = self.reader(planner, part)
         with blame(f"data.{part}"):
-            sizes, grey = _survey(reader)[0], _is_grey(reader)
+            in_part = reader.partial and part == "test" and self.limit
+            read = tuple(sorted(self.drawn(reader, planner.seed))) if in_part else None
+            sizes, grey = _survey(reader)[0], _is_grey(reader, read)
         (height, width), count = Counter(sizes).most_common(1)[0]
         if self.size:
             height = width = self.size
@@ -154,27 +163,43 @@ class ImageData(Spec):
                 return names
         return None
 
-    def split(self, planner: Planner, part: str, frame: Frame, classes: Sequence[str] | None) -> Split:
-        """A part of the data, numbered as a victim with these class names numbers it."""
+    def split(
+        self,
+        planner: Planner,
+        part: str,
+        frame: Frame,
+        classes: Sequence[str] | None,
+        rows: Iterable[int] | None = None,
+    ) -> Split:
+        """A part of the data, numbered as a victim with these class names numbers it. Only `rows` may be loaded."""
         reader = self.reader(planner, part)
         for note in reader.notes:
             planner.note(note)
         with blame(f"data.{part}"):
             relabel = relabelling(reader, classes) if classes else None
-        return Split(source=self.source(part), frame=frame, relabel=relabel)
+        return Split(source=self.source(part), frame=frame, relabel=relabel).only(planner, rows)
+
+
+def _surveyed(reader: Reader) -> list[int]:
+    return spread_rows(len(reader.labels), _SURVEYED)
+
+
+def spread_rows(images: int, count: int) -> list[int]:
+    """Up to `count` rows at even distances through a source."""
+    return list(np.unique(np.linspace(0, images - 1, count).astype(int)).tolist())
 
 
 @functools.lru_cache(maxsize=4)
 def _survey(reader: Reader) -> tuple[list[tuple[int, int]], bool]:
     """The sizes of images spread through the source, and whether those images are grey."""
-    rows = np.unique(np.linspace(0, len(reader.labels) - 1, _SURVEYED).astype(int)).tolist()
-    found = [(size_of(picture), is_grey(picture)) for picture in reader.images(rows)]
+    found = [(size_of(picture), is_grey(picture)) for picture in reader.images(_surveyed(reader))]
     return [size for size, _ in found], all(grey for _, grey in found)
 
 
 @functools.lru_cache(maxsize=4)
-def _is_grey(reader: Reader) -> bool:
-    return _survey(reader)[1] and reader.all_grey()
+def _is_grey(reader: Reader, rows: tuple[int, ...] | None) -> bool:
+    """Whether the surveyed images are, and these rows or all."""
+    return _survey(reader)[1] and reader.all_grey(rows)
 
 
 @functools.lru_cache(maxsize=4)

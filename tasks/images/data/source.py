@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, Self
 
 import numpy as np
 
@@ -41,13 +41,19 @@ class Reader:
     """False if the source has only names, so that `labels` merely count them in sorted order."""
     notes: tuple[str, ...] = ()
     """Choices that were made for the user."""
+    partial: bool = False
+    """Whether only the images that a plan asks for are shipped."""
 
     def images(self, rows: Sequence[int]) -> Iterator[Picture]:
         """The images of some rows, which are given in ascending order."""
         raise NotImplementedError
 
-    def all_grey(self) -> bool:
-        return all(map(is_grey, self.images(range(len(self.labels)))))
+    def all_grey(self, rows: Sequence[int] | None) -> bool:
+        return all(map(is_grey, self.images(rows or range(len(self.labels)))))
+
+    def key(self, rows: Sequence[int] | None) -> str:
+        """Ask a partial source for some rows, or all. Returns a digest of those images and of all the labels."""
+        raise NotImplementedError
 
     def texts(self) -> Array:
         """Each image's text: (images,) strings, or (images, features) floats."""
@@ -85,8 +91,8 @@ class EncodedReader(Reader):
     def images(self, rows: Sequence[int]) -> Iterator[Picture]:
         return (decode(*file) for file in self.files(rows))
 
-    def all_grey(self) -> bool:
-        return all(stored_grey(*file) for file in self.files(range(len(self.labels))))
+    def all_grey(self, rows: Sequence[int] | None) -> bool:
+        return all(stored_grey(*file) for file in self.files(rows or range(len(self.labels))))
 
 
 class Source(Method):
@@ -108,6 +114,10 @@ class Source(Method):
         return super().parse(value, context)
 
     def open(self, fetcher: Fetcher) -> Reader:
+        raise NotImplementedError
+
+    def keyed(self, key: str) -> Self:
+        """A partial source under one of its reader's keys."""
         raise NotImplementedError
 
 

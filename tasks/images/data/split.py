@@ -1,13 +1,14 @@
 """A source as one victim sees it: arrays of one shape, with the victim's class numbers."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Literal
 
 import numpy as np
 from PIL import Image
 from pydantic import BeforeValidator, Field
 
+from quintain.core.errors import QuintainError
 from quintain.core.files import Fetcher
 from quintain.core.spec import Method, Number, Spec
 from quintain.core.steps import Array, Context
@@ -75,6 +76,18 @@ class Split(Spec):
     frame: Frame
     relabel: tuple[int, ...] | None = None
     """The victim's number for each of the source's labels, where they differ."""
+    rows: tuple[int, ...] | None = None
+    """The only images that are shipped for a step and are in its key, if not all are."""
+
+    def only(self, planner: Fetcher, rows: Iterable[int] | None) -> "Split":
+        """For a step that reads the labels and these images, which may be any of the source's. None means all."""
+        if not (reader := self.source.open(planner)).partial:
+            return self
+        wanted = None if rows is None else list(dict.fromkeys(map(int, rows)))
+        if wanted is not None:
+            reader.key(wanted)  # They are packed in the order in which they are asked for.
+        own = None if wanted is None or len(wanted) == len(reader.labels) else tuple(sorted(wanted))
+        return self.model_copy(update={"source": self.source.keyed(reader.key(own)), "rows": own})
 
     def labels(self, fetcher: Fetcher) -> Array:
         labels = self.source.open(fetcher).labels
@@ -94,6 +107,8 @@ class Split(Spec):
         return int((present if self.relabel is None else np.asarray(self.relabel)[present]).max(initial=0)) + 1
 
     def _fitted(self, fetcher: Fetcher, rows: Sequence[int]) -> Iterator[Array]:
+        if self.rows is not None and (others := set(rows).difference(self.rows)):
+            raise QuintainError(f"A step read image {min(others)}, which its plan had not asked for. See `Split.only`.")
         return (self.frame.fit(picture, fetcher) for picture in self.source.open(fetcher).images(rows))
 
     def pixels(self, fetcher: Fetcher, rows: Sequence[int]) -> Iterator[Array]:

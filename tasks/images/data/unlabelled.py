@@ -8,6 +8,8 @@ import numpy as np
 
 from quintain.core import listing
 from quintain.core.errors import QuintainError
+from quintain.core.files import Photos, digest
+from quintain.core.folders import Folder, folder_at
 from quintain.core.steps import Array
 from quintain.tasks.images.data.parquet_images import ParquetImages, open_parquet
 from quintain.tasks.images.data.source import pick_column
@@ -23,13 +25,28 @@ class ImageSource:
         """Each file with its name. The rows are in ascending order."""
         raise NotImplementedError
 
+    def only(self, files: Photos, rows: Sequence[int]) -> Photos:
+        """The source's own `files`, for a step that reads these rows. Of a folder, only they are shipped and keyed."""
+        return files
+
 
 class FolderSource(ImageSource):
-    def __init__(self, root: Path, names: list[str]) -> None:
-        self.root, self.names, self.photos = root, names, np.arange(len(names))
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self.names = folder, list(filter(listing.is_image, folder.names))
+        self.photos = np.arange(len(self.names))
 
     def read(self, rows: Sequence[int]) -> Iterator[tuple[bytes, str]]:
-        return (((self.root / self.names[row]).read_bytes(), self.names[row]) for row in rows)
+        names = [self.names[row] for row in rows]
+        return zip(self._folder.read(names), names, strict=True)
+
+    def only(self, files: Photos, rows: Sequence[int]) -> Photos:
+        if not self._folder.listed:
+            return files
+        return files.keyed(digest([self._naming, self._folder.digest([self.names[row] for row in rows])]))
+
+    @functools.cached_property
+    def _naming(self) -> str:
+        return digest(self.names)
 
 
 class ParquetSource(ImageSource):
@@ -50,18 +67,16 @@ class ParquetSource(ImageSource):
         return self._images.read(rows)
 
 
-@functools.lru_cache(maxsize=4)  # A fetched path is named after its contents, so it cannot go stale.
-def images_under(path: Path) -> FolderSource:
-    root, files = (path, path.rglob("*")) if path.is_dir() else (path.parent, iter([path]))
-    names = [file.relative_to(root).as_posix() for file in files if listing.is_image(file.name) and file.is_file()]
-    return FolderSource(root, sorted(names))
+@functools.lru_cache(maxsize=4)
+def images_under(folder: Folder) -> FolderSource:
+    return FolderSource(folder)
 
 
 @functools.lru_cache(maxsize=4)
-def open_source(path: Path, image: str | None = None, photo: str | None = None) -> ImageSource:
-    files = sorted(path.rglob("*")) if path.is_dir() else [path]
-    tables = [file for file in files if file.suffix.lower() == ".parquet" and file.is_file()]
-    source = ParquetSource(tables, image, photo) if tables else images_under(path)
+def open_source(where: Folder | Path, image: str | None = None, photo: str | None = None) -> ImageSource:
+    folder = folder_at(where) if isinstance(where, Path) else where
+    tables = sorted(folder.root / name for name in folder.names if name.lower().endswith(".parquet"))
+    source = ParquetSource(tables, image, photo) if tables else images_under(folder)
     if not len(source.photos):
         raise QuintainError("Found no images. Give PGM, PNG or JPEG files, or Parquet files that hold them.")
     return source

@@ -42,7 +42,7 @@ class Live(Victim, name="live"):
     def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
         network, frame = LiveNetwork(victim=self, optimize=self.optimize), data.frame(planner, "test")
         module = network.module()
-        outputs = outputs_of(module, data.split(planner, "test", frame, None).load(planner, [0, 0])[0])
+        outputs = outputs_of(module, data.split(planner, "test", frame, None, [0]).load(planner, [0, 0])[0])
         path = choose_output(module, outputs, self.output_key, planner, data, frame)
         count, own = max(2, outputs[path].shape[1]), self.model.get()
         return Deployed(

@@ -4,7 +4,6 @@ import contextlib
 import sys
 from typing import Annotated, Any
 
-import numpy as np
 import torch
 from pydantic import Field
 from scipy import special
@@ -13,7 +12,7 @@ from torch import nn
 from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.steps import Array, Context
-from quintain.tasks.images.data.section import ImageData
+from quintain.tasks.images.data.section import ImageData, spread_rows
 from quintain.tasks.images.data.split import Frame
 from quintain.tasks.images.victims.outputs import Path, Select, candidates, is_called_logits, key_of
 from quintain.tasks.images.victims.victim import Network
@@ -72,14 +71,14 @@ def choose_output(
 
 def _correct(module: nn.Module, planner: Planner, data: ImageData, frame: Frame) -> dict[Path, Array]:
     """For each output that has a column for every class, which of some test images it classifies correctly."""
-    plain = data.split(planner, "test", frame, None)
-    rows = np.unique(np.linspace(0, len(plain.labels(planner)) - 1, _TRIED_ROWS).astype(int))
+    rows = spread_rows(len(data.reader(planner, "test").labels), _TRIED_ROWS)
+    images, _ = data.split(planner, "test", frame, None, rows).load(planner, rows)
     found = {}
-    for path, scores in outputs_of(module, plain.load(planner, rows.tolist())[0]).items():
+    for path, scores in outputs_of(module, images).items():
         width = max(2, scores.shape[1])
         with contextlib.suppress(QuintainError):
             classes = data.classes_of(planner, None, width.__int__)
-            labels = data.split(planner, "test", frame, classes).labels(planner)
+            labels = data.split(planner, "test", frame, classes, ()).labels(planner)
             if labels.max() < width:
                 threshold = 0.5 if scores.min() >= 0 and scores.max() <= 1 else 0
                 found[path] = (scores.argmax(1) if scores.shape[1] > 1 else scores[:, 0] > threshold) == labels[rows]

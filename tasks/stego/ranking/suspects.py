@@ -5,7 +5,7 @@ from collections import Counter
 from pydantic import Field
 
 from quintain.core.errors import QuintainError
-from quintain.core.files import Fetcher, Files
+from quintain.core.files import Fetcher, Photos
 from quintain.core.spec import Number, Spec
 from quintain.tasks.images.data.unlabelled import FolderSource, images_under
 from quintain.tasks.stego.detector import MOST_IMAGES
@@ -14,7 +14,7 @@ FEWEST_USERS = 2
 
 
 class Suspects(Spec):
-    folder: Files
+    folder: Photos
     """It holds a folder of images for each user."""
     detector: str | None = None
     """The label of one of `detectors`; by default the first."""
@@ -24,7 +24,7 @@ class Suspects(Spec):
     """The most often that a folder of innocent users may have anyone called suspect."""
 
     def source(self, fetcher: Fetcher) -> FolderSource:
-        source = images_under(fetcher.fetch(self.folder))
+        source = images_under(self.folder.folder(fetcher))
         if loose := [name for name in source.names if "/" not in name]:
             raise QuintainError(f"The image {loose[0]} is in no user's folder. Give each user a folder of their own.")
         users = Counter(map(user_of, source.names))

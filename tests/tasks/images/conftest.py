@@ -1,11 +1,13 @@
 import pytest
 from pydantic import TypeAdapter
 
-from quintain.core.files import Shipment
+from quintain.core.files import Files, Shipment
+from quintain.core.plan import WantedImages
 from quintain.core.session import Session
 from quintain.db.artifacts import Artifacts
 from quintain.jobs.planning.input_cache import InputCache
-from quintain.jobs.planning.shipping import ship
+from quintain.jobs.planning.pack_index import PackIndex
+from quintain.jobs.planning.shipping import ship, ship_images
 from quintain.tasks.images.data.section import ImageData
 
 
@@ -13,16 +15,19 @@ class Desk:
     """A planner that ships files for real, so that readers see only what a worker would."""
 
     def __init__(self, folder, store):
-        self.folder, self.notes = folder, []
+        self.base, self.notes, self.seed = folder, [], 0
         self.inputs = InputCache(Artifacts(str(store / "artifacts")), store)
-        self.fetch = self.inputs.fetch
+        self.fetch, self.folder = self.inputs.fetch, self.inputs.folder
         self.note = self.notes.append
 
     def parse(self, kind, value):
         """A spec whose files are shipped."""
         validate, shipment = TypeAdapter(kind).validate_python, Shipment({})
         validate(value, context=shipment)
-        stored = {request: ship(request, self.folder, self.inputs) for request in shipment.wanted}
+        stored = {request: ship(request, self.base, self.inputs) for request in shipment.wanted}
+        for files in [Files(**each) for each in stored.values() if "packed" in each]:
+            rows = range(len(PackIndex.load(files.packed, self.inputs.artifacts).names))
+            ship_images([WantedImages(files=files, rows=rows)], stored, self.inputs)
         return validate(value, context=Shipment(stored))
 
     def data(self, test, **keys):

@@ -32,6 +32,10 @@ class Auto(Attack, name="auto"):
         return True
 
     @property
+    def reads_exemplars(self) -> bool:
+        return True
+
+    @property
     def effort(self) -> int:
         return 100_000 if self.sees == "gradients" else 10_000
 

@@ -13,6 +13,7 @@ from torch import nn
 from quintain.core import session
 from quintain.core.campaign import Planner
 from quintain.core.errors import QuintainError
+from quintain.core.keys import without_paths
 from quintain.core.services import Refused, Service
 from quintain.core.spec import Spec
 from quintain.core.steps import Array, Context
@@ -55,7 +56,8 @@ class Http(Opaque, Server, name="http"):
 
     def deploy(self, planner: Planner, data: ImageData, seed: int) -> Deployed:
         counter = session.current().inputs.counter(self.service)
-        key = f"{counter.submission} {self.model_dump_json()} {data.model_dump_json(exclude={'limit', 'part'})}"
+        images = without_paths(data.model_dump(mode="json", exclude={"limit", "part"}), by_manifest=True)
+        key = f"{counter.submission} {self.model_dump_json()} {images}"
         if key not in _probed:
             _probed[key] = self._probe(planner, data, Connection(self, counter, None))
             if len(_probed) > 64:
@@ -67,7 +69,7 @@ class Http(Opaque, Server, name="http"):
         known = None
         if not random and found["access"] != "label" and np.isfinite(first[0]).all():
             columns = np.argsort(-first[0], kind="stable")[: min(10, found.get("top_k") or 10)]
-            split = Split(source=data.source("test"), frame=exchange.input.frame)
+            split = Split(source=data.source("test"), frame=exchange.input.frame).only(planner, [0])
             known = KnownAnswer(split=split, columns=columns.tolist(), scores=first[0, columns].tolist())
         network = HttpNetwork(
             server=Server(**{key: getattr(self, key) for key in Server.model_fields}),
