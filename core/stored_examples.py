@@ -68,7 +68,8 @@ def read(output: Callable[[str], pa.Table]) -> pa.Table:
     if "image" in table.column_names:  # It was stored as it is.
         return table
     shape = tuple(map(int, table.schema.metadata[b"shape"].split()))
-    blocks, clean = table.to_pylist(), {}
+    blocks = table.to_pylist()
+    clean: dict[int, Array] = {}
     for block in output("clean").to_pylist():
         clean.update(zip(block["samples"], _restored_original(block, shape), strict=True))
     samples = [sample for block in blocks for sample in block["samples"]]

@@ -40,7 +40,8 @@ class InputCache:
 
     def __init__(self, artifacts: Artifacts, home: Path) -> None:
         self.artifacts = artifacts
-        self._folder = home.resolve() / "inputs" / _short(artifacts.shown)
+        self._home = home.resolve()
+        self._folder = self._home / "inputs" / _short(artifacts.shown)
         self.folders = (str(self._folder), *filter(None, [artifacts.folder]))
         self.repairs: list[str] = []
         """What it has had to do since `begin`, for the log."""
@@ -111,7 +112,7 @@ class InputCache:
         return self.origins[url]
 
     def known(self, subject: str) -> KnownFiles:
-        return KnownFiles(self._folder / "known", subject)
+        return KnownFiles(self._home / "known", f"{self._folder.name} {subject}")
 
     def pack(self, name: str) -> Path:
         self._lay_out(str(folder := self._folder / f"pack-{name}"), {"pack": name}, None, symbolic=True)
@@ -121,7 +122,7 @@ class InputCache:
         """This machine's copy of an object that is read in place."""
         path = self._folder / "downloads" / digest[:2] / digest
         if not is_stamped(str(path), digest):
-            with self._locked(digest[:2]):
+            with self._locked("download", digest):
                 if not is_stamped(str(path), digest):
                     with _writing(path, digest) as file:
                         if bucket.download(name, file) != digest:
@@ -162,17 +163,17 @@ class InputCache:
             return [name for name, digest in digests.items() if not is_intact(f"{target}/{name}", digest)]
 
         if missing():
-            with self._locked(_short(str(target))):
+            with self._locked("extract", str(target)):
                 names = missing()
                 for name, content in zip(names, self._listed(target, files).read(names), strict=True):
                     with _writing(target / name, digests[name]) as file:
                         file.write(content)
 
     @contextlib.contextmanager
-    def _locked(self, name: str) -> Iterator[None]:
-        """Keeps this machine's other processes and threads from fetching the same thing."""
-        (folder := self._folder / "locks").mkdir(parents=True, exist_ok=True)
-        with (folder / name).open("a") as file:
+    def _locked(self, act: str, subject: str) -> Iterator[None]:
+        """Keeps this machine's other processes and threads from fetching the same thing. Subjects share 256 locks."""
+        (folder := self._home / "locks").mkdir(parents=True, exist_ok=True)
+        with (folder / f"{act}-{_short(subject)[:2]}").open("a") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             yield
 
@@ -204,7 +205,7 @@ class InputCache:
             return [name for name, artifact in files.items() if not is_intact(f"{target}/{name}", artifact)]
 
         if missing():
-            with self._locked(_short(target)), ThreadPoolExecutor(8) as threads:
+            with self._locked("lay-out", target), ThreadPoolExecutor(8) as threads:
                 list(threads.map(place, missing()))
 
     def data(self, name: str) -> bytes:
@@ -263,7 +264,7 @@ class InputCache:
         return found
 
     def _record(self, main: str) -> Path:
-        return self._folder.parent.with_name("unforeseen") / _short(main)
+        return self._home / "unforeseen" / _short(main)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Of a folder of images, a campaign ships and is keyed on only those that it reads."""
 
 import io
+import json
 import shutil
 from pathlib import Path
 
@@ -12,8 +13,10 @@ import sqlalchemy as sa
 from PIL import Image
 
 from quintain.core.errors import QuintainError
+from quintain.core.submission import Submission
 from quintain.db.campaigns import rows
 from quintain.db.schema import steps
+from quintain.jobs.planning.document import JobFile
 
 pytestmark = pytest.mark.slow
 
@@ -142,3 +145,36 @@ def test_a_colour_image_that_is_attacked_among_grey_ones_keeps_its_colour(projec
     assert not any("converted" in note for note in project.client.plan(project.file())["notes"])
     Image.open(project.images[coloured]).convert("L").save(project.images[coloured])
     assert any("converted" in note for note in project.client.plan(project.file())["notes"])
+
+
+def keys_of(project, campaign):
+    plan = project.client._plan(JobFile.load(project.write("other.yaml", json.dumps(campaign))), {}, Submission("test"))
+    return {step.key: step.title for step in plan.steps}
+
+
+def test_retrieval_ships_its_database_and_only_the_queries_that_it_asks(project):
+    project.write("train.csv", "".join(f"{path},{path.parent.name}\n" for path in project.images[::10]))
+    campaign = {"family": "retrieval", "victims": [{"name": "dpsh", "backbone": "small-cnn"}], "attacks": ["dhta"]}
+
+    def steps_at(limit):
+        return keys_of(project, campaign | {"data": {"train": "train.csv", "test": "images", "limit": limit}})
+
+    small, large = steps_at(8), steps_at(16)
+    assert all(title.startswith("score") for key, title in small.items() if key not in large)
+    assert set(range(0, 400, 10)) < stored_rows(project) and len(stored_rows(project)) <= 40 + 64 + 16
+    invert(project.images[min(set(range(400)) - stored_rows(project))])
+    assert steps_at(16) == large
+    invert(project.images[10])
+    assert not steps_at(16).keys() & large.keys()
+
+
+def test_stego_ships_only_the_covers_within_its_limit(project):
+    campaign = {"family": "stego", "data": {"covers": "images", "limit": 40}, "embedders": ["hill"], "payloads": [0.4]}
+    campaign |= {"detectors": ["milgcn"]}
+    before = keys_of(project, campaign)
+    assert set() < stored_rows(project) <= set(range(40))
+    invert(project.images[40])
+    project.write("images/notes.txt", "stray")
+    assert keys_of(project, campaign) == before
+    invert(project.images[min(stored_rows(project))])
+    assert keys_of(project, campaign) != before
