@@ -1,4 +1,4 @@
-"""Projected gradient descent: the loop of every white-box attack and of adversarial training."""
+"""Projected gradient descent where no meter counts: in training, on substitutes and on hash models."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -184,9 +184,12 @@ def test_a_wrong_prior_or_depth_is_named(loaded, tmp_path):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_lpips_is_that_of_its_authors_package(tmp_path):
+    package, resaved = pytest.importorskip("lpips"), tmp_path / "linear.pt"
+    # Its own file is in a format that torch no longer reads by default.
+    torch.save(torch.load(f"{package.__path__[0]}/weights/v0.1/vgg.pth", "cpu", weights_only=False), resaved)
     with torch.random.fork_rng():
         torch.manual_seed(0)
-        theirs = pytest.importorskip("lpips").LPIPS(net="vgg", pnet_rand=True, verbose=False)
+        theirs = package.LPIPS(net="vgg", pnet_rand=True, model_path=resaved, verbose=False)
     state = {f"features.{name.partition('.')[2]}": weight for name, weight in theirs.net.state_dict().items()}
     torch.save(state, tmp_path / "vgg.pt")
     vgg, (x, y) = Vgg(local(tmp_path / "vgg.pt"), HERE), images(4, 3, 32, 32).split(2)
