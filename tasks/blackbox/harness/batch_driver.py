@@ -9,7 +9,7 @@ from quintain.core.steps import Array
 from quintain.tasks.blackbox.harness.asking import Report
 from quintain.tasks.blackbox.harness.batch import Searching
 from quintain.tasks.blackbox.harness.meter import Meter
-from quintain.tasks.blackbox.harness.session import Session
+from quintain.tasks.blackbox.harness.search_runner import SearchRunner
 from quintain.tasks.nn.devices import sized_by
 
 
@@ -17,14 +17,14 @@ from quintain.tasks.nn.devices import sized_by
 def drive_batch(attack: Searching, meter: Meter) -> list[Array | None]:
     """Each sample's example: its first success, else its proposal of the lowest loss."""
     repeats, broken = min(attack.repeats, meter.budget), np.zeros(len(meter.samples), bool)
-    with _open(attack, meter) as session:
+    with _open(attack, meter) as runner:
         while (left := meter.remaining() * ~broken).max() >= repeats:
-            report = _record(meter, session.step(meter.numbers, left))
+            report = _record(meter, runner.step(meter.numbers, left))
             if report.ended:
                 break
             if report.fooled.any():
-                broken |= _confirmed(session, meter, report.fooled, attack.confirm)
-        found = session.finish(~broken)
+                broken |= _confirmed(runner, meter, report.fooled, attack.confirm)
+        found = runner.finish(~broken)
     meter.seen.update(found.seen)
     meter.lowest = np.minimum(meter.lowest, found.lowest)
     return [(found.seen if success else found.best).get(owner) for owner, success in enumerate(broken)]
@@ -33,7 +33,7 @@ def drive_batch(attack: Searching, meter: Meter) -> list[Array | None]:
 def _open(attack: Searching, meter: Meter) -> Any:
     if meter.host:
         return meter.host(attack, meter)
-    return contextlib.nullcontext(Session(meter.oracle, attack, meter.seed, meter.defense_seeds))
+    return contextlib.nullcontext(SearchRunner(meter.oracle, attack, meter.seed, meter.defense_seeds))
 
 
 def _record(meter: Meter, report: Report) -> Report:
@@ -45,12 +45,12 @@ def _record(meter: Meter, report: Report) -> Report:
     return report
 
 
-def _confirmed(session: Session, meter: Meter, fooled: Array, times: int) -> Array:
+def _confirmed(runner: SearchRunner, meter: Meter, fooled: Array, times: int) -> Array:
     """The successes that stand when asked again. More than one miss in five ends the asking."""
     asks, misses = np.minimum(meter.remaining(), times), np.zeros(len(fooled), int)
     for turn in range(times):
         asking = fooled & (turn < asks) & (misses <= asks // 5) & (meter.remaining() > 0)
         if not asking.any():
             break
-        misses += asking & ~_record(meter, session.confirm(meter.numbers, np.flatnonzero(asking))).fooled
+        misses += asking & ~_record(meter, runner.confirm(meter.numbers, np.flatnonzero(asking))).fooled
     return fooled & (misses <= asks // 5)

@@ -1,4 +1,4 @@
-"""A batched search whose driver is a task and whose session is in the host of its model.
+"""A batched search whose driver is a task and whose runner is in the host of its model.
 
 The host reads the images itself. Each step then sends it query numbers and budgets, and gets back counts and verdicts.
 """
@@ -17,7 +17,7 @@ from quintain.core.steps import Array, Context, Model
 from quintain.tasks.blackbox.attack import Attack, QueryAttack
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.harness.oracle import Oracle
-from quintain.tasks.blackbox.harness.session import Session
+from quintain.tasks.blackbox.harness.search_runner import SearchRunner
 from quintain.tasks.blackbox.harness.system import Findings, System
 from quintain.tasks.blackbox.steps.samples import load_samples
 from quintain.tasks.blackbox.threat import Access, Threat
@@ -27,8 +27,8 @@ from quintain.tasks.images.victims.victim import Network
 
 _ABANDONED_SECONDS = 900
 
-_sessions: dict[str, tuple[Session, float]] = {}
-"""Each open session and when it was last called. They are kept apart from the models, which a host may evict."""
+_runners: dict[str, tuple[SearchRunner, float]] = {}
+"""Each open runner and when it was last called. They are kept apart from the models, which a host may evict."""
 
 
 class HostedSearch(Model, name="blackbox.search"):
@@ -45,7 +45,7 @@ class HostedSearch(Model, name="blackbox.search"):
 
 @contextlib.contextmanager
 def hosted_session(split: Split, seed: int, attack: QueryAttack, meter: Meter) -> Iterator[Any]:
-    """Stands in for the `Session` of a meter whose samples `load_samples` made with this split and seed."""
+    """Stands in for the `SearchRunner` of a meter whose samples `load_samples` made with this split and seed."""
     system = meter.system
     parts = {"network": system.network, "findings": system.findings, "defense": system.defense, "edits": system.edits}
     client = _Client(system.context.forward(HostedSearch(**parts, split=split, attack=attack)))
@@ -63,7 +63,7 @@ class _Client:
         self._forward, self._name = forward, uuid.uuid4().hex
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
-        return lambda *arguments: _unboxed(self._forward(_boxed(arguments), session=self._name, method=method))
+        return lambda *arguments: _unboxed(self._forward(_boxed(arguments), runner=self._name, method=method))
 
 
 class _Server:
@@ -79,30 +79,30 @@ class _Server:
         return 1
 
     def __call__(self, inputs: Array, seeds: Array | None = None, **arguments: Any) -> Array:
-        name, method = arguments["session"], arguments["method"]
+        name, method = arguments["runner"], arguments["method"]
         if method == "open":
-            _sessions[name] = self._open(*_unboxed(inputs)), time.monotonic()
+            _runners[name] = self._open(*_unboxed(inputs)), time.monotonic()
         elif method == "close":
-            _sessions.pop(name, None)
-        elif name in _sessions:
-            session, _ = _sessions[name]
-            _sessions[name] = session, time.monotonic()
-            return _boxed(getattr(session, method)(*_unboxed(inputs)))
+            _runners.pop(name, None)
+        elif name in _runners:
+            runner, _ = _runners[name]
+            _runners[name] = runner, time.monotonic()
+            return _boxed(getattr(runner, method)(*_unboxed(inputs)))
         else:
             raise Lost("its host no longer holds its search")
         return _boxed(None)
 
     def _open(
         self, rows: list[int], seed: int, limits: dict[str, Any], access: Access, own_seed: int, defense_seeds: Array
-    ) -> Session:
-        for name, (_, called) in list(_sessions.items()):
+    ) -> SearchRunner:
+        for name, (_, called) in list(_runners.items()):
             if time.monotonic() - called > _ABANDONED_SECONDS:  # A task that is killed closes nothing.
-                del _sessions[name]
+                del _runners[name]
         search, threat = self._search, Threat.model_validate(limits)
         assert isinstance(search.attack, QueryAttack)
         system = System(self._context, search.network, search.findings, search.defense, search.edits)
         oracle = Oracle(system, load_samples(system, search.split, rows, threat, seed), threat, access)
-        return Session(oracle, search.attack, own_seed, defense_seeds)
+        return SearchRunner(oracle, search.attack, own_seed, defense_seeds)
 
 
 def _boxed(value: Any) -> Array:

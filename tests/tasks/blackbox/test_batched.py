@@ -17,7 +17,7 @@ from quintain.jobs.runtime.worker import Worker
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.attacks.directions import Directions
 from quintain.tasks.blackbox.harness.meter import Meter
-from quintain.tasks.blackbox.harness.session import Session
+from quintain.tasks.blackbox.harness.search_runner import SearchRunner
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.sandbox import Sandbox
 from quintain.tasks.blackbox.threat import Threat
@@ -53,16 +53,16 @@ class OnGpu(Sandbox):
 
 def counts_by_step(monkeypatch, attack, threat, copies, defense="none"):
     """For a batch of copies of two images, so that every size of batch takes the same course."""
-    found, step = [], Session.step
+    found, step = [], SearchRunner.step
     with Watched().present() as gpu, monkeypatch.context() as patch:
 
-        def counted(session, numbers, left):
+        def counted(runner, numbers, left):
             before = gpu.counts.copy()
-            report = step(session, numbers, left)
+            report = step(runner, numbers, left)
             found.append(gpu.counts - before)
             return report
 
-        patch.setattr(Session, "step", counted)
+        patch.setattr(SearchRunner, "step", counted)
         sandbox = OnGpu(Defense.parse(defense))
         samples = sandbox.meter(threat, attack.access).samples[-2:] * copies
         attack.craft(Meter(sandbox.system, samples, threat, attack.access, 0), sandbox)

@@ -32,7 +32,7 @@ class Examples:
     lowest: Array
 
 
-class Session:
+class SearchRunner:
     def __init__(self, oracle: Oracle, attack: Searching, seed: int, defense_seeds: Array) -> None:
         self._asker, self._reads_scores = Asker(oracle, attack, defense_seeds), attack.reads_scores
         streams = to_device(streams_of(oracle.samples, seed, "attack"), oracle.device)
