@@ -65,7 +65,7 @@ class InputCache:
         """A step has ended. Its result stands only if what it read in place has not changed meanwhile."""
         for (origin, name), version in self._in_place.items():
             with reading_in_place(origin, name):
-                if origin.version(name) != version:
+                if origin.version(name)._replace(inode=version.inode) != version:  # Some mounts renumber them.
                     self._checked = {}
                     raise changed(origin, name)
 
@@ -224,9 +224,9 @@ class InputCache:
         return self.artifacts.indexed(key)
 
     def put_file(self, path: Path) -> str:
-        if (version := Version.of(path)).size <= _ALWAYS_COMPARED:
+        version = Version.of(path)
+        if version.size <= _ALWAYS_COMPARED or not (known := self.known(str(path))).is_settled(version):
             return self._put_file(path)
-        known = self.known(str(path))
         name = known.digest("", version)
         if not (name and known.stored.get(name) == self.artifacts.version(name) and self.artifacts.keep(name)):
             known.note("", version, name := self._put_file(path))

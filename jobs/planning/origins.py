@@ -30,11 +30,13 @@ class Version(NamedTuple):
     modified: int
     changed: int
     """In nanoseconds since 1970. Unlike `modified`, no program can set it."""
+    inode: int = 0
+    """Two files that were written together, and of which one takes the other's place, agree in all else."""
 
     @classmethod
     def of(cls, path: str | Path) -> "Version":
         found = os.stat(path)  # noqa: PTH116
-        return cls(found.st_size, found.st_mtime_ns, found.st_ctime_ns)
+        return cls(found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino)
 
 
 class Directory:

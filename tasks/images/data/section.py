@@ -76,8 +76,8 @@ class ImageData(Spec):
         """The test rows to use. A larger limit only adds rows at the end."""
         reader = self.reader(fetcher, "test")
         rows = self.drawn(reader, seed)
-        if reader.partial:  # Planning stops to have these shipped, so it asks for all of them at once.
-            reader.key([*rows, *_surveyed(reader)])
+        if reader.partial:  # All in one request, with those that planning reads first, so that they share a pack.
+            reader.key([*_surveyed(reader), *rows])
         with blame("data.test"):
             _try_decoding(reader, tuple(sorted(rows[:_TRIED_ROWS])))
         return rows

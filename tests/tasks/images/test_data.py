@@ -1,3 +1,4 @@
+import hashlib
 import io
 import json
 import shutil
@@ -196,6 +197,21 @@ def test_a_bad_line_of_a_csv_is_named(desk, tmp_path, line, message):
     (tmp_path / "a.csv").write_text(f"path,label\na.png,0\n{line}\n")
     with pytest.raises(QuintainError, match=message):
         desk.load({"path": "a.csv", "folder": "pictures"})
+
+
+def test_a_folder_and_a_table_as_the_first_release_stored_them(desk, tmp_path):
+    def stored(files, main=""):
+        manifest = {"main": main, "files": {name: desk.inputs.put(content) for name, content in files.items()}}
+        return {"path": {"manifest": desk.inputs.put(json.dumps(manifest).encode()), "origin": "/gone"}}
+
+    images = {}
+    for index, (image, label) in enumerate(zip(PIXELS, LABELS, strict=True)):
+        save(tmp_path / "a.png", image)
+        images[f"{label}/{index}.png"] = (tmp_path / "a.png").read_bytes()
+    same(desk.load(stored(images)))
+    listed = {f"listed/{hashlib.sha256(name.encode()).hexdigest()[:32]}": image for name, image in images.items()}
+    table = "".join(f"{name},{name[0]}\n" for name in images).encode()
+    same(desk.load(stored(listed | {"a.csv": table}, "a.csv")))
 
 
 def test_row_numbers_are_never_taken_for_labels(desk, tmp_path):
