@@ -6,7 +6,7 @@ After an attack that moves pixels by fixed steps, the numbers repeat and almost 
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,15 +67,9 @@ def read(output: Callable[[str], pa.Table]) -> pa.Table:
     table = output("examples")
     if "image" in table.column_names:  # It was stored as it is.
         return table
-    shape = tuple(map(int, table.schema.metadata[b"shape"].split()))
-    blocks = table.to_pylist()
-    clean: dict[int, Array] = {}
-    for block in output("clean").to_pylist():
-        clean.update(zip(block["samples"], _restored_original(block, shape), strict=True))
-    samples = [sample for block in blocks for sample in block["samples"]]
-    values = [_restored_change(block, _stack(clean, block["samples"])).ravel() for block in blocks]
-    kind = pa.fixed_shape_tensor(pa.float32(), shape)
-    flat = pa.array(np.concatenate([np.empty(0, np.float32), *values]))
+    examples = dict(_restored(table, output("clean"), None))
+    samples, kind = list(examples), pa.fixed_shape_tensor(pa.float32(), _shape(table))
+    flat = pa.array(np.concatenate([np.empty(0, np.float32), *(example.ravel() for example in examples.values())]))
     images = kind.wrap_array(pa.FixedSizeListArray.from_arrays(flat, type=kind.storage_type))
     return pa.table({"sample": pa.array(samples, pa.int64()), "image": images})
 
@@ -86,11 +80,29 @@ def copied(output: Callable[[str], pa.Table]) -> dict[str, pa.Table]:
     return {"examples": table} | ({} if "image" in table.column_names else {"clean": output("clean")})
 
 
-def by_sample(output: Callable[[str], pa.Table]) -> dict[int, Array]:
-    """Each example of a step as a (C, H, W) array."""
-    if not len(table := read(output)):
+def by_sample(output: Callable[[str], pa.Table], wanted: Iterable[int] | None = None) -> dict[int, Array]:
+    """A step's examples as (C, H, W) arrays: at least those of the `wanted` samples."""
+    if not len(table := output("examples")):
         return {}
+    if "image" not in table.column_names:
+        return dict(_restored(table, output("clean"), wanted))
     return dict(zip(table["sample"].to_pylist(), table["image"].combine_chunks().to_numpy_ndarray(), strict=True))
+
+
+def _shape(table: pa.Table) -> tuple[int, ...]:
+    return tuple(map(int, table.schema.metadata[b"shape"].split()))
+
+
+def _restored(changes: pa.Table, originals: pa.Table, wanted: Iterable[int] | None) -> Iterator[tuple[int, Array]]:
+    def holding(table: pa.Table, samples: set[int]) -> list[dict[str, Any]]:
+        return [block for block in table.to_pylist() if not samples.isdisjoint(block["samples"])]
+
+    blocks = changes.to_pylist() if wanted is None else holding(changes, set(wanted))
+    clean: dict[int, Array] = {}
+    for block in holding(originals, {sample for each in blocks for sample in each["samples"]}):
+        clean.update(zip(block["samples"], _restored_original(block, _shape(originals)), strict=True))
+    for block in blocks:
+        yield from zip(block["samples"], _restored_change(block, _stack(clean, block["samples"])), strict=True)
 
 
 def _blocks(images: Mapping[int, Array], shape: Sequence[int]) -> Iterator[tuple[list[int], Array]]:

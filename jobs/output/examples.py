@@ -24,9 +24,9 @@ def successes(artifacts: Artifacts, outputs: dict[str, Outputs], cell: Json) -> 
     for key in cell["sample_keys"]:
         if "examples" in (shard := outputs.get(key, {})) and "samples" in shard:
             rows = {row["sample"]: row for row in artifacts.table(shard["samples"]).to_pylist()}
-            for sample, image in stored_examples.by_sample(functools.partial(artifacts.output, shard)).items():
-                if rows[sample]["outcome"] == "success":
-                    yield rows[sample], image
+            broken = {sample for sample, row in rows.items() if row["outcome"] == "success"}
+            examples = stored_examples.by_sample(functools.partial(artifacts.output, shard), broken)
+            yield from ((rows[sample], image) for sample, image in examples.items() if sample in broken)
 
 
 def write(database: Database, artifacts: Artifacts, campaign: str, folder: Path) -> pa.Table:

@@ -125,7 +125,7 @@ class Transfer(Attack, name="transfer"):
         owners = {sample.row: owner for owner, sample in enumerate(meter.samples)}
         examples: dict[int, Array] = {}
         for part in self.crafted:
-            examples |= stored_examples.by_sample(functools.partial(context.table, part.step))
+            examples |= stored_examples.by_sample(functools.partial(context.table, part.step), owners)
             for row in context.table(part.step, "samples", ["sample", "doubt", "error"]).to_pylist():
                 if row["sample"] in owners and row["error"]:
                     meter.errors[owners[row["sample"]]] = f"on the surrogate, {row['error']}"

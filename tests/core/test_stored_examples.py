@@ -42,6 +42,15 @@ def test_every_bit_comes_back(tmp_path, change, shape):
         assert [found[sample].tobytes() for sample in samples] == [x[sample].tobytes() for sample in samples]
 
 
+def test_a_table_of_all_examples_and_a_few_alone():
+    rng = np.random.default_rng(0)
+    x = signed(rng, clean := photos(rng, 5, (3, 150, 150)))
+    tables = stored_examples.outputs(dict(enumerate(x)), dict(enumerate(clean)), 8 / 255)
+    assert np.array_equal(stored_examples.read(tables.get)["image"].combine_chunks().to_numpy_ndarray(), x)
+    [(sample, example)] = stored_examples.by_sample(tables.get, [3]).items()
+    assert sample == 3 and np.array_equal(example, x[3])
+
+
 def test_a_shard_without_examples_still_has_their_shape():
     table = stored_examples.read(stored_examples.outputs({}, {0: np.zeros((3, 4, 5), "f")}, 0.1).get)
     assert not len(table) and table["image"].type == pa.fixed_shape_tensor(pa.float32(), (3, 4, 5))
