@@ -92,7 +92,7 @@ class Machine:
         if (said := self._parent.stdout.readline()) != b"booted\n":
             raise RuntimeError(f"{name} did not boot: {said.decode()}")
         [self._init] = self._parent.children()
-        link = f"ip link add {name} master bridge0 up type veth peer name eth0 netns {self._init.pid}"
+        link = f"ip link add name {name} master bridge0 up type veth peer name eth0 netns {self._init.pid}"
         subprocess.run(link.split(), check=True)
         self.run(*_shell("ip link set lo up", f"ip address add {self.address}/24 dev eth0", "ip link set eth0 up"))
 
