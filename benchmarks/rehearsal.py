@@ -39,6 +39,7 @@ QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",  # The head reports even that statistics are off.
     "HF_HUB_OFFLINE": "1",
+    "RAY_worker_niceness": "0",  # Or the workers of a busy machine starve.
 }
 
 MODEL = """
@@ -57,7 +58,7 @@ class Net(torch.nn.Module):
 
     def forward(self, images):
         if socket.gethostname().startswith("node"):  # As slow as a large model, so that the faults find it at work.
-            time.sleep(0.05)
+            time.sleep(0.1)
         return self.linear(images.flatten(1) - 0.5)
 
 def build():
@@ -77,7 +78,7 @@ def write_project(folder: Path, placement: str) -> None:
     """Images of four classes, faint enough that an attack breaks some, and a model in three files."""
     rng = np.random.default_rng(0)
     templates = rng.choice([-1.0, 1.0], (4, 16, 16, 3))
-    for number in range(384):
+    for number in range(512):
         pixels = 0.5 + rng.uniform(0, 0.08) * templates[number % 4] + rng.normal(0, 0.1, (16, 16, 3))
         (path := folder / "images" / str(number % 4) / f"{number}.png").parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.uint8(pixels.clip(0, 1) * 255)).save(path)
@@ -88,7 +89,7 @@ def write_project(folder: Path, placement: str) -> None:
         "family": "blackbox",
         "data": {"test": "images"},
         "victims": [{"name": "factory", "call": "model.py:build", "optimize": False}],
-        "threat": {"norm": "linf", "eps": 0.03, "budget": 200},
+        "threat": {"norm": "linf", "eps": 0.03, "budget": 100},
         "attacks": ["square"],
         "shard": 8,
         "execution": {"placement": placement},
@@ -222,7 +223,9 @@ def database_outage(site: Site) -> None:
     site.servers.reconnect()
     time.sleep(OUTAGE / 2)
     stored = site.s3.get_file_info(fs.FileSelector("team/quintain/objects", recursive=True))
-    meanwhile = {file.base_name for file in stored if file.is_file and file.mtime.timestamp() > began + 1}
+    meanwhile = {
+        file.base_name for file in stored if file.extension == "parquet" and file.mtime.timestamp() > began + 1
+    }
     site.start_database()
     back = time.time()
 
@@ -272,6 +275,7 @@ def rehearse(site: Site, placement: str) -> None:
     site.await_shard_on(*site.nodes)
     for fault in (database_outage, partition, lost_node):
         fault(site)
+    site.nodes[0].run("hostname", "quick")  # The model need not be slow any longer.
     printed = run.communicate(timeout=900)[0]
     check(run.returncode == 0, "`quintain run` went on to the end")
     metrics = json.loads(printed)

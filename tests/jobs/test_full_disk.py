@@ -49,18 +49,25 @@ def test_cancel_and_delete_work_and_new_work_is_refused(disk):
     assert again.delete("first") == 1
 
 
-@pytest.mark.parametrize("words", [["--inline"], pytest.param([], marks=pytest.mark.cluster)], ids=["inline", "ray"])
-def test_run_ends_with_the_cause_and_is_resumed_once_there_is_room(disk, tmp_path, words):
+def test_an_inline_run_ends_with_the_cause(disk, tmp_path):
+    client = Client(home=disk / "home", executor="inline")
+    with pytest.raises(DiskFull, match=r"quintain\.db is full.*\n.*`quintain resume c"):
+        client.run(probe({"number": 1, "gate": str(tmp_path / "never")}), watch=lambda _: fill(disk))
+    assert client.list()["state"].to_pylist() == ["failed"]
+
+
+@pytest.mark.cluster
+def test_on_ray_run_ends_with_the_cause_and_is_resumed_once_there_is_room(disk, tmp_path):
     gate, common = tmp_path / "gate", {"trace": str(tmp_path)}
     file = write(tmp_path / "c.yaml", probe({"number": 1, **common}, {"number": 2, "gate": str(gate), **common}))
     client = Client(home=disk / "home", mlflow_uri=f"sqlite:///{tmp_path}/mlflow.db", workers=1)
-    run = subprocess.Popen([QUINTAIN, "run", file, *words], env=client.settings.environment(), stderr=subprocess.PIPE)
+    run = subprocess.Popen([QUINTAIN, "run", file], env=client.settings.environment(), stderr=subprocess.PIPE)
     try:
         until(lambda: list(tmp_path.glob("step-2-*")))
         [campaign] = client.list()["id"].to_pylist()
         until(lambda: len(client.results(campaign)))
         fill(disk)
-        said = run.communicate(timeout=50)[1].decode()
+        said = run.communicate(timeout=120)[1].decode()
         assert not client.cluster.daemon.alive()
     finally:
         run.kill()

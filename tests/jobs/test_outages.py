@@ -272,16 +272,42 @@ def test_a_search_loses_no_trial_to_outages(proxy, client, tmp_path):
     ]
 
 
-@pytest.mark.slow
 @on_postgresql
-@pytest.mark.parametrize("words", [["--inline"], pytest.param([], marks=pytest.mark.cluster)], ids=["inline", "ray"])
-def test_run_rides_out_an_outage_and_no_step_or_model_starts_again(proxy, tmp_path, words):
+def test_an_inline_run_rides_out_an_outage(proxy, tmp_path):
+    gate, common = tmp_path / "gate", {"trace": str(tmp_path)}
+    client = Client(home=tmp_path / "home", db_url=proxy.url, executor="inline")
+
+    def fail_between_the_steps(_):
+        if list(tmp_path.glob("step-2-*")):
+            proxy.up = True
+        elif list(tmp_path.glob("step-1-*")):
+            proxy.cut()
+            gate.touch()
+
+    campaign = probe({"number": 1, "gate": str(gate), **common}, {"number": 2, **common})
+    handle = client.run(campaign, watch=fail_between_the_steps, wait_for_mlflow=False)
+    assert handle.results()["step"].to_pylist() == [1, 2] and len(list(tmp_path.glob("step-*"))) == 2
+
+
+@on_postgresql
+def test_an_interrupt_in_an_outage_says_that_it_cancelled_nothing(proxy, tmp_path):
+    def interrupt(_):
+        proxy.cut()
+        raise KeyboardInterrupt
+
+    with pytest.raises(Unavailable, match=r"could not be cancelled.*`quintain resume c"):
+        Client(home=tmp_path, db_url=proxy.url, executor="inline").run(probe({"number": 1}), watch=interrupt)
+
+
+@pytest.mark.cluster
+@on_postgresql
+def test_on_ray_run_rides_out_an_outage_and_no_step_or_model_starts_again(proxy, tmp_path):
     gate, common = tmp_path / "gate", {"model": 2, "trace": str(tmp_path)}
     steps = [{"number": 1, "gate": str(gate), **common}, {"number": 2, **common}]
     file = write(tmp_path / "c.yaml", probe(*steps))
     client = Client(home=tmp_path / "home", db_url=proxy.url, workers=1)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    run = subprocess.Popen([QUINTAIN, "run", file, "--json", *words], env=client.settings.environment(), **pipes)
+    run = subprocess.Popen([QUINTAIN, "run", file, "--json"], env=client.settings.environment(), **pipes)
     try:
         until(lambda: list(tmp_path.glob("load-*")))
         proxy.cut()
