@@ -102,6 +102,7 @@ class Blackbox(Campaign, family="blackbox"):
                 shards=shards,
                 white_box=attack.access == "gradients",
                 budget=threat.budget,
+                same_labels=defense.seems_to_keep_labels,
                 smaller_eps=smaller.get(series, ()),
             )
             step = Summarise(

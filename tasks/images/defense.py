@@ -58,6 +58,11 @@ class Defense(Entry):
         return False
 
     @property
+    def seems_to_keep_labels(self) -> bool:
+        """Whether it `keeps_labels`, or did on trial. It is then in doubt wherever it seems to add robustness."""
+        return self.keeps_labels
+
+    @property
     def hardening(self) -> tuple[Hardening, ...]:
         """What it changes in the training of a victim that the campaign trains."""
         return ()

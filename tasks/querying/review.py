@@ -37,6 +37,8 @@ class AttackRows(Spec):
     budget: int = 1
     undefended: OptionalRefs = ()
     """The same attack on the victim without its defense, where the campaign has that."""
+    same_labels: bool = False
+    """Whether the defense changes no label, so that an example found without it is one behind it too."""
     smaller_eps: OptionalRefs = ()
     """The same attack at the next smaller radius, where the campaign sweeps it."""
 
@@ -70,6 +72,15 @@ def review(context: Context, attacks: Sequence[Finished]) -> Review:
         serious = count > _NEGLIGIBLE * max(map(len, tables))
         (found.doubts if serious else found.warnings).append(
             f"On {_samples(count)} that held, {reason}. The figure may overstate robustness."
+        )
+
+    undefended = _broken(rows_of(context, attack.undefended) for attack, _ in attacks if attack.same_labels)
+    changes = Counter(there - broken[sample] for sample, there in undefended.items() if sample in broken)
+    # Luck is allowed one standard deviation, which is less than a comparison needs to call the defense better.
+    if changes[1] - changes[-1] > (changes[1] + changes[-1]) ** 0.5:
+        found.doubts.append(
+            f"The defense changes no label, yet {_samples(changes[1])} that held behind it fell without it. "
+            "It hides their examples from the attacks, and does not remove them."
         )
 
     black, white = (_success(table for attack, table in attacks if attack.white_box == side) for side in (False, True))

@@ -47,6 +47,10 @@ class Chain(Defense, name="chain"):
         return all(member.keeps_labels for member in self.of)
 
     @property
+    def seems_to_keep_labels(self) -> bool:
+        return all(member.seems_to_keep_labels for member in self.of)
+
+    @property
     def hardening(self) -> tuple[Hardening, ...]:
         # An adversarial example is made first, and then meets the input's defenses as it would at inference.
         return tuple(

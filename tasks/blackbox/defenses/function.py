@@ -41,6 +41,8 @@ class Behaviour(Spec):
     has_gradient: bool = False
     probabilities: bool = False
     """Whether each row of the result sums to 1."""
+    keeps_top: bool = False
+    """Whether each row's largest value stays in its place."""
 
     @classmethod
     def of(cls, function: Function, rows: Tensor) -> "Behaviour":
@@ -57,7 +59,19 @@ class Behaviour(Spec):
             [gradient] = torch.autograd.grad(result := function(x), x, torch.randn_like(result))
             has_gradient = bool(gradient.any() and gradient.isfinite().all())
         probabilities = bool(first.min() >= 0) and _close(first.sum(1), torch.ones_like(first[:, 0]))
-        return cls(random=random, mixes_rows=mixes_rows, has_gradient=has_gradient, probabilities=probabilities)
+        keeps_top = rows.ndim == 2 and all(_same_labels(rows, result) for result in (first, *others))
+        return cls(
+            random=random,
+            mixes_rows=mixes_rows,
+            has_gradient=has_gradient,
+            probabilities=probabilities,
+            keeps_top=keeps_top,
+        )
+
+
+def _same_labels(logits: Tensor, shown: Tensor) -> bool:
+    """A tie, as rounding makes, changes no label to speak of."""
+    return logits.shape == shown.shape and torch.equal(shown.gather(1, logits.argmax(1, True)), shown.amax(1, True))
 
 
 def _close(a: Tensor, b: Tensor) -> bool:
@@ -170,6 +184,10 @@ class OnLogits(FunctionDefense, name="on-logits"):
     """Your own torch function from the victim's logits (N, classes) to the logits or probabilities that are shown."""
 
     stage = "output"
+
+    @property
+    def seems_to_keep_labels(self) -> bool:
+        return self.behaviour.keeps_top
 
     def prepare(self, planner: Planner, data: ImageData, victim: Deployed, seed: int) -> Defense:
         labels = data.split(planner, "test", victim.frame, victim.classes, ()).labels(planner)
