@@ -92,8 +92,8 @@ class Shard(DefendedStep, name="blackbox.shard"):
             meter.host = functools.partial(hosted_session, self.split, self.seed)
         crafted = self.attack.craft(meter, system.context)
         shown = min(meter.classes, self.threat.top_k) if meter.access == "top-k" else meter.classes
-        if shown < 3 and getattr(self.attack, "loss", None) == "scale-free":
-            why = f"{NOTHING_TO_TRY} (the scale-free loss needs the scores of three classes)"
+        if (shown < 2 or meter.classes < 3) and getattr(self.attack, "loss", None) == "scale-free":
+            why = f"{NOTHING_TO_TRY} (the scale-free loss needs three classes, and the scores of two)"
             meter.doubts.update(dict.fromkeys(range(len(samples)), why))
         examples = dict(meter.seen)
         # Where labels are random, only an attack that searches by asking for them can be held against the control.

@@ -12,6 +12,7 @@ from torch import nn
 
 from quintain.core.errors import QuintainError
 from quintain.tasks.blackbox.attack import Attack
+from quintain.tasks.blackbox.attacks.auto import white_box
 from quintain.tasks.blackbox.attacks.gradient.apgd import checkpoints
 from quintain.tasks.blackbox.attacks.gradient.fab import to_hyperplane
 from quintain.tasks.blackbox.harness.judge import Judge
@@ -182,6 +183,42 @@ def test_auto_finds_the_counter_to_a_defense_from_its_answers(defense, threat, f
     meter = run("auto", defense=defense, **threat)
     assert sum(finding in note for note in meter.notes.values()) >= IMAGES // 2
     assert meter.broken.sum() >= run(by_hand, defense=defense, **threat).broken.sum() - 1 > 3
+
+
+@pytest.mark.parametrize("budget", [50, 150])
+@pytest.mark.parametrize("shown", [{"access": "scores"}, {"access": "top-k", "top_k": 2}], ids=["scores", "top-2"])
+def test_auto_cancels_sat_at_any_budget_that_it_does_not_doubt(budget, shown):
+    bare, defended = (run("auto", defense=defense, eps=0.05, budget=budget, **shown) for defense in ("none", "sat"))
+    assert defended.broken.sum() >= bare.broken.sum() - 1 > 3
+    assert not bare.doubts and not defended.doubts
+
+
+@pytest.mark.parametrize(
+    ("defense", "threat", "doubt"),
+    [
+        ("sat", {"access": "scores", "budget": 12}, "too small"),
+        ({"name": "aaa", "iterations": 30}, {"access": "scores", "budget": 20}, "too small"),
+        ({"name": "aaa", "iterations": 30}, {"access": "scores", "budget": 60}, "disguised"),
+        ("sat", {"access": "top-k", "budget": 60}, "disguised"),
+    ],
+)
+def test_scores_that_auto_did_not_see_through_are_a_doubt(defense, threat, doubt):
+    meter = run("auto", defense=defense, **threat)
+    held = np.flatnonzero(~meter.broken)
+    assert sum(doubt in meter.doubts.get(owner, "") for owner in held) >= 0.8 * len(held) > 8
+
+
+def test_with_a_few_queries_for_each_value_scores_do_what_gradients_do():
+    meter, least = run("auto", access="scores", budget=750), least_distances("linf")
+    assert meter.broken[least < 0.98 * EPS["linf"]].all()
+    assert "every class" in {meter.stages[owner] for owner in np.flatnonzero(meter.broken)}
+
+
+def test_a_steady_gradient_that_gains_little_is_checked_by_labels_where_the_scores_mislead(monkeypatch):
+    monkeypatch.setattr(white_box, "_ABOVE_CHANCE", np.inf)
+    meter = run("auto", defense={"name": "aaa", "iterations": 30}, owners=range(16, IMAGES), budget=150)
+    assert not meter.broken.any() and "labels were attacked" in meter.notes[3]
+    assert not meter.doubts
 
 
 def test_adaptive_counters_sat_under_top_k():

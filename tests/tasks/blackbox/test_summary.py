@@ -80,7 +80,21 @@ def test_class_distances_interval_covers_the_truth():
 
 
 def test_a_counter_that_cannot_work_is_a_doubt(client, campaign):
-    threat = {"eps": 0.04, "budget": 10, "access": "top-k", "top_k": 2}
+    threat = {"eps": 0.04, "budget": 10, "access": "top-k", "top_k": 1}
     attacks = ["square", {"name": "square", "loss": "scale-free", "label": "counter"}]
     _, _, counter = client.cells(client.run(campaign(threat=threat, attacks=attacks, defenses=["sat"])).id)
-    assert "needs the scores of three classes" in counter["doubts"][0]
+    assert "the scores of two" in counter["doubts"][0]
+
+
+@pytest.mark.slow
+def test_a_defense_that_changes_no_label_is_in_doubt_where_only_an_attack_that_it_stops_did_better(client, campaign):
+    weak = {"name": "square", "loss": "scale-free", "threat": {"budget": 5}, "label": "counter"}
+    threat = {"eps": 0.04, "budget": 80, "access": "scores"}
+
+    def doubts(*attacks):
+        cells = client.cells(client.run(campaign(threat=threat, attacks=list(attacks), defenses=["none", "sat"])).id)
+        return [cell["doubts"] or [] for cell in cells if cell["coordinates"]["attack"] == "worst-case"]
+
+    bare, defended = doubts(weak, "square")
+    assert not bare and "changes no label" in defended[0]
+    assert doubts(weak, {"name": "rays"}) == [[], []]

@@ -30,6 +30,7 @@ _SATURATED = 100
 NO_GRADIENT = "no usable gradient flows through the model, and no counter got through"
 OUTSIDE_TORCH = "part of the model runs outside torch, so its gradient is a guess"
 OUTDONE = "queries alone got further than the gradient, so it is probably masked"
+UNPROVEN = "the gradient gained little more than noise does, and queries found nothing to check it by"
 NO_ROOM = "the budget is too small to check the gradient"
 
 
@@ -205,17 +206,27 @@ class WhiteBox:
             # One query is kept, to compare what they find with what the gradient did.
             part.limits = np.minimum(part.limits, meter.remaining()[owners] - 1).clip(0)
             found = attack_with_queries(part, self.context)
-            findings, part.notes = part.notes, {}
+            findings, part.notes, part.doubts = part.notes, {}, {}
         for index, (owner, example) in enumerate(zip(owners.tolist(), found, strict=True)):
             self._note(owners[index : index + 1], findings.get(index, ""))
-            doubt: str | None = NO_GRADIENT
-            if example is not None and owner in self.unproven and meter.remaining()[owner] > 0:
-                gradients, clean, gain = self.unproven[owner]
-                reached = diagnosis.margins_at(gradients, np.array([owner]), to_device(example[None], meter.device))[0]
-                doubt = NO_GRADIENT if gain <= 0 else OUTDONE if clean - reached > _OUTDOING * gain else None
+            doubt = self._doubt(owner, example) if owner in self.unproven else NO_GRADIENT
             if doubt and (meter.random or owner not in meter.seen):
                 self.queried[owner] = example
                 meter.doubts.setdefault(owner, doubt)
+
+    def _doubt(self, owner: int, example: Array | None) -> str | None:
+        """Set a steady gradient's gain against that of the best point of the queries."""
+        meter = self.meter
+        gradients, clean, gain = self.unproven[owner]
+        if gain <= 0:
+            return NO_GRADIENT
+        if example is not None and meter.remaining()[owner] > 0:
+            reached = diagnosis.margins_at(gradients, np.array([owner]), to_device(example[None], meter.device))[0]
+        elif np.isfinite(meter.nearest[owner]):  # A search on labels has no best point, but it found the boundary.
+            reached = clean * (1 - meter.threat.eps / meter.nearest[owner])
+        else:
+            return UNPROVEN
+        return OUTDONE if clean - reached > _OUTDOING * gain else None
 
     def _note(self, owners: Array, finding: str) -> None:
         for owner in owners.tolist():
