@@ -16,6 +16,8 @@ from quintain.tasks.nn.devices import to_device
 
 Objective = Callable[[Tensor, Tensor], Tensor]
 """From logits (N, classes) and what each row aims at to (N, values). The first value is the loss."""
+_FEWEST_CALLS = 16
+"""A model may draw once for a whole batch, as random resizing does, so an average is spread over several calls."""
 
 
 class NoGradient(QuintainError):
@@ -67,6 +69,8 @@ class GradientMeter:
         self, owners: Array, x: Tensor, aims: Tensor, objective: Objective, differentiate: bool
     ) -> tuple[Tensor, Tensor | None]:
         together = max(1, self.meter.batch_size // len(x))
+        if self.meter.system.findings.random:
+            together = min(together, -(-self.draws // _FEWEST_CALLS))
         found, total = [], torch.zeros_like(x)
         for done in range(0, self.draws, together):
             copies = min(together, self.draws - done)
