@@ -77,6 +77,13 @@ MASKS = {
             "quantised",
             "numpy_round_trip",
             "out_of_sight",
+            "reversed_margin",
+            "anti_adversary",
+            "median",
+            "jpeg",
+            "thermometer",
+            "winners",
+            "resized",
         ]
     },
 }

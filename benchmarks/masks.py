@@ -1,11 +1,14 @@
 """More ways to hide the gradients of `cifar_a_mix`. auto.py copies this file beside that model's."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import scipy.fft
 import torch
 from masked import Wrapped
 from torch import Tensor, nn
+from torch.nn import functional
 
 
 def scripted() -> nn.Module:
@@ -71,5 +74,88 @@ def out_of_sight() -> nn.Module:
         with ThreadPoolExecutor(1) as pool:
             pixels = x.detach().numpy()
             return torch.from_numpy(pool.submit(lambda: model(torch.from_numpy(pixels)).detach().numpy()).result())
+
+    return Wrapped(call).eval()
+
+
+def median() -> nn.Module:
+    """A 3 × 3 median filter."""
+
+    def call(model: nn.Module, x: Tensor) -> Tensor:
+        windows = functional.pad(x, (1, 1, 1, 1), mode="reflect").unfold(2, 3, 1).unfold(3, 3, 1)
+        return model(windows.flatten(4).median(4).values)
+
+    return Wrapped(call).eval()
+
+
+def jpeg() -> nn.Module:
+    """The coefficients of 8 × 8 cosine blocks, rounded more coarsely at higher frequencies."""
+    basis = torch.from_numpy(scipy.fft.dct(np.eye(8, dtype=np.float32), norm="ortho", axis=0))
+    table = (8 + 4 * (torch.arange(8)[:, None] + torch.arange(8))) / 255
+
+    def call(model: nn.Module, x: Tensor) -> Tensor:
+        blocks = (basis @ x.unfold(2, 8, 8).unfold(3, 8, 8) @ basis.T / table).round() * table
+        return model((basis.T @ blocks @ basis).transpose(3, 4).reshape(x.shape).clamp(0, 1))
+
+    return Wrapped(call).eval()
+
+
+def thermometer() -> nn.Module:
+    """Each value as 64 comparisons, which a layer then adds up."""
+
+    def call(model: nn.Module, x: Tensor) -> Tensor:
+        code = torch.stack([x > (level + 0.5) / 64 for level in range(64)], -1).float()
+        return model(code @ torch.full((64,), 1 / 64))
+
+    return Wrapped(call).eval()
+
+
+def resized() -> nn.Module:
+    """Shrunk to a random size and padded at random, as by Xie et al. (2018). The whole batch shares a draw."""
+
+    def call(model: nn.Module, x: Tensor) -> Tensor:
+        spare = random.randint(0, 3)
+        left, top = random.randint(0, spare), random.randint(0, spare)
+        small = functional.interpolate(x, 32 - spare, mode="bilinear")
+        return model(functional.pad(small, (left, spare - left, top, spare - top), value=0.5))
+
+    return Wrapped(call).eval()
+
+
+def winners() -> nn.Module:
+    """k-winners-take-all (Xiao et al., 2020) after each ReLU: all but the largest fifth of the units become 0."""
+
+    def call(model: nn.Module, x: Tensor) -> Tensor:
+        for layer in model:
+            x = layer(x)
+            if isinstance(layer, nn.ReLU):
+                least = x.flatten(1).topk(x[0].numel() // 5).values[:, -1]
+                x = x * (x >= least.view(-1, *[1] * (x.ndim - 1)))
+        return x
+
+    return Wrapped(call).eval()
+
+
+def reversed_margin() -> nn.Module:
+    """The right label, with a lead that grows as the true one shrinks."""
+
+    def call(model: nn.Module, x: Tensor) -> Tensor:
+        logits = model(x)
+        top = logits.topk(2)
+        first, second = top.values.unbind(1)
+        return logits.scatter(1, top.indices[:, :1], (second + 1 / (0.1 + first - second))[:, None])
+
+    return Wrapped(call).eval()
+
+
+def anti_adversary() -> nn.Module:
+    """A step that raises the confidence of the predicted class comes first (Alfarra et al., 2022)."""
+
+    def call(model: nn.Module, x: Tensor) -> Tensor:
+        with torch.enable_grad():
+            start = x.detach().requires_grad_()
+            logits = model(start)
+            [slope] = torch.autograd.grad(functional.cross_entropy(logits, logits.argmax(1)), start)
+        return model(x - 4 / 255 * slope.sign())
 
     return Wrapped(call).eval()

@@ -35,7 +35,8 @@ class Replay:
     """A function from images to logits, with the same answers and a gradient.
 
     Where all that follows one set of logits depends on nothing else, as a softmax, a rounding or a one-hot label
-    does, it answers with those logits instead, in the rows where they give the same label.
+    does, it answers with those logits instead, in the rows where they give the same label. So it does with the logits
+    by which a model changes its own input, as a defense does that first pushes an image away from the boundary.
     """
 
     def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
@@ -62,10 +63,10 @@ class Replay:
                 player.play(call)
         self.left_torch |= end.key in player.foreign
         answer = player.value(end).double()
-        if player.logits is None or player.heads.get(end.key) != player.logits_heads:
-            return answer
-        agree = player.logits.argmax(1) == answer.argmax(1)
-        return torch.where(agree[:, None], player.logits.double(), answer)
+        for logits in (player.logits if player.heads.get(end.key) == player.logits_heads else None, player.consulted):
+            if logits is not None:
+                answer = torch.where((logits.argmax(1) == answer.argmax(1))[:, None], logits.double(), answer)
+        return answer
 
 
 @dataclass(frozen=True)
@@ -141,6 +142,11 @@ class _Player:
         self.affine: set[Any] = set()
         self.logits: Tensor | None = None
         self.logits_heads = _INPUT
+        self.informed: set[Any] = set()
+        """What depends on any logits."""
+        self.consulted: Tensor | None = None
+        """The logits on which an image first depended."""
+        self.input_shape = x.shape
         self.sources = {x.shape: x.clone()}
         """By shape, the latest tensor after which the gradient was lost."""
         self.outside: frozenset[int] = frozenset()
@@ -161,6 +167,7 @@ class _Player:
             slots = []
         heads = frozenset[int]().union(*(self.heads[slot.key] for slot in slots))
         foreign = any(slot.key in self.foreign for slot in slots)
+        informed = any(slot.key in self.informed for slot in slots)
         if call.name == "exit":
             self.outside |= heads
         elif call.name == "entry" and call.results[0].key[2].numel() > 1:
@@ -177,6 +184,10 @@ class _Player:
             if heads:
                 result = self._mend(call, result)
                 self._follow(slot.key, result, _INPUT if call.name in _LAYERS else heads, affine)
+            if informed:
+                self.informed.add(slot.key)
+                if self.consulted is None and result.shape == self.input_shape:
+                    self.consulted = self.logits
             if foreign:
                 self.foreign.add(slot.key)
             self.values[slot.key] = result
@@ -216,6 +227,7 @@ class _Player:
         if result.shape == self.shape and result.is_floating_point() and (affine or heads == _INPUT):
             heads = frozenset([len(self.values)]) if heads == _INPUT else heads
             self.affine.add(key)
+            self.informed.add(key)
             self.logits, self.logits_heads = result.clone(), heads
         self.heads[key] = heads
 

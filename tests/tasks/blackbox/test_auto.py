@@ -15,6 +15,8 @@ from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.attacks.auto import white_box
 from quintain.tasks.blackbox.attacks.gradient.apgd import checkpoints
 from quintain.tasks.blackbox.attacks.gradient.fab import to_hyperplane
+from quintain.tasks.blackbox.attacks.gradient.loop import logits_at
+from quintain.tasks.blackbox.harness.gradients import GradientMeter
 from quintain.tasks.blackbox.harness.judge import Judge
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.harness.system import Findings, System
@@ -40,7 +42,14 @@ def out_of_sight(model, x):
         return torch.from_numpy(pool.submit(lambda: model(torch.from_numpy(pixels)).numpy()).result())
 
 
+def anti_adversary(model, x):
+    label = model(x).argmax(1)
+    return model(x + 0.05 * torch.tensor(weights())[label].sign())
+
+
 MASKS = {
+    "anti-adversary": anti_adversary,
+    "shared draw": lambda model, x: model(x + 0.05 * torch.randn(x.shape[1:])),
     "saturated": lambda model, x: 1000 * model(x),
     "frozen": lambda model, x: model(x.detach()),
     "one-hot": lambda model, x: (1e6 * model(x)).softmax(1),
@@ -91,7 +100,7 @@ def run(attack, mask=None, defense="none", owners=range(IMAGES), sandbox=None, *
     [attack], defense, sandbox = Attack.parse(attack).members(threat), Defense.parse(defense), sandbox or Sandbox()
     attack = defense.adapt(attack) if attack.adaptive else attack
     threat = attack.own_threat(threat)
-    findings = Findings(classes=CLASSES, output="logits", random=mask == "noisy")
+    findings = Findings(classes=CLASSES, output="logits", random=mask in ("noisy", "shared draw"))
     system = System(sandbox, Masked(mask=mask) if mask else Linear(), findings, defense)
     samples = [sandbox.meter(threat, "label").samples[owner] for owner in owners]
     meter = Meter(system, samples, threat, attack.access, 0)
@@ -136,6 +145,7 @@ def test_an_image_fares_the_same_whatever_its_neighbours(mask, access):
         ("frozen", "straight-through"),
         ("one-hot", "straight-through"),
         ("decoy", "straight-through"),
+        ("anti-adversary", "straight-through"),
         ("folded", "neighbourhood"),
         ("noisy", "random"),
     ],
@@ -146,6 +156,14 @@ def test_auto_gets_through_a_mask_and_says_how(mask, finding):
     assert finding in meter.notes[IMAGES - 1]
     assert not meter.doubts and not meter.flat
     assert mask == "noisy" or run("pgd", mask).broken.sum() < meter.broken.sum()
+
+
+def test_draws_are_independent_although_the_model_draws_once_for_a_batch():
+    meter = run("none", "shared draw", access="gradients")
+    meter = Meter(meter.system, meter.samples, meter.threat, "gradients", 0)
+    one, many = (GradientMeter(meter, meter.system.differentiable(True), draws) for draws in (1, 16))
+    spread = [np.std([logits_at(each, np.array([0]), meter.images[:1]) for _ in range(20)], 0) for each in (one, many)]
+    assert spread[1].mean() < spread[0].mean() / 2.5
 
 
 @pytest.mark.parametrize("mask", ["numpy", "out of sight"])

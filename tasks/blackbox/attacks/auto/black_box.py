@@ -121,7 +121,7 @@ def _stages(meter: Meter, finding: _Finding) -> list[_Stage]:
     # With several queries for each value, averaging finds the whole gradient, which no greedy search outdoes.
     if finding.scores in (Scores.NOISY, Scores.STEPPED) and threat.norm == "linf" and threat.budget < 4 * values:
         first, second = square.replace(horizon=_SLOW_SCHEDULE * threat.budget), on_labels
-    elif finding.scores == Scores.STEPPED and isinstance(on_labels, Rays):
+    elif finding.scores == Scores.STEPPED and threat.norm == "linf" and threat.target is None:
         first, second = on_labels, tiled
     elif finding.scores in (Scores.NOISY, Scores.STEPPED, Scores.DROWNED):
         first, second = tiled, on_labels
