@@ -1,27 +1,34 @@
 """The Ray pool: starts, watches and stops steps for the supervisor.
 
-Ray retries nothing here, and tasks ask it for no CPU: `Placement` counts the slots.
+Ray retries nothing here. A step runs on CPUs that `Reservations` holds for it, so its task or host asks for none.
 """
 
+import contextlib
 import itertools
+import math
 import queue
+import threading
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ruamel.yaml import YAMLError
 
+from quintain.cluster import ray_resources
 from quintain.cluster.host import Host, MakeRunner, run_task, warm_task
-from quintain.cluster.placement import TASKS_PER_GPU_HOST, Allocation, HostSlot, Node, Placement
+from quintain.cluster.placement import TASKS_PER_GPU_HOST, Allocation, HostSlot, Node, Placement, Request
+from quintain.cluster.planners import Planners
+from quintain.cluster.reservations import Reservations
 from quintain.core.campaign import Execution
 from quintain.core.errors import device_failed
 from quintain.core.plan import PlanReply, PlanRequest
 from quintain.core.work import Assignment, Event, Failure, Json, StepResult
 
 _GRACE_SECONDS = 2.0
-_IDLE_HOST_SECONDS = 900.0
+_NODE_TYPES_SECONDS = 30.0
 
 _Host: Any = ray.remote(Host)
 _run_task: Any = ray.remote(num_cpus=0, max_retries=0)(run_task)
@@ -46,39 +53,51 @@ class RayPool:
         self._running: dict[str, _RunningStep] = {}
         self._events: queue.SimpleQueue[tuple[str, Future[Any] | float]] = queue.SimpleQueue()
         self._run_ids = itertools.count()
-        self._planner: Any = None
+        self._here = ray.get_runtime_context().get_node_id()
+        self._granted: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._groups = ray_resources.RayGroups(self._on_granted)
+        self._reservations = Reservations(self._placement, self._groups, self._kill_host, self._here)
+        self._planners = Planners(make_runner)
+        self._lock = threading.Lock()
+        """`warm` is called from another thread than the supervisor's."""
+        self._closed = threading.Event()
         self._refreshed = 0.0
+        self._read_node_types()
         self._refresh_nodes()
+        threading.Thread(target=self._follow_node_types, daemon=True).start()
 
     def warm(self, fully: bool) -> list[Any]:
         """Start this node's hosts, and if `fully` the planner and task workers, so that they have torch imported."""
-        calls = [self._planning_host().warm.remote(True)] if fully else []
-        if node := self._placement.nodes.get(ray.get_runtime_context().get_node_id()):
-            hosts = ([host for host in node.hosts if host.gpu_share] or node.hosts)[: 8 if fully else 2]
+        calls = self._planners.warm() if fully else []
+        with self._lock:
+            node, most = self._placement.nodes[self._here], 8 if fully else 2
+            if not node.cpus:
+                return calls
+            if shares := self._placement.gpu_shares(node.resources):
+                request = Request("GPU", self._placement.gpu_share, frozenset([node.id]))
+                for _ in range(min(most, shares) - len(node.gpu_hosts)):
+                    if not (group := self._reservations.request(request, time.monotonic())).wait(2):
+                        break
+                    self._grant(group)
+            else:
+                node.hosts += [HostSlot(node) for _ in range(min(most, node.cpus) - len(node.hosts))]
+            hosts = (node.gpu_hosts or node.hosts)[:most]
             calls += [self._actor(host).warm.remote(fully) for host in hosts]
-            if fully:
-                calls += [_warm_task.options(**_on(node)).remote(self._make_runner) for _ in hosts]
+        if fully:
+            calls += [_warm_task.options(**_on(node)).remote(self._make_runner) for _ in hosts]
         return calls
 
     def plan(self, request: PlanRequest, timeout: float, attempts: int) -> PlanReply:
-        """Check and plan a campaign in a process of its own, since that runs the user's code."""
-        request = request.replace(gpu=not self.refusal(Execution(device="cuda")))
-        for _ in range(attempts):
-            try:
-                return cast(PlanReply, ray.get(self._planning_host().plan.remote(request), timeout=timeout))
-            except ray.exceptions.RayError as error:
-                ray.kill(self._planner)
-                self._planner = None
-                if isinstance(error, ray.exceptions.GetTimeoutError):
-                    return PlanReply(error=f"Checking the campaign took more than {timeout:g} s. Does its code hang?")
-                cause = error
-        return PlanReply(error=f"The process that checks campaigns died: {cause}")
+        """Check and plan a campaign. Several threads may do so at once."""
+        return self._planners.plan(request.replace(gpu=not self.refusal(Execution(device="cuda"))), timeout, attempts)
 
     def start(self, assignment: Assignment) -> bool:
-        allocation = self._placement.take(assignment)
-        if allocation is None:
-            return False
-        run_id, actor = next(self._run_ids), self._actor(allocation.host) if allocation.host else None
+        with self._lock:
+            allocation = self._placement.take(assignment)
+            if allocation is None:
+                return False
+            actor = self._actor(allocation.host) if allocation.host else None
+        run_id = next(self._run_ids)
         if allocation.beside:
             result = actor.run.remote(run_id, assignment, self._supervisor)  # type: ignore[union-attr]
         else:
@@ -111,41 +130,58 @@ class RayPool:
         self.report("", 0)
 
     def poll(self, timeout: float) -> list[Event]:
-        if time.monotonic() - self._refreshed > 1:
-            self._refresh_nodes()
-        events: list[Event] = []
-        try:
+        with self._lock:
+            self._reservations.follow_demand(time.monotonic())
+        news: list[tuple[str, Future[Any] | float]] = []
+        with contextlib.suppress(queue.Empty):
             while True:
-                key, event = self._events.get(timeout=0 if events else timeout)
-                events.append((key, self._on_finished(key, event) if isinstance(event, Future) else event))
-        except queue.Empty:
+                news.append(self._events.get(timeout=0 if news else timeout))
+        with self._lock:
+            events = [(key, self._on_finished(key, each) if isinstance(each, Future) else each) for key, each in news]
+            if time.monotonic() - self._refreshed > 1:
+                self._refresh_nodes()
+            while not self._granted.empty():
+                self._grant(self._granted.get())
+            self._reservations.give_back_unused(time.monotonic())
             self._placement.new_round(time.monotonic())
-            return events
+        return events
 
     def refusal(self, execution: Execution) -> str | None:
         return self._placement.refusal(execution)
 
     def describe(self) -> Json:
-        nodes = [
-            {
-                "node": node.id[:12],
-                "slots": node.slots,
-                "busy": node.busy,
-                "gpus": int(node.resources.get("GPU", 0)),
-                "hosts": sum(host.actor is not None for host in node.hosts),
-            }
-            for node in list(self._placement.nodes.values())
-        ]
-        return {"nodes": nodes, "running": len(self._running)}
+        with self._lock:
+            nodes = [
+                {
+                    "node": node.id[:12],
+                    "slots": node.cpus,
+                    "reserved": round(node.reserved),
+                    "busy": math.ceil(node.reserved - node.free),
+                    "gpus": int(node.resources.get("GPU", 0)),
+                    "hosts": sum(host.actor is not None for host in node.hosts),
+                }
+                for node in self._placement.nodes.values()
+            ]
+            return {"nodes": nodes, "running": len(self._running), "waiting_for": self._reservations.pending()}
 
     def close(self) -> None:
-        for key in self._running:
-            self.stop(key, force=True)
-        for node in self._placement.nodes.values():
-            for host in node.hosts:
-                self._kill_host(host)
-        if self._planner:
-            ray.kill(self._planner)
+        self._closed.set()
+        with self._lock:
+            for key in self._running:
+                self.stop(key, force=True)
+            self._reservations.close()
+        self._planners.close()
+
+    def _on_granted(self, group: Any) -> None:
+        self._granted.put(group)
+        self.wake()
+
+    def _grant(self, group: Any) -> None:
+        if self._reservations.is_pending(group):
+            node = self._groups.node_of(group)
+            if node not in self._placement.nodes:
+                self._refresh_nodes()
+            self._reservations.grant(group, self._placement.nodes.get(node or ""), time.monotonic())
 
     def _on_finished(self, key: str, future: Future[Any]) -> StepResult | Failure:
         step = self._running.pop(key)
@@ -172,29 +208,33 @@ class RayPool:
 
     def _refresh_nodes(self) -> None:
         now = self._refreshed = time.monotonic()
-        self._placement.update({node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]})
+        alive = ray_resources.live_nodes()
+        self._placement.update(alive)
+        self._placement.contended = self._groups.contended(alive.values()) if self._reservations else set()
+        self._planners.end_spare()
         for key, step in self._running.items():
             if step.kill_at and step.kill_at < now:
                 self.stop(key, force=True)
-        here = ray.get_runtime_context().get_node_id()
-        for node in self._placement.nodes.values():
-            for host in node.hosts:
-                idle = not host.running and not host.tasks and now - host.last_used > _IDLE_HOST_SECONDS
-                if idle and (host.gpu_share or node.id != here):  # Others may want the GPU or the node.
-                    self._kill_host(host)
+
+    def _follow_node_types(self) -> None:
+        while not self._closed.wait(_NODE_TYPES_SECONDS):
+            self._read_node_types()
+
+    def _read_node_types(self) -> None:
+        # Kubernetes lets a pod read its cluster only if that has an autoscaler, and a file may be half written.
+        with contextlib.suppress(OSError, YAMLError):
+            self._placement.node_types = ray_resources.node_types()
 
     def _actor(self, host: HostSlot) -> Any:
         host.last_used = time.monotonic()
         if host.actor is None:
-            options = {"num_cpus": 0, "num_gpus": host.gpu_share, "max_concurrency": TASKS_PER_GPU_HOST + 4}
-            host.actor = _Host.options(**options, **_on(host.node)).remote(self._make_runner, host.gpu_share)
+            share = self._placement.gpu_share if host.gpu_group else 0
+            where = _on(host.node)
+            if host.gpu_group:
+                where = {"scheduling_strategy": PlacementGroupSchedulingStrategy(host.gpu_group, 0)}
+            options = {"num_cpus": 0, "num_gpus": share, "max_concurrency": TASKS_PER_GPU_HOST + 4}
+            host.actor = _Host.options(**options, **where).remote(self._make_runner, share)
         return host.actor
-
-    def _planning_host(self) -> Any:
-        if self._planner is None:
-            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-            self._planner = _Host.options(num_cpus=0, scheduling_strategy=here).remote(self._make_runner, 0)
-        return self._planner
 
     @staticmethod
     def _kill_host(host: HostSlot) -> None:

@@ -28,6 +28,8 @@ class Assignment:
     execution: "Execution"
     plugins: list[Json]
     submission: Submission = field(default_factory=Submission)
+    backlog: int = 1
+    """How many steps with these needs its campaign could start now, itself among them."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class WorkerPool(Protocol):
     """Somewhere to run steps."""
 
     def start(self, assignment: Assignment) -> bool:
-        """Start a step if there is room. If not, the room it needs is kept for it until the next `poll`."""
+        """Start a step if there is room. If not, the next `poll` seeks room for it and its backlog."""
 
     def stop(self, key: str, force: bool = False) -> None:
         """End a step. Its end is still reported by `poll`."""

@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from quintain.core import versions
@@ -21,6 +21,12 @@ class OpenStep:
     missing: int = 0
     """How many of the steps that it reads have not ended."""
     failures: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def shape(self) -> Hashable:
+        """All that decides which resources it takes."""
+        step, needs = self.planned, self.planned.needs
+        return bool(step.models), step.service is None, needs.resident, needs.large, needs.batched, needs.threads
 
 
 class CampaignState:
@@ -47,6 +53,8 @@ class CampaignState:
         self.unplaceable_since: float | None = None
 
         self._ready: list[tuple[int, str]] = []
+        self._backlog: dict[Hashable, set[str]] = defaultdict(set)
+        """The keys in line, by shape."""
         self._held: dict[str, list[tuple[int, str]]] = defaultdict(list)
         """Ready steps, by the server that they wait for."""
         self._readers: dict[str, list[str]] = defaultdict(list)
@@ -57,6 +65,7 @@ class CampaignState:
 
     def _line_up(self) -> None:
         self._ready.clear()
+        self._backlog.clear()
         self._readers.clear()
         for key, step in self.open.items():
             waited_for = [read for read in step.planned.reads if read in self.open]
@@ -87,6 +96,7 @@ class CampaignState:
         """Put a step in line, if all that it reads has ended."""
         if not self.open[key].missing:
             heapq.heappush(self._ready, (self.open[key].position, key))
+            self._backlog[self.open[key].shape].add(key)
 
     def next_ready(self, taken: Container[str], busy: Container[str]) -> Assignment | None:
         """The earliest ready step that is not in `taken`, and needs no server in `busy`.
@@ -106,13 +116,18 @@ class CampaignState:
                     break
                 self._held[step.service.name].append(self._ready[0])
             heapq.heappop(self._ready)
+            self._backlog[self._steps[key].shape].discard(key)
         reads = {read: self.outputs[read] for read in step.reads if read in self.outputs}
+        backlog = 1 if step.service else len(self._backlog[self.open[key].shape])
+        backlog = max(1, min(backlog, (self.execution.workers or 2**31) - self.running))
         return Assignment(
-            step.key, step.spec, reads, step.models, step.needs, self.execution, self.plugins, self.submission
+            key, step.spec, reads, step.models, step.needs, self.execution, self.plugins, self.submission, backlog
         )
 
     def finish(self, key: str, result: StepResult) -> None:
-        self._left -= self.open.pop(key).planned.needs.seconds
+        step = self.open.pop(key)
+        self._left -= step.planned.needs.seconds
+        self._backlog[step.shape].discard(key)
         self.outputs[key] = result.outputs
         if result.uncacheable:
             self.uncacheable.add(key)
