@@ -9,6 +9,7 @@ import ctypes
 import fcntl
 import json
 import os
+import pwd
 import shutil
 import subprocess
 import sys
@@ -19,13 +20,19 @@ from typing import Any
 
 import psutil
 
+from quintain.core.errors import QuintainError
+
 _PR_SET_CHILD_SUBREAPER = 36
 _DAEMON_LOCK, _CLIENT_LOCK = "holder.lock", "tenants.lock"  # A running 0.2.0 cluster holds these files.
 
 
 class Daemon:
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            os.scandir(folder).close()
+        except PermissionError:
+            raise QuintainError(_not_ours(folder)) from None
         self.folder = folder
         self.pin, self.ready, self.log = folder / "pinned", folder / "ready", folder / "cluster.log"
 
@@ -63,7 +70,8 @@ class Daemon:
                 return None
             fcntl.flock(lock, fcntl.LOCK_EX)
             self.clean_up()
-            with self.log.open("w") as log:
+            self.log.unlink(missing_ok=True)
+            with self.log.open("a") as log:
                 return subprocess.Popen(
                     command,
                     env=environment,
@@ -126,3 +134,15 @@ class Daemon:
                 return False
             time.sleep(0.02)
         return True
+
+
+def _not_ours(folder: Path) -> str:
+    """Whoever can use a local cluster runs code with its owner's rights, so its folder is never shared."""
+    closed = next(path for path in (folder, *folder.parents) if os.path.exists(path))  # noqa: PTH110
+    owner = str(closed.stat().st_uid)
+    with contextlib.suppress(KeyError):
+        owner = pwd.getpwuid(int(owner)).pw_name
+    return (
+        f"{closed} belongs to the Unix user {owner}, and only one user can run campaigns in a workspace. "
+        "Set QUINTAIN_HOME to a folder of your own. To share results, share QUINTAIN_DB_URL and QUINTAIN_ARTIFACTS."
+    )

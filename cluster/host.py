@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import ray
 
+from quintain.cluster import logs
 from quintain.cluster.dynamic_batching import DynamicBatcher
 from quintain.core.errors import Interrupted, Lost
 from quintain.core.plan import PlanReply, PlanRequest
@@ -94,6 +95,8 @@ def warm_task(make_runner: MakeRunner) -> None:
 
 
 def _start_runner(make_runner: MakeRunner, gpu_share: float) -> Runner:
+    worker = ray._private.worker.global_worker
+    logs.limit(worker.get_out_file_path(), worker.get_err_file_path())
     if not gpu_share:  # Ray leaves every GPU visible to such a process, and a library would open the first.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return make_runner(gpu_share)

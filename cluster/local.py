@@ -41,7 +41,10 @@ def default_slots() -> int:
 
 
 def start(scratch: str, workers: int | None) -> None:
-    """`scratch` holds Unix sockets, so its path must be at most 40 bytes long."""
+    """`scratch` holds Unix sockets, so its path must be at most 36 bytes long.
+
+    Ray opens its folders to everybody, so they go inside `scratch`, which stays private.
+    """
     import ray
 
     ray.init(
@@ -50,6 +53,8 @@ def start(scratch: str, workers: int | None) -> None:
         num_cpus=workers or default_slots(),
         object_store_memory=2**30,
         logging_level=logging.WARNING,
-        _temp_dir=scratch,
+        _temp_dir=f"{scratch}/ray",
         _system_config={"max_direct_call_object_size": 2**21},
     )
+    for folder, _, _ in Path(scratch).walk():
+        folder.chmod(0o700)

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import sqlalchemy as sa
@@ -15,6 +15,8 @@ from quintain.db.schema import leases
 SECONDS = 10.0
 CLUSTER = "cluster"
 """The lease of the supervisor that serves submitted campaigns."""
+PINNED = "pinned"
+"""Never held. Its owner is the local cluster that `cluster up` last started."""
 
 
 class LeaseLost(Exception):
@@ -41,8 +43,15 @@ class Lease:
         return None if epoch is None else cls(database, name, epoch)
 
     @classmethod
-    def wait_for(cls, database: Database, name: str, owner: str, stop: threading.Event) -> "Lease | None":
-        """Take a lease as soon as that is possible, unless told to stop first."""
+    def wait_for(
+        cls,
+        database: Database,
+        name: str,
+        owner: str,
+        stop: threading.Event,
+        allowed: Callable[[], bool] = lambda: True,
+    ) -> "Lease | None":
+        """Take a lease as soon as that is possible and allowed, unless told to stop first."""
         pause, outage = 0.0, False
         while not stop.wait(pause):
             pause = 0.5
@@ -50,7 +59,7 @@ class Lease:
                 if outage:  # Its holder could not renew it either, and has steps running, so it gets the first chance.
                     holder(database, name)
                     pause, outage = SECONDS, False
-                elif lease := cls.take(database, name, owner):
+                elif allowed() and (lease := cls.take(database, name, owner)):
                     return lease
             except Unavailable:
                 outage = True
@@ -79,4 +88,12 @@ def holder(database: Database, name: str) -> Json | None:
     live = sa.select(leases.c.owner, leases.c.report).where(leases.c.name == name, leases.c.expires > database.clock)
     with database.read() as connection:
         row = connection.execute(live).mappings().first()
+    return dict(row) if row else None
+
+
+def last_holder(database: Database, name: str) -> Json | None:
+    """The `owner` who took a lease last, and whether it was `released` rather than left to run out."""
+    query = sa.select(leases.c.owner, (leases.c.expires == 0).label("released")).where(leases.c.name == name)
+    with database.read() as connection:
+        row = connection.execute(query).mappings().first()
     return dict(row) if row else None

@@ -3,7 +3,7 @@
 import contextlib
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import sqlalchemy as sa
 
@@ -35,8 +35,9 @@ def call(database: Database, body: Json, meanwhile: Callable[[], object]) -> Jso
             connection.execute(requests.delete().where(this))
 
 
-def oldest(database: Database) -> tuple[str, Json] | None:
-    query = sa.select(requests.c.id, requests.c.question).where(requests.c.reply.is_(None))
+def oldest(database: Database, besides: Iterable[str] = ()) -> tuple[str, Json] | None:
+    unanswered = requests.c.reply.is_(None), requests.c.id.not_in(list(besides))
+    query = sa.select(requests.c.id, requests.c.question).where(*unanswered)
     with database.read() as connection:
         row = connection.execute(query.order_by(requests.c.asked).limit(1)).first()
     return (row.id, row.question) if row else None

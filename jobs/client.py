@@ -208,10 +208,12 @@ class Client(History):
 
         return catalogue(name)
 
-    def _session(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[None]:
         """For whatever gives the cluster work. A full disk is refused before anything starts."""
-        self.database.fill_reserve()
-        return self.cluster.session()
+        with self.cluster.session():
+            self.database.fill_reserve()
+            yield
 
     def _reuse(self, plan: "Plan") -> "Reuse":
         from quintain.jobs.planning.reuse import Reuse

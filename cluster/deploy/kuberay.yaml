@@ -11,6 +11,8 @@ spec:
   # KubeRay generates the token, keeps it in a secret and gives it to every pod.
   authOptions:
     mode: token
+  # Quintain's backlog adds pods, and they go again when it has been idle for some minutes.
+  enableInTreeAutoscaling: true
   headGroupSpec:
     rayStartParams:
       num-cpus: "0"
@@ -39,8 +41,8 @@ spec:
                     - (until quintain cluster up; do sleep 5; done) > /tmp/quintain-up.log 2>&1 &
   workerGroupSpecs:
     - groupName: gpu
-      replicas: 2
-      minReplicas: 1
+      replicas: 0
+      minReplicas: 0
       maxReplicas: 16
       rayStartParams: {}
       template:

@@ -27,9 +27,13 @@ port=$((20000 + SLURM_JOB_ID % 10000))
 export QUINTAIN_RAY_ADDRESS="$address:$port"
 resources=(--num-cpus "$SLURM_CPUS_PER_TASK" --num-gpus "${SLURM_GPUS_ON_NODE:-0}" --block)
 
+# Ray opens its folders to everybody, so they go inside a private one on each node.
+scratch="/tmp/quintain-$SLURM_JOB_ID-$RANDOM"
+srun --ntasks "$SLURM_JOB_NUM_NODES" mkdir --mode 700 "$scratch"
+
 srun --nodes 1 --ntasks 1 --nodelist "$head" \
   ray start --head --node-ip-address "$address" --port "$port" --include-dashboard false --disable-usage-stats \
-  --temp-dir "/tmp/ray-$SLURM_JOB_ID" "${resources[@]}" &
+  --temp-dir "$scratch/ray" "${resources[@]}" &
 head_step=$!
 
 for _ in $(seq 60); do

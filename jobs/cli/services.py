@@ -21,9 +21,10 @@ for _name, _group in (("cluster", cluster), ("db", db), ("mlflow", mlflow)):
 @cluster.command("up")
 def cluster_up(
     workers: Annotated[int | None, typer.Option(min=1, help="By default one per core.")] = None,
+    take_over: Annotated[bool, typer.Option("--take-over", help="Run a stopped cluster's queue here.")] = False,
 ) -> None:
     """Start a local cluster, or the supervisor at QUINTAIN_RAY_ADDRESS, and continue unfinished campaigns."""
-    connect(workers=workers).cluster.up()
+    connect(workers=workers).cluster.up(take_over)
     cluster_status()
 
 
@@ -43,6 +44,8 @@ def cluster_status(as_json: AsJson = False) -> None:
     print(f"The cluster is up ({found['owner']})." if found["up"] else "The cluster is down.")
     if found["mlflow_backlog"]:
         print(f"{found['mlflow_backlog']} entries are waiting for MLflow.")
+    if waiting := found.get("waiting_for"):
+        print(f"Steps are waiting for Ray to grant {' and '.join(f'{n:g} {name}' for name, n in waiting.items())}.")
     return display.table(found["nodes"]) if found["up"] else None
 
 

@@ -1,11 +1,13 @@
 """A client's view of the cluster: making sure that a supervisor is there, and ending it."""
 
 import contextlib
+import functools
 import socket
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -21,6 +23,9 @@ from quintain.jobs.settings import Settings
 _SERVICE = [sys.executable, "-c", "from quintain.jobs.runtime.service import main; main()"]
 _START_SECONDS = 180.0
 _LAUNCHES = 3
+_RENEWAL_SECONDS = 6.0
+"""After an outage, a live supervisor renews its lease within this time."""
+_LOCAL = "local:"
 
 
 def daemon_of(settings: Settings) -> Daemon:
@@ -28,20 +33,39 @@ def daemon_of(settings: Settings) -> Daemon:
 
 
 def local_owner(settings: Settings) -> str:
-    return f"local:{socket.gethostname()}:{settings.home}"
+    return f"{_LOCAL}{socket.gethostname()}:{settings.home}"
 
 
 def has_work(database: Database) -> bool:
     return any(row["queue"] == leases.CLUSTER for row in campaigns.statuses(database, active=True))
 
 
+def keeper(settings: Settings, database: Database) -> str | None:
+    """The other cluster to which the queue belongs, if any. This workspace's local cluster must then leave it alone.
+
+    A local cluster that only came and went with somebody's runs has no claim once they have ended.
+    """
+    if database.sqlite and Path(database.url.database or "").parent == settings.home:
+        return None
+    last, pinned = (leases.last_holder(database, name) for name in (leases.CLUSTER, leases.PINNED))
+    if not last or (owner := str(last["owner"])) == local_owner(settings):
+        return None
+    kept = not owner.startswith(_LOCAL) or (pinned and pinned["owner"] == owner) or has_work(database)
+    return owner if kept else None
+
+
 class Deployment:
     def __init__(self, settings: Settings, database: Database) -> None:
         self.settings, self.database = settings, database
-        self.daemon = daemon_of(settings)
         self._child: subprocess.Popen[bytes] | None = None
         self._launches = 0
         self._missing_since: float | None = None
+        self._attached = False
+
+    @functools.cached_property
+    def daemon(self) -> Daemon:
+        """Only who runs something needs it, so others may read a workspace that is not theirs."""
+        return daemon_of(self.settings)
 
     def supervisor(self) -> Json | None:
         """The live supervisor's owner and report. A lease may outlive a killed local cluster by some seconds."""
@@ -71,16 +95,29 @@ class Deployment:
     def ensure(self) -> Json | None:
         """The supervisor, or None while one is starting. Call it again and again while waiting on one."""
         if found := self.supervisor():
-            self._missing_since, self._launches = None, 0
+            self._missing_since, self._launches, self._attached = None, 0, False
+            if self.settings.ray_address and found["owner"].startswith(_LOCAL):
+                raise QuintainError(
+                    f"The queue is being run by a local cluster ({found['owner']}), not by the one at "
+                    "QUINTAIN_RAY_ADDRESS. End that with `quintain cluster down` on its machine."
+                )
             return found
-        first = self._missing_since is None
         self._missing_since = self._missing_since or time.monotonic()
         if time.monotonic() - self._missing_since > _START_SECONDS:
-            self._missing_since = None
+            self._missing_since, self._attached = None, False
             raise QuintainError(f"No supervisor has answered for {_START_SECONDS:g} s. {self._why()}")
+        if time.monotonic() - self._missing_since < _RENEWAL_SECONDS and self._may_renew():
+            return None
         if self.settings.ray_address:
-            if first:
+            if not self._attached:
                 self._attach("attach")
+        elif owner := keeper(self.settings, self.database):
+            self._missing_since = None
+            raise QuintainError(
+                f"The queue in this database belongs to another cluster ({owner}), whose supervisor is not running. "
+                "Start it there with `quintain cluster up`; unfinished campaigns then continue. To work without it, "
+                "use `--inline`, or move the whole queue to this machine with `quintain cluster up --take-over`."
+            )
         elif not self.daemon.alive():
             if self._launches == _LAUNCHES:
                 self._launches = 0
@@ -88,6 +125,10 @@ class Deployment:
             self._launches += 1
             self._child = self.daemon.launch([*_SERVICE, "daemon"], self.settings.environment())
         return None
+
+    def _may_renew(self) -> bool:
+        last = leases.last_holder(self.database, leases.CLUSTER)
+        return bool(last and not last["released"] and last["owner"] != local_owner(self.settings))
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
@@ -114,15 +155,25 @@ class Deployment:
         pid = self.daemon.state().get("pid") if self.daemon.alive() else None
         return {"up": bool(found), "pid": pid, **report, "mlflow_backlog": mirror.backlog(self.database)[0]}
 
-    def up(self) -> None:
+    def up(self, take_over: bool = False) -> None:
+        """With `take_over`, a local cluster runs a queue that belonged to another, provided that one has stopped."""
+        owner = local_owner(self.settings)
         if self.settings.ray_address:
             self._attach("attach")  # Even if the lease is held: it outlives a dead cluster by some seconds.
             self._missing_since = time.monotonic()
-        else:
-            self.daemon.pin.touch()
+        elif take_over and keeper(self.settings, self.database):
+            if not (lease := leases.Lease.take(self.database, leases.CLUSTER, owner)):
+                raise QuintainError("The other cluster is still running. End it first with `quintain cluster down`.")
+            lease.release()
         with self.daemon.client_lock():
-            while not self.ensure() or (self.daemon.alive() and not self.daemon.ready.exists()):
+            while not (found := self.ensure()):
                 time.sleep(0.1)
+            if found["owner"] == owner:
+                self.daemon.pin.touch()
+                if lease := leases.Lease.take(self.database, leases.PINNED, owner):
+                    lease.release()
+                while not self.ensure() or (self.daemon.alive() and not self.daemon.ready.exists()):
+                    time.sleep(0.1)
 
     def down(self) -> None:
         """End the supervisor, and the local cluster if there is one. Unfinished campaigns stay queued."""
@@ -158,6 +209,7 @@ class Deployment:
             self._missing_since = None
             said = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip().splitlines()[-3:]
             raise QuintainError(redact(f"Cannot use the Ray cluster at {address}. " + "\n".join(said))) from None
+        self._attached = verb == "attach"
 
     def _why(self) -> str:
         if self.settings.ray_address:

@@ -13,16 +13,13 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from quintain.cluster import environments, local
-from quintain.core.campaign import Execution
-from quintain.core.errors import redact
-from quintain.core.plan import PlanReply, PlanRequest
-from quintain.db import requests
+from quintain.cluster import environments, local, logs
 from quintain.db.database import Database
 from quintain.db.leases import CLUSTER, Lease
 from quintain.db.mirror import QUIET, Mirror, settled
 from quintain.db.outages import Unavailable
-from quintain.jobs.runtime.deployment import daemon_of, has_work, local_owner
+from quintain.jobs.runtime.answering import answer_requests
+from quintain.jobs.runtime.deployment import daemon_of, has_work, keeper, local_owner
 from quintain.jobs.runtime.supervisor import Supervisor
 from quintain.jobs.runtime.worker_config import WorkerConfig
 from quintain.jobs.settings import Settings
@@ -30,7 +27,6 @@ from quintain.jobs.settings import Settings
 if TYPE_CHECKING:
     from quintain.cluster.pool import RayPool
 
-_PLANNING_SECONDS = 300.0
 _CONNECT_SECONDS = 15.0
 
 
@@ -40,13 +36,18 @@ def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event
     )
 
     database = Database.open(settings.db_url)
-    if not (lease := Lease.wait_for(database, CLUSTER, owner, stop)):
+
+    def allowed() -> bool:
+        """A local cluster that has lost the queue to a team's does not take it back when that one stops."""
+        return bool(settings.ray_address) or not keeper(settings, database)
+
+    if not (lease := Lease.wait_for(database, CLUSTER, owner, stop, allowed)):
         return
     over = threading.Event()
     mirror = Mirror(database, settings.mlflow_uri, settings.home)
     threading.Thread(target=mirror.follow, args=(over,), daemon=True).start()
     supervisor = Supervisor(lease, pool, settings.attempts)
-    threading.Thread(target=_answer_requests, args=(supervisor, pool, settings.attempts, over), daemon=True).start()
+    threading.Thread(target=answer_requests, args=(supervisor, pool, settings.attempts, over), daemon=True).start()
     searching = threading.Thread(target=supervise_searches, args=(settings, database, over), daemon=True)
     searching.start()
     try:
@@ -59,27 +60,6 @@ def serve(settings: Settings, owner: str, pool: "RayPool", stop: threading.Event
         over.set()
         searching.join(5)
         lease.release()
-
-
-def _answer_requests(supervisor: Supervisor, pool: "RayPool", attempts: int, over: threading.Event) -> None:
-    database, answered = supervisor.queue.database, 0.0
-    while not over.is_set():
-        with contextlib.suppress(Unavailable):
-            if request := requests.oldest(database):
-                identity, body = request
-                if "execution" in body:
-                    reply = PlanReply(error=pool.refusal(Execution(**body["execution"])))
-                else:
-                    reply = pool.plan(PlanRequest(**body), _PLANNING_SECONDS, attempts)
-                requests.answer(
-                    database, identity, (PlanReply(error=redact(reply.error)) if reply.error else reply).dump()
-                )
-                answered = time.monotonic()
-                supervisor.expect()
-                pool.wake()
-                continue
-        idle = 0.015 if database.sqlite else 0.05
-        over.wait(0.002 if time.monotonic() - answered < 0.2 else idle)  # A client that shipped files asks again.
 
 
 def start(settings: Settings, owner: str) -> Any:
@@ -97,6 +77,7 @@ def _name(settings: Settings) -> str:
 def run_daemon(settings: Settings) -> None:
     daemon = daemon_of(settings)
     daemon.detach()
+    logs.limit(daemon.log)
     scratch = tempfile.mkdtemp(prefix="quintain-", dir="/tmp")  # TMPDIR may be too long for a socket's path.
     daemon.record(scratch)
     try:
