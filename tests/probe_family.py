@@ -46,6 +46,8 @@ class Script(Spec):
     gate: str | None = None
     """The step keeps querying its model until this file exists."""
     fault: str | None = None
+    prints: int = 0
+    """Bytes, to stdout and again to stderr."""
 
 
 class Act(Step, name="probe.act"):
@@ -64,6 +66,8 @@ class Act(Step, name="probe.act"):
             os._exit(1)
         if script.fault == "hang":
             time.sleep(3600)
+        for descriptor in (1, 2) * (script.prints // 2**20):
+            os.write(descriptor, b"." * 2**20 + b"\n")
         forward = context.forward(self.model) if self.model else lambda values: values
         end = time.monotonic() + script.seconds
         while time.monotonic() < end or (script.gate and not Path(script.gate).exists()):

@@ -56,8 +56,12 @@ class TwoNodes:
         for process in [raylet, *raylet.children(recursive=True)]:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        print(file=self.process.stdin, flush=True)
-        self.raylet = self._read()["raylet"]
+        self.raylet = self.ask("replace")["raylet"]
+
+    def ask(self, command):
+        """Have the holder, which is another Ray job, do something. The answer has the free CPUs and GPUs."""
+        print(command, file=self.process.stdin, flush=True)
+        return self._read()
 
     def kill(self):
         for process in self.processes():
@@ -72,18 +76,31 @@ def hold(token, cpus):
     from quintain.cluster import local
 
     local.isolate(Path(token))
+    import ray
     from ray.cluster_utils import Cluster
 
     common = {"num_cpus": int(cpus), "object_store_memory": 10**8}
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
     cluster = Cluster(True, head_node_args={**common, "include_dashboard": False, "_system_config": quick})
+    node = cluster.add_node(**common, num_gpus=2, wait=False)
+    ray.init(cluster.address, log_to_driver=False)
     while True:
-        node = cluster.add_node(**common, num_gpus=2, wait=False)
         raylet = node.all_processes["raylet"][0].process
-        print(json.dumps({"address": cluster.address, "raylet": raylet.pid}), flush=True)
-        if not sys.stdin.readline():
-            return cluster.shutdown()
-        raylet.wait()
+        free = {name: ray.available_resources().get(name, 0) for name in ("CPU", "GPU")}
+        print(json.dumps({"address": cluster.address, "raylet": raylet.pid, **free}), flush=True)
+        match sys.stdin.readline().strip():
+            case "":
+                return cluster.shutdown()
+            case "replace":
+                raylet.wait()
+                node = cluster.add_node(**common, num_gpus=2, wait=False)
+            case "hold":
+                held = ray.util.placement_group([{"CPU": 1, "node:__internal_head__": 0.001}])
+                ray.get(held.ready(), timeout=60)
+            case "let go":
+                ray.util.remove_placement_group(held)
+            case "use the GPUs":
+                ray.get(ray.remote(num_gpus=2)(lambda: None).remote(), timeout=60)
 
 
 if __name__ == "__main__":

@@ -93,6 +93,21 @@ def test_a_users_files_reach_workers_after_they_are_gone_from_disk(site, tmp_pat
     assert rows(handle)[1] == evaluate()[0]
 
 
+def test_steps_and_another_ray_job_never_share_a_cpu(site, tmp_path):
+    gate, common = tmp_path / "gate", {"model": 2, "trace": str(tmp_path)}
+    site.nodes.ask("hold")
+    handle = site.client.submit(probe(*({"number": n, "gate": str(gate), **common} for n in (50, 51))))
+    until(lambda: attempts(tmp_path, 50) and site.client.cluster.status()["waiting_for"] == {"CPU": 1})
+    assert not attempts(tmp_path, 51)
+    site.nodes.ask("let go")
+    until(lambda: attempts(tmp_path, 51))
+    free = site.nodes.ask("free")
+    assert (free["CPU"], free["GPU"] < 2) == (0, True), "a task keeps its CPU while it waits for its host"
+    gate.touch()
+    assert handle.wait(60)["state"] == "done"
+    site.nodes.ask("use the GPUs")  # Idle hosts make way.
+
+
 def test_a_request_that_no_node_can_meet_is_refused(site):
     with pytest.raises(QuintainError, match=r"No node .* 1 accelerator_type:A100"):
         site.client.submit(probe({"number": 1}, execution={"resources": {"accelerator_type:A100": 1}}))
@@ -132,3 +147,4 @@ def test_rows_survive_kill_9(site, client, tmp_path, killed):
     assert [len(attempts(tmp_path, n)) for n in (0, 1)] == [1, 1], "finished steps did not run again"
     undisturbed = client.run(probe(*({"number": n, "model": 3} for n in range(6))))
     assert rows(handle) == rows(undisturbed)
+    until(lambda: site.nodes.ask("free")["CPU"] == 2, 30)  # No reservation has outlived its owner.
