@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections import Counter, defaultdict
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Callable, Container, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from quintain.core import versions
@@ -11,6 +11,7 @@ from quintain.core.plan import PlannedStep
 from quintain.core.work import Assignment, StepResult
 from quintain.db.campaigns import Progress
 from quintain.db.queue import QueuedCampaign
+from quintain.jobs.runtime.eta import Eta
 
 
 @dataclass
@@ -30,7 +31,7 @@ class OpenStep:
 
 
 class CampaignState:
-    def __init__(self, queued: QueuedCampaign) -> None:
+    def __init__(self, queued: QueuedCampaign, clock: Callable[[], float] = time.monotonic) -> None:
         self.id, self.priority = queued.id, queued.priority
         self.execution, self.plugins, self.submission = queued.execution, queued.plugins, queued.submission
         self.mismatch = versions.mismatch(versions.installed(), queued.versions)
@@ -59,9 +60,7 @@ class CampaignState:
         """Ready steps, by the server that they wait for."""
         self._readers: dict[str, list[str]] = defaultdict(list)
         self._line_up()
-        self._total = sum(step.planned.needs.seconds for step in queued.steps) or 1.0
-        self._left = sum(step.planned.needs.seconds for step in self.open.values())
-        self.start_clock()
+        self._clock, self._eta = clock, Eta((step.planned for step in queued.steps), clock())
 
     def _line_up(self) -> None:
         self._ready.clear()
@@ -79,7 +78,6 @@ class CampaignState:
         makers = [key for key in self.open[reader].planned.reads if artifact in self.outputs.get(key, {}).values()]
         for key in makers:
             self.open[key] = self._steps[key]
-            self._left += self._steps[key].planned.needs.seconds
             del self.outputs[key]
         self._line_up()
         return [self._steps[key].planned for key in makers]
@@ -88,9 +86,20 @@ class CampaignState:
         """Whether a step, as this campaign runs it, may give other than its key stands for."""
         return bool(self.mismatch) or not self.uncacheable.isdisjoint(self._steps[key].planned.reads)
 
-    def start_clock(self) -> None:
-        """Measure the pace from now, so that steps from the cache do not count towards it."""
-        self._began, self._left_at_start = time.monotonic(), self._left
+    def on_start(self, key: str) -> None:
+        self._advance()
+        self._eta.start(key)
+        self._backlog[self._steps[key].shape].discard(key)
+        self.running += 1
+
+    def on_end(self, key: str, finished: bool) -> None:
+        """Of a step that this campaign started."""
+        self._advance()
+        self._eta.end(key, finished)
+        self.running -= 1
+
+    def _advance(self) -> None:
+        self._eta.advance(self._clock(), waiting=any(self._backlog.values()))
 
     def offer(self, key: str) -> None:
         """Put a step in line, if all that it reads has ended."""
@@ -126,7 +135,6 @@ class CampaignState:
 
     def finish(self, key: str, result: StepResult) -> None:
         step = self.open.pop(key)
-        self._left -= step.planned.needs.seconds
         self._backlog[step.shape].discard(key)
         self.outputs[key] = result.outputs
         if result.uncacheable:
@@ -145,7 +153,7 @@ class CampaignState:
         pending = [key]
         while pending:
             if step := self.open.pop(pending.pop(), None):
-                self._left -= step.planned.needs.seconds
+                self._backlog[step.shape].discard(step.planned.key)
                 self.uncacheable.add(closed := step.planned.key)
                 for reader in self._readers.pop(closed, ()):
                     if reader in self.open and closed in self.open[reader].planned.optional:
@@ -154,14 +162,12 @@ class CampaignState:
                         pending.append(reader)
                 yield step
 
-    def progress(self, fractions: dict[str, float]) -> Progress:
-        """The campaign's columns, given how far each running step is."""
+    def progress(self, fractions: dict[str, float], cpus: float = 1) -> Progress:
+        """The campaign's columns, given how far each running step is, and its share of the cluster's CPUs."""
         if not self.open:
             return Progress(
                 state="failed" if self.failed else "done", steps_done=len(self.outputs), progress=1, eta=None
             )
-        started = fractions.keys() & self.open.keys()
-        left = self._left - sum(fractions[key] * self.open[key].planned.needs.seconds for key in started)
-        done = self._left_at_start - left
-        eta = (time.monotonic() - self._began) * left / done if done > 0.005 * self._left_at_start else None
-        return Progress(steps_done=len(self.outputs), progress=1 - left / self._total, eta=eta)
+        self._advance()
+        progress, eta = self._eta.estimate(self.open, fractions, min(cpus, self.execution.workers or cpus))
+        return Progress(steps_done=len(self.outputs), progress=progress, eta=eta)

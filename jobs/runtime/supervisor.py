@@ -138,7 +138,6 @@ class Supervisor:
                     del found[key]
             for key, result in found.items():
                 self._finish(state, key, result, attempts=0)
-            state.start_clock()
             self._log(state, f"running {len(state.open)} steps; {len(found)} came from the cache")
             if state.mismatch:
                 self._log(state, f"There is {state.mismatch} where it was planned. Nothing will be cached.", "warning")
@@ -155,7 +154,7 @@ class Supervisor:
                 self._attempts[assignment.key] = _Attempt(
                     state, time.monotonic(), state.open[assignment.key].planned.service
                 )
-                state.running += 1
+                state.on_start(assignment.key)
                 state.turn = next(self._turns)
             else:
                 line.remove(state)
@@ -164,7 +163,7 @@ class Supervisor:
         attempt = self._attempts.pop(key, None)
         if attempt is None:
             return
-        attempt.starter.running -= 1
+        attempt.starter.on_end(key, isinstance(result, StepResult))
         outcome = result if isinstance(result, StepResult) else attempt.stopped or result
         for state in self._waiting_for(key):
             if not _applies(outcome, key, attempt.starter, state):
@@ -233,8 +232,10 @@ class Supervisor:
             fractions = {key: attempt.fraction for key, attempt in self._attempts.items()}
             if not self._uncommitted:
                 self._uncommitted.append(Changes())
+            cpus = sum(node["slots"] for node in report.get("nodes", ()))
             for state in self.campaigns.values():
-                self._uncommitted[-1].campaigns[state.id] = state.progress(fractions)
+                share = max(1, cpus / len(self.campaigns))
+                self._uncommitted[-1].campaigns[state.id] = state.progress(fractions, share)
         while self._uncommitted:
             self.queue.commit(self._uncommitted[0], report)
             self._uncommitted.popleft()
