@@ -98,6 +98,11 @@ class CampaignState:
         self._eta.end(key, finished)
         self.running -= 1
 
+    @property
+    def idle_seconds(self) -> float:
+        """For how long none of its steps had been running, when it last reported its progress."""
+        return self._eta.idle_seconds
+
     def _advance(self) -> None:
         self._eta.advance(self._clock(), waiting=any(self._backlog.values()))
 

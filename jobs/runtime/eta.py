@@ -63,10 +63,14 @@ class Eta:
         passed, self._clock = now - self._clock, now
         if self._started:
             self._idle_since = now
-        if waiting and now - self._idle_since < _STALLED_SECONDS:
+        if waiting and self.idle_seconds < _STALLED_SECONDS:
             kept = math.exp(-passed / _MEMORY_SECONDS)
             self._full = self._full * kept + 1 - kept
             self._full_width = self._full_width * kept + (1 - kept) * self._width
+
+    @property
+    def idle_seconds(self) -> float:
+        return self._clock - self._idle_since
 
     def start(self, key: str) -> None:
         self._started[key] = self._clock
@@ -87,7 +91,7 @@ class Eta:
         if self._clock - self._played >= len(self._steps) / _STEPS_PER_SECOND:
             self._played = self._clock
             self._play(list(left), fractions, cpus)
-        stalled = self._clock - self._idle_since > _STALLED_SECONDS and fractions.keys().isdisjoint(left)
+        stalled = self.idle_seconds > _STALLED_SECONDS and fractions.keys().isdisjoint(left)
         return self._progress, None if stalled or self._end == math.inf else max(_SHORTEST, self._end - self._clock)
 
     def _play(self, left: list[str], fractions: Mapping[str, float], cpus: float) -> None:
@@ -108,7 +112,9 @@ class Eta:
         seconds = {key: remaining(key) for key in left}
         total = sum(planned * ratios[group] for group, planned in self._planned.items() if len(group) == 2)
         self._progress = max(self._progress, 1 - sum(seconds.values()) / total)
-        if sum(estimated for estimated, _ in measured.values()) >= _doubt(sum(self._steps[key].seconds for key in left)):
+        if sum(estimated for estimated, _ in measured.values()) >= _doubt(
+            sum(self._steps[key].seconds for key in left)
+        ):
             trust = min(1.0, self._full * _MEMORY_SECONDS)  # A moment's wait, as for a reservation, says little.
             width = trust * self._full_width / (self._full or 1) + (1 - trust) * cpus
             self._end = self._clock + self._makespan(seconds, fractions, max(width, _DOUBT))

@@ -24,6 +24,8 @@ _POLL_SECONDS = 0.2
 _EAGER_SECONDS = 3.0
 _REPORT_SECONDS = 1.0
 _UNPLACEABLE_SECONDS = 600.0
+_STARVED_SECONDS = 10.0
+_STARVED = "waiting for Ray to grant CPUs or GPUs; `quintain cluster status` says how many"
 _RETRY_SECONDS = 0.5, 3.0
 
 
@@ -248,6 +250,13 @@ class Supervisor:
                 attempt.stopped = Failure("hung", f"It made no progress for {deadline:g} s (`execution.deadline`).")
                 self.pool.stop(key, force=True)
         for state in self.campaigns.values():
+            if (
+                state.idle_seconds > _STARVED_SECONDS
+                and _STARVED not in state.logged
+                and self.pool.describe().get("waiting_for")
+            ):
+                state.logged.add(_STARVED)
+                self._log(state, _STARVED)
             # The only node that could run it may have died since it was accepted. It gets a while to return.
             refusal = self.pool.refusal(state.execution)
             if refusal and not state.unplaceable_since:

@@ -92,6 +92,14 @@ def test_a_higher_priority_takes_every_free_slot(rig):
     assert rig.pool.started[2:6] == ["high0", "high1", "high2", "high3"]
 
 
+@pytest.mark.parametrize(("workers", "backlogs"), [(None, [5, 4, 3]), (4, [4, 3, 2])])
+def test_the_pool_is_told_how_many_steps_could_start(rig, monkeypatch, workers, backlogs):
+    told, start = [], rig.pool.start
+    monkeypatch.setattr(rig.pool, "start", lambda step: told.append(step.backlog) or start(step))
+    rig.submit({**flat("a", 5), "later": ["a0"]}, workers=workers)
+    assert told == backlogs
+
+
 def test_workers_caps_a_campaign(rig):
     rig.submit(flat("a", 5), workers=1)
     assert rig.pool.running == ["a0"]
