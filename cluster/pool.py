@@ -15,7 +15,7 @@ from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
-from ruamel.yaml import YAMLError
+from ruamel.yaml.error import YAMLError
 
 from quintain.cluster import ray_resources
 from quintain.cluster.host import Host, MakeRunner, run_task, warm_task

@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import ray
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from ray.util.placement_group import PlacementGroup
 from ruamel.yaml import YAML
 
@@ -54,7 +55,7 @@ class RayGroups:
 
     def contended(self, nodes: Iterable[Resources]) -> set[str]:
         """The resources that other jobs wait for, and that one of these nodes could give them."""
-        state = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
+        state = get_cluster_resource_state(internal_kv_get_gcs_client())
         waiting = [dict(each.request.resources_bundle) for each in state.pending_resource_requests if each.count]
         for group in state.placement_group_load.placement_group_data:
             if not group.name.startswith(self._prefix):
