@@ -36,7 +36,7 @@ def call(database: Database, body: Json, meanwhile: Callable[[], object]) -> Jso
 
 
 def oldest(database: Database, besides: Iterable[str] = ()) -> tuple[str, Json] | None:
-    unanswered = requests.c.reply.is_(None), requests.c.id.not_in(list(besides))
+    unanswered = requests.c.reply.is_(None), *(requests.c.id != each for each in besides)
     query = sa.select(requests.c.id, requests.c.question).where(*unanswered)
     with database.read() as connection:
         row = connection.execute(query.order_by(requests.c.asked).limit(1)).first()

@@ -44,11 +44,16 @@ def answer_requests(supervisor: Supervisor, pool: "RayPool", attempts: int, over
 
     while not over.is_set():
         answering = {identity: thread for identity, thread in answering.items() if thread.is_alive()}
-        with contextlib.suppress(Unavailable):
+        try:
             if request := requests.oldest(database, besides=answering):
                 answering[request[0]] = thread = threading.Thread(target=answer, args=request, daemon=True)
                 thread.start()
                 thread.join(0.1)  # Most take less, and looking for more meanwhile would slow them.
                 continue
+        except Unavailable:
+            pass
+        except Exception:  # Were this thread to end, every submission would hang behind a supervisor that looks well.
+            print(redact(traceback.format_exc()), flush=True)
+            over.wait(1)
         idle = 0.015 if database.sqlite else 0.05
         over.wait(0.002 if time.monotonic() - answered < 0.2 else idle)  # A client that shipped files asks again.
