@@ -111,6 +111,8 @@ class Placement:
         self._now = now
         self.kept: set[Node | HostSlot] = set()
         """Kept free for steps ahead in line that did not fit."""
+        self.awaited: set[HostSlot] = set()
+        """Hosts on GPUs that waiting steps may use once they have CPUs."""
         self.demand: Counter[Request] = Counter()
         self.warm_nodes: dict[Request, list[str]] = defaultdict(list)
         """Where a request had best be granted, since a host waits there."""
@@ -222,19 +224,20 @@ class Placement:
         for host in fitting[: step.backlog if beside else 1]:
             self._wait_for_cpus(nodes if host.near_tasks else [host.node], cpus_for(host), named=not host.near_tasks)
         if beside:
-            missing = step.backlog - len(fitting)
+            useful, present = step.backlog, fitting
         else:
             places = sum(TASKS_PER_GPU_HOST - host.tasks for host in fitting)
             anywhere = min(step.backlog, places) - any(not host.near_tasks for host in fitting[:1])
             self._ask(step, nodes, "CPU", 1, anywhere, [host.node for host in fitting])
-            missing = self._hosts_for(step.backlog + sum(host.tasks for host in hosts), nodes) - len(hosts)
-        self._ask(step, nodes, "GPU", self.gpu_share, missing)
+            useful, present = self._hosts_for(step.backlog + sum(host.tasks for host in hosts), nodes), hosts
+        self.awaited.update(present[:useful])
+        self._ask(step, nodes, "GPU", self.gpu_share, useful - len(present))
         return None
 
     def _hosts_for(self, tasks: int, nodes: list[Node]) -> int:
-        """A GPU that the cluster has is worth using for two tasks, and a new one for a full host."""
+        """A GPU that the cluster has may be of use to any task, but a new one is worth it only for a full host."""
         at_once = min(tasks, sum(node.cpus for node in nodes))
-        present = min(math.ceil(at_once / 2), sum(self.gpu_shares(node.resources) for node in nodes))
+        present = min(at_once, sum(self.gpu_shares(node.resources) for node in nodes))
         return max(present, math.ceil((tasks if self.node_types else at_once) / TASKS_PER_GPU_HOST))
 
     def _ceiling(self, resource: str) -> float:

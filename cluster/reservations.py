@@ -67,7 +67,7 @@ class Reservations:
         uncovered = {node: math.ceil(node.reserved - node.free) for node in self._placement.nodes.values()}
         for group, each in sorted(self._all.items(), key=lambda item: -item[1].request.amount):
             if each.host:
-                needed = not each.host.idle or each.host in kept
+                needed = not each.host.idle or each.host in kept or each.host in self._placement.awaited
             elif each.node:  # CPUs are needed only if all of them are, or one small step would hold many.
                 needed = each.node in kept or uncovered.get(each.node, 0) >= each.request.amount
                 uncovered[each.node] = uncovered.get(each.node, 0) - int(each.request.amount) * needed

@@ -142,6 +142,11 @@ def test_replicas_follow_load_on_fractional_gpus():
     assert (site.held("GPU"), site.held("CPU")) == (1, 6)
 
 
+def test_another_model_gets_another_gpu():
+    first, second = Site(a={"CPU": 2, "GPU": 4}).start([step("x"), step("y")])
+    assert first.host is not second.host
+
+
 def test_training_is_not_starved_of_the_only_gpu():
     site, training, queries = Site(a={"CPU": 4, "GPU": 1}), [step(None, resident=True)], [step()] * 9
     site.start([step()])
