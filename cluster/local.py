@@ -43,7 +43,7 @@ def default_slots() -> int:
 def start(scratch: str, workers: int | None) -> None:
     """`scratch` holds Unix sockets, so its path must be at most 36 bytes long.
 
-    Ray opens its folders to everybody, so they go inside `scratch`, which stays private.
+    Each worker that starts opens Ray's folders to everybody, so they go inside `scratch`, which stays private.
     """
     import ray
 
@@ -56,5 +56,3 @@ def start(scratch: str, workers: int | None) -> None:
         _temp_dir=f"{scratch}/ray",
         _system_config={"max_direct_call_object_size": 2**21},
     )
-    for folder, _, _ in Path(scratch).walk():
-        folder.chmod(0o700)

@@ -148,9 +148,8 @@ def test_a_model_that_is_slow_to_import_holds_up_no_other_submission(cluster, tm
 
 def test_other_users_cannot_enter_rays_folders(cluster):
     scratch = Path(cluster.cluster.daemon.state()["scratch"])
-    modes = {folder.name: stat.S_IMODE(folder.stat().st_mode) for folder, _, _ in scratch.walk()}
-    assert modes[scratch.name] == modes["logs"] == modes["sockets"] == 0o700
-    assert 0o777 not in modes.values()
+    assert list(scratch.glob("ray/session_latest/sockets/raylet*"))
+    assert stat.S_IMODE(scratch.stat().st_mode) == 0o700
 
 
 def test_a_step_that_prints_leaves_small_logs(cluster):
