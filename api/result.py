@@ -159,9 +159,19 @@ class Evaluation:
         return [[*self._records[0].coordinates, "attacker", *map(formatting.words, _SHOWN)], *rows]
 
     def _remarks(self) -> list[str]:
-        marked = {"Failed": self.errors, "Doubt": self.doubts, "Warning": self.warnings, "Note": self.notes}
+        marked = {"Failed": self.errors, "Doubt": self.doubts, **self._doubts_of_rows()}
+        marked |= {"Warning": self.warnings, "Note": list(self.notes)}
         remarks = (f"{kind}: {text}" for kind, texts in marked.items() for text in texts)
         return [f"Campaign {self.id}. Brackets hold 95% intervals.", *remarks]
+
+    def _doubts_of_rows(self) -> dict[str, list[str]]:
+        """Those about single attacks that other attacks have answered, and so are no doubts about a worst case."""
+        found: dict[str, list[str]] = {}
+        for verdict in verdicts(self._records):
+            for cell in verdict.attacks:
+                own = found.setdefault(f"Doubt about {cell.attacker} alone", [])
+                own += [doubt for doubt in cell.doubts if cell.score and doubt not in (*verdict.doubts, *own)]
+        return found
 
     @functools.cached_property
     def _cells(self) -> list[Json]:

@@ -63,8 +63,8 @@ class Roles(Spec):
     """The settings that must agree for two figures to be compared."""
     incidental: tuple[str, ...] = ("data.train", "data.validation", "data.limit")
     """Those among them that may differ all the same: what was trained on, and how many samples were taken."""
-    threat: tuple[str, ...] = ("{norm}", "{eps}", "· {budget} queries", "· target {target}")
-    """The threat in a few words. A part whose setting is unset is left out."""
+    threat: tuple[str, ...] = ("{norm}", "{eps}", "· {budget} queries", "· access {access}", "· target {target}")
+    """The threat in a few words, from the keys under any of `protocol`. A part whose key is unset is left out."""
 
 
 class Cell(Spec):

@@ -6,7 +6,7 @@ A doubt is a sentence. A cell's summary raises those that its samples show, and 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-NO_ADAPTIVE_ATTACK = "No adaptive attack met this defense, so the figure may overstate it."
+NO_ADAPTIVE_ATTACK = "No adaptive attack is behind this figure, so it may overstate the defense."
 
 NOTHING_TO_TRY = "the attack had nothing to try"
 """For `meter.doubts`. A doubt that starts so, unlike any other, ends where another attack did try."""

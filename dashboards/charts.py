@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from quintain.core.campaign import NOTHING
 from quintain.core.pictures import Chart, Matrix
 from quintain.core.work import Json
 from quintain.db.history import formatting
@@ -33,7 +34,7 @@ COLOURS = (
     "#f29ba8",
 )
 GREY = "#8691a3"
-_DASHES = ("solid", "dash", "dot")
+_DASHES = ("solid", "dash", "dot", "dashdot")
 
 
 @dataclass
@@ -75,16 +76,30 @@ def of_picture(picture: Chart | Matrix) -> Figure:
         return Figure(
             picture.title, [trace], {"xaxis": bare, "yaxis": {**bare, "autorange": "reversed", "scaleanchor": "x"}}
         )
+    if picture.kind == "bars" and not picture.x_label and all(len(series.x) == 1 for series in picture.series):
+        return _named_bars(picture)
     style = {"lines": {"mode": "lines"}, "points": {"mode": "markers"}, "bars": {"type": "bar"}}[picture.kind]
     data = [
         {**style, "name": escaped(series.name), "x": series.x, "y": series.y, "marker": {"color": _colour(index)}}
         for index, series in enumerate(picture.series)
     ]
-    # Where each series is one bar, the legend names the bars, and their places mean nothing.
-    named = picture.kind == "bars" and not picture.x_label and all(len(series.x) == 1 for series in picture.series)
-    across = axis(picture.x_label, visible=not named)
-    layout = {"xaxis": across, "yaxis": axis(picture.y_label), "showlegend": named or len(data) > 1}
+    layout = {"xaxis": axis(picture.x_label), "yaxis": axis(picture.y_label), "showlegend": len(data) > 1}
     return Figure(picture.title, data, layout)
+
+
+def _named_bars(picture: Chart) -> Figure:
+    """Each series is one bar, whose place means nothing."""
+    names, lengths = [escaped(each.name) for each in picture.series], [each.y[0] for each in picture.series]
+    bars = {
+        "type": "bar",
+        "orientation": "h",
+        "x": lengths,
+        "y": names,
+        "text": lengths,
+        "marker": {"color": COLOURS[0]},
+    }
+    down = {"type": "category", "range": [max(len(names), 4) - 0.5, -0.5], "ticklabelstandoff": 6}
+    return Figure(picture.title, [bars], {"xaxis": axis(picture.y_label), "yaxis": down, "showlegend": False})
 
 
 def curves(cells: Sequence[Record], stored: dict[int, list[Json]]) -> dict[str, list[Figure]]:
@@ -103,13 +118,13 @@ def curves(cells: Sequence[Record], stored: dict[int, list[Json]]) -> dict[str, 
     def trace(cell: Record, curve: Json) -> Json:
         name = names(cell)[1]
         line = {"color": _colour(lines.index(name))} if name in lines else {"color": GREY, "dash": "dot", "width": 3}
-        return {"mode": "lines", "name": escaped(name), "x": curve["x"], "y": curve["y"], "line": line}
+        return {"mode": "lines", "name": _legend(name, [cell]), "x": curve["x"], "y": curve["y"], "line": line}
 
     found = defaultdict(list)
     for name, kind in kinds.items():
         xs, ys = ([value for _, curve in kind for value in curve[side]] for side in "xy")
         up = axis(name.partition("_by_")[0], **span_for(ys))
-        layout = {"xaxis": axis(kind[0][1]["x_label"], **span_for(xs) or scale_for(xs)), "yaxis": up}
+        layout = {"xaxis": axis(kind[0][1]["x_label"], **scale_for(xs) if max(xs) > 1 else {}), "yaxis": up}
         facets = grouped(kind, lambda pair: (pair[0].describe(pair[0].conditions, varying), names(pair[0])[0]))
         for (conditions, subject), facet in facets.items():
             title = f"{formatting.heading(name)}: {subject}".removesuffix(": ")
@@ -119,12 +134,12 @@ def curves(cells: Sequence[Record], stored: dict[int, list[Json]]) -> dict[str, 
 
 def sweeps(verdicts: Sequence[Verdict]) -> dict[str, list[Figure]]:
     """The headline against each numeric coordinate that varies. Of many attacks, only the worst is drawn."""
-    cells = [cell for verdict in verdicts for cell in verdict.attacks if cell.score]
-    attacks = list(dict.fromkeys(cell.attacker for cell in cells))
+    cells = [cell for verdict in verdicts for cell in verdict.cells if cell.score and cell.attacker != NOTHING]
+    attacks = list(dict.fromkeys(cell.attacker for cell in sorted(cells, key=lambda cell: not cell.is_worst_case)))
     if len(attacks) > len(_DASHES):
         cells, attacks = [verdict.lead for verdict in verdicts if verdict.lead], []
     defenders = list(dict.fromkeys(_defender(cell) for cell in cells))
-    varying = varying_keys(cells)
+    varying, worst = varying_keys(cells), any(cell.is_worst_case for cell in cells) and attacks
 
     def others(key: str, cell: Record) -> str:
         return cell.describe(cell.conditions, set(varying) - {key})
@@ -138,7 +153,9 @@ def sweeps(verdicts: Sequence[Verdict]) -> dict[str, list[Figure]]:
         )
         return {
             "mode": "lines+markers",
-            "name": escaped(name + f" · {first.attacker}" * (len(attacks) > 1)),
+            "name": _legend(name + f" · {first.attacker}" * (len(attacks) > 1), line),
+            "marker": {"symbol": ["circle-open" if cell.doubts else "circle" for cell in line]},
+            "opacity": 0.5 if worst and not first.is_worst_case else 1,
             "x": [cell.coordinates[key] for cell in line],
             "y": [score["value"] for score in scores],
             "error_y": {"array": plus, "arrayminus": minus, "thickness": 1, "width": 2},
@@ -168,6 +185,10 @@ def sweeps(verdicts: Sequence[Verdict]) -> dict[str, list[Figure]]:
 def varying_keys(cells: Sequence[Record]) -> list[str]:
     keys = dict.fromkeys(key for cell in cells for key in cell.coordinates)
     return [key for key in keys if len({cell.coordinates.get(key) for cell in cells}) > 1]
+
+
+def _legend(name: str, cells: Sequence[Record]) -> str:
+    return escaped(name + ", in doubt" * any(cell.doubts for cell in cells))
 
 
 def _defender(cell: Record) -> str:

@@ -3,6 +3,7 @@
 import datetime
 import functools
 import importlib.util
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 import jinja2
+from markupsafe import Markup
 
 from quintain.core.work import Json
 from quintain.db.artifacts import Artifacts
@@ -95,6 +97,12 @@ def _code_points(text: str) -> str:
     return " ".join(f"U+{ord(character):04X}" for character in text)
 
 
+def _prose(text: str) -> Markup:
+    """A message, with what it has between backticks as code."""
+    parts = re.split(r"`([^`]+)`", text)
+    return Markup().join(Markup("<code>{}</code>").format(part) if i % 2 else part for i, part in enumerate(parts))
+
+
 def _link(path: str, query: Json) -> str:
     return f"{path}?{urlencode({key: value for key, value in query.items() if value}, doseq=True)}"
 
@@ -114,6 +122,7 @@ def _templates() -> jinja2.Environment:
         {each.__name__: each for each in filters},
         duration=_duration,
         local=_local,
+        prose=_prose,
         code_points=_code_points,
         measure=formatting.measure,
     )

@@ -7,8 +7,9 @@ from quintain.core.work import Json
 from quintain.dashboards.charts import COLOURS, GREY, Figure, axis, escaped, grouped, scale_for, span_for
 from quintain.dashboards.pages import Dashboard
 from quintain.dashboards.verdicts import Cards
-from quintain.db import results, searches
+from quintain.db import searches
 from quintain.db.history.formatting import measure, words
+from quintain.db.history.trials import standing, units_of
 
 _MARKERS = {
     "stopped early": {"color": GREY, "symbol": "circle-open", "size": 8},
@@ -27,12 +28,10 @@ def page(dashboard: Dashboard, head: Json) -> Json:
     found = {"front": [], "test": None, "verdict": None, **searches.report(dashboard.database, head["id"])}
     objectives, trials = head["settings"]["objectives"], found["trials"]
     for trial in trials:
-        trial["status"] = _status(trial, found, len(objectives))
+        trial["status"] = standing(trial, found)
     measured = [trial for trial in trials if trial["values"] and trial["state"] != "failed"]
     settings = list(dict.fromkeys(key for trial in trials for key in trial["params"]))
-    values = list(dict.fromkeys(key for trial in measured for key in trial["values"]))
-    ran = results.units(dashboard.database, [trial["campaign"] for trial in measured])
-    units = {name: ran.get(name.partition(" ")[0]) for name in values}  # A name starts with its metric's.
+    units = units_of(dashboard.database, measured)
     first, *others = (objective["name"] for objective in objectives)
 
     def against(title: str, read: _Reading, joined: bool = False, **options: Any) -> Figure:
@@ -63,7 +62,7 @@ def page(dashboard: Dashboard, head: Json) -> Json:
         "settings": settings,
         "units": units,
         # In more than two dimensions a front is no line.
-        "fronts": [against(name, value(name), joined=others == [name]) for name in values if name != first],
+        "fronts": [against(name, value(name), joined=others == [name]) for name in units if name != first],
         "effects": [against("trial", lambda trial: trial["number"]), *map(setting, settings)] if measured else [],
     }
 
@@ -73,16 +72,6 @@ def _tested(dashboard: Dashboard, test: Json, settings: list[str]) -> Json:
     default, winner = (Cards.of(dashboard, test[role]) for role in ("default", "winner"))
     values = {key: [value for cell in default.cells[:1] for value in cell.setting(key)] for key in settings}
     return {"defaults": {key: own[0] for key, own in values.items() if own}, "cards": winner}
-
-
-def _status(trial: Json, found: Json, objectives: int) -> str:
-    if trial["state"] != "complete":
-        return "stopped early" if trial["state"] == "stopped" else str(trial["state"])
-    if not trial["feasible"]:
-        return "infeasible"
-    if trial["number"] not in found["front"]:
-        return "complete"
-    return "winner" if trial["number"] == found["best"]["number"] else "Pareto front" if objectives > 1 else "tied"
 
 
 def _traces(trials: list[Json], x: _Reading, y: _Reading, joined: bool) -> list[Json]:

@@ -1,9 +1,8 @@
 """A campaign's verdict cards and its heat map."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from quintain.core.campaign import NOTHING, PUBLIC_COORDINATES
+from quintain.core.campaign import NOTHING
 from quintain.core.work import Json
 from quintain.dashboards import charts
 from quintain.dashboards.pages import Dashboard
@@ -48,6 +47,11 @@ class Cards:
         self.general = [text for text in (warned[0] if warned else ()) if all(text in own for own in warned)]
         """The warnings that every cell has."""
 
+    def lowest(self, group: list[Verdict]) -> Conclusion | None:
+        """Of a defender's verdicts under several conditions, the one in which it fares worst. A control is none."""
+        found = (self.conclusions[verdict] for verdict in group if verdict in self.conclusions)
+        return min((each for each in found if not each.lead.is_control), key=lambda each: each.lead.merit, default=None)
+
 
 def heat_map(cards: Cards) -> Json:
     """A row per attack under each set of conditions, and a column per defender."""
@@ -69,8 +73,7 @@ def heat_map(cards: Cards) -> Json:
 
 def _taken(cell: Record, clean: Json | None) -> float:
     """The share of the unattacked figure that a cell's attack took. A control, such as a payload of 0, takes none."""
-    amounts: Sequence[object] = [cell.conditions.get(key) for key in PUBLIC_COORDINATES]
-    if not cell.score or cell.attacker == NOTHING or 0 in amounts:
+    if not cell.score or cell.attacker == NOTHING or cell.is_control:
         return 0
     value, higher = cell.score["value"], cell.score["better"] != "lower"
     if clean and clean["value"] and higher:

@@ -14,7 +14,7 @@ from quintain.db.database import Database
 from quintain.db.history import differences, formatting
 from quintain.db.history.lookup import Condition
 from quintain.db.history.records import Record, flatten, records, resolve
-from quintain.db.history.verdicts import tested_on, verdicts
+from quintain.db.history.verdicts import Verdict, tested_on, verdicts
 from quintain.db.schema import campaigns
 
 _Pair = tuple[Record, Record]
@@ -100,6 +100,7 @@ def compare(
         )
     ]
     _judge(found, measured, set(leads), tolerance)
+    _doubt_gains(measured, verdicts(first) + verdicts(second), stored)
     if metric and metric not in found.by_metric:
         raise QuintainError(f"The two share no metric '{metric}'. {suggest(metric, found.by_metric)}")
     _object(found, second)
@@ -210,6 +211,19 @@ def _judge(found: Comparison, measured: list[tuple[_Pair, Json]], leads: set[_Pa
         f"B's {formatting.words(name)} is clearly behind A's in {count} cell{'s' * (count > 1)}."
         for name, count in (+fallen).items()
     ]
+
+
+def _doubt_gains(
+    measured: list[tuple[_Pair, Json]], found: list[Verdict], stored: list[dict[str, dict[str, Scores]]]
+) -> None:
+    """A worst case is not better where its gain rests on attacks that are in doubt."""
+    led = {each.lead: each for each in found}
+    for (a, b), row in measured:
+        if row["verdict"] == "better" and row["metric"] == b.head["headline"] and a in led and b in led:
+            after = stored[1].get(b.summary_key, {}).get(row["metric"], {}) if row["paired"] else {}
+            if attacks := differences.gain_rests_on(led[a], led[b], stored[0], after):
+                row["verdict"] = _DOUBTED
+                row["doubts"] = [f"The gain of the worst case rests on {' and '.join(attacks)}, in doubt on B alone."]
 
 
 def _object(found: Comparison, second: list[Record]) -> None:

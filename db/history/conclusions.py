@@ -16,8 +16,11 @@ from quintain.db.history.verdicts import Verdict
 class Conclusion:
     verdict: Verdict
     lead: Record
-    change: Json | None
+    change: Json | None = None
     """The headline behind the defense less that without any, where the campaign has both."""
+    none_in_doubt: bool = False
+    rests_on: Sequence[str] = ()
+    """The attacks in doubt without which a gain over no defense is not clear."""
 
     @property
     def against_none(self) -> str | None:
@@ -26,31 +29,47 @@ class Conclusion:
             return None
         sign = differences.clear_sign(self.change) * (-1 if self.change["better"] == "lower" else 1)
         if sign > 0:
-            return "in doubt" if self.verdict.doubts else "better"
-        return "in doubt" if sign and self.change["doubted"] else "worse" if sign else "unclear"
+            return "in doubt" if self.verdict.doubts or self.rests_on else "better"
+        return "in doubt" if sign and self.none_in_doubt else "worse" if sign else "unclear"
 
     @property
     def sentence(self) -> str:
-        lead, clean, roles = self.lead, self.verdict.clean, self.lead.roles
+        lead, roles = self.lead, self.lead.roles
         assert lead.score
         subject = formatting.text(lead.coordinates.get(roles.victim, lead.head["name"]))
         if roles.defense in lead.coordinates:
             subject += f" behind {lead.coordinates[roles.defense]}" if lead.defended else " without a defense"
         metric = formatting.words(lead.head["headline"])
         text = f"The {metric} of {subject} is {formatting.figure(lead.score)} (n = {lead.score['n']:,})"
-        if lead.is_worst_case or lead.is_attack:
-            text += f" {self.verdict.attacked_by}" if lead.attacker else ""
-            setting = ", ".join(filter(None, (lead.threat.replace(" ·", ","), formatting.place(lead.other_conditions))))
-            text += f" ({setting})" if setting else ""
-            text += f", against {formatting.number(clean['unit'], clean['value'])} unattacked" if clean else ""
-        else:
-            text += " with no attack"
-        if self.change and self.against_none != "in doubt":
-            said = "not clearly different from" if self.against_none == "unclear" else f"{self.against_none} than"
-            text += f"; that is {said} no defense, at {formatting.figure(self.change, signed=True)}"
+        text += self._circumstances + self._comparison
         if self.verdict.doubts:
-            text += f"{', but' if self.change and self.against_none != 'in doubt' else ';'} the figure is in doubt"
+            text += f"{', but' if self._comparison else ';'} the figure is in doubt"
         return f"{text}."
+
+    @property
+    def _circumstances(self) -> str:
+        lead, clean = self.lead, self.verdict.clean
+        if not (lead.is_worst_case or lead.is_attack):
+            return " with no attack"
+        text = " in a control" if lead.is_control else f" {self.verdict.attacked_by}" if lead.attacker else ""
+        if setting := " · ".join(filter(None, (lead.threat, formatting.place(lead.other_conditions)))):
+            text += f" ({setting.replace(' ·', ',')})"
+        if lead.is_control:
+            return f"{text}, where the attacker does nothing"
+        return text + (f", against {formatting.number(clean['unit'], clean['value'])} unattacked" if clean else "")
+
+    @property
+    def _comparison(self) -> str:
+        if not self.change:
+            return ""
+        change = formatting.figure(self.change, signed=True)
+        if self.against_none != "in doubt":
+            said = "not clearly different from" if self.against_none == "unclear" else f"{self.against_none} than"
+            return f"; that is {said} no defense, at {change}"
+        if self.rests_on and not self.verdict.doubts:
+            cause = f"{' and '.join(self.rests_on)}, which {'are' if self.rests_on[1:] else 'is'} in doubt"
+            return f"; that is not shown to be better than no defense, since the gain of {change} rests on {cause}"
+        return ""
 
 
 def conclude(database: Database, artifacts: Artifacts, found: Sequence[Verdict]) -> dict[Verdict, Conclusion]:
@@ -64,13 +83,17 @@ def conclude(database: Database, artifacts: Artifacts, found: Sequence[Verdict])
     pairs = {
         each: undefended[place(lead)] for each, lead in leads.items() if lead.defended and place(lead) in undefended
     }
-    keys = {leads[verdict].summary_key for pair in pairs.items() for verdict in pair}
+    keys = {cell.summary_key for defended, bare in pairs.items() for cell in (leads[defended], *bare.cells)}
     scores = results.scores(database, artifacts, found[0].cells[0].head["id"], keys) if keys else {}
 
-    def change(verdict: Verdict) -> Json:
-        a, b = leads[pairs[verdict]], leads[verdict]
+    def compared(verdict: Verdict, bare: Verdict) -> Conclusion:
+        a, b = leads[bare], leads[verdict]
         assert a.score and b.score
-        own = (scores.get(cell.summary_key, {}).get(b.score["metric"], {}) for cell in (a, b))
-        return b.score | differences.between(a.score, b.score, *own) | {"doubted": bool(pairs[verdict].doubts)}
+        before, after = (scores.get(cell.summary_key, {}).get(b.score["metric"], {}) for cell in (a, b))
+        change = b.score | differences.between(a.score, b.score, before, after)
+        rests_on = differences.gain_rests_on(bare, verdict, scores, after) if b.merit > a.merit else ()
+        return Conclusion(verdict, b, change, bool(bare.doubts), rests_on)
 
-    return {each: Conclusion(each, lead, change(each) if each in pairs else None) for each, lead in leads.items()}
+    return {
+        each: compared(each, pairs[each]) if each in pairs else Conclusion(each, lead) for each, lead in leads.items()
+    }

@@ -2,12 +2,14 @@
 
 import math
 import statistics
+from collections.abc import Mapping
 
 from scipy import special
 
 from quintain.core.metrics import dependence, difference
 from quintain.core.work import Json
-from quintain.core.worst_case import Scores
+from quintain.core.worst_case import Scores, worst_scores
+from quintain.db.history.verdicts import Verdict
 
 _TAIL = 0.025
 
@@ -21,6 +23,25 @@ def between(a: Json, b: Json, scores_a: Scores, scores_b: Scores) -> Json:
     widening = dependence([(a, list(scores_a.values())), (b, list(scores_b.values()))])
     change = difference("", first, second, widening).model_dump(include={"value", "low", "high", "n"})
     return {"a": statistics.fmean(first), "b": statistics.fmean(second), **change, "paired": True}
+
+
+def gain_rests_on(a: Verdict, b: Verdict, scores_a: Mapping[str, dict[str, Scores]], scores_b: Scores) -> list[str]:
+    """The attacks that are in doubt on B alone, if B's worst case is not clearly ahead once A is spared them.
+
+    An oblivious attack that works on A and not on B gives A's attacker more tries, and so lowers A's worst case even
+    where B's defense is worth nothing. `scores_a` holds each of A's cells by its summary's key.
+    """
+    doubted = {cell.attacker for cell in b.attacks if cell.doubts}
+    finished = [cell for cell in a.attacks if cell.score]
+    spared = [cell for cell in finished if cell.attacker in doubted and not cell.doubts]
+    rest = [cell for cell in finished if cell not in spared]
+    if spared and rest and b.lead and (later := b.lead.score):
+        higher, metric = later["better"] != "lower", later["metric"]
+        worst = worst_scores((scores_a.get(cell.summary_key, {}).get(metric, {}) for cell in rest), higher)
+        strongest = min(rest, key=lambda cell: cell.merit)
+        if clear_sign(between(strongest.metrics[metric], later, worst, scores_b)) == (1 if higher else -1):
+            return []
+    return [cell.attacker for cell in spared]
 
 
 def _unpaired(a: Json, b: Json) -> Json:

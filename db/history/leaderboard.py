@@ -1,13 +1,15 @@
 """Defenders ranked across campaigns, like with like."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from quintain.core.campaign import NOTHING
 from quintain.core.doubts import NO_ADAPTIVE_ATTACK
 from quintain.core.work import Json
+from quintain.db.history import formatting
 from quintain.db.history.records import Record
-from quintain.db.history.verdicts import Verdict, identity, tested_on, verdicts
+from quintain.db.history.verdicts import Verdict, differing_keys, identity, tested_on, verdicts
 
 
 class Standing:
@@ -48,6 +50,14 @@ class Board:
     """The ranked ones, best first, and then the others."""
     attacks: list[Record]
     """What every ranked defender has met."""
+    distinction: str = ""
+    """The settings in which it differs from other boards that would have the same title."""
+
+    @property
+    def title(self) -> str:
+        top = self.standings[0].lead
+        conditions = formatting.place({key: own for key, own in self.conditions.items() if key in top.other_conditions})
+        return " · ".join(filter(None, (top.data, self.protocol.get("task"), top.threat, conditions, self.distinction)))
 
 
 def leaderboard(found: Iterable[Record]) -> list[Board]:
@@ -55,7 +65,7 @@ def leaderboard(found: Iterable[Record]) -> list[Board]:
     boards: dict[Hashable, tuple[Json, Json, dict[Hashable, list[tuple[Verdict, Record]]]]] = {}
     for verdict in verdicts(found):
         lead = verdict.lead
-        if lead is None or lead.attacker == NOTHING:
+        if lead is None or lead.attacker == NOTHING or lead.is_control:
             continue
         head, threat = lead.head, lead.params.get("threat") or {}
         # A swept setting is the defender's own affair, unless it is part of the protocol already.
@@ -68,9 +78,21 @@ def leaderboard(found: Iterable[Record]) -> list[Board]:
         key = (head["family"], head["headline"], frozenset(protocol.items()))
         defenders = boards.setdefault(key, (protocol, conditions, {}))[2]
         defenders.setdefault(frozenset(identity(lead).items()), []).append((verdict, lead))
-    return [
+    made = [
         _board(protocol, conditions, [*map(Standing, each.values())]) for protocol, conditions, each in boards.values()
     ]
+    _tell_apart(made)
+    return made
+
+
+def _tell_apart(boards: list[Board]) -> None:
+    alike = defaultdict(list)
+    for board in boards:
+        alike[board.family, board.title].append(board)
+    for group in alike.values():
+        differing = differing_keys([board.protocol for board in group])
+        for board in group:
+            board.distinction = formatting.place({key: own for key, own in board.protocol.items() if key in differing})
 
 
 def _board(protocol: Json, conditions: Json, standings: list[Standing]) -> Board:

@@ -5,21 +5,21 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from quintain.core import doubts
-from quintain.core.campaign import NOTHING
+from quintain.core.campaign import NOTHING, PUBLIC_COORDINATES
 from quintain.core.errors import QuintainError, suggest
 from quintain.core.work import Json
 from quintain.db.campaigns import rows
 from quintain.db.database import Database, now
 from quintain.db.history import formatting
 from quintain.db.history.records import Record, Where, flatten, records
-from quintain.db.history.verdicts import verdicts
+from quintain.db.history.verdicts import tested_on, verdicts
 from quintain.db.schema import ESTIMATE, campaigns, metrics
 
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -102,7 +102,7 @@ class Filter:
     threat: str | None = None
     """Parts of the data's name, and of the threat as tables word it."""
     best: bool = False
-    """Each defender's verdict only, the best first and those in doubt last."""
+    """Each defender's verdict only. Among those of one data set and threat, the best first and those in doubt last."""
 
     def scope(self) -> list[Where]:
         """What SQL can say of the campaigns."""
@@ -146,8 +146,10 @@ def find_cells(database: Database, filters: Filter, every_metric: bool = True) -
     found = [r for r in found if r.metrics and r.head["id"] in admitted and all(r in each for each in passed)]
     found = list(filter(filters.fits, found))
     if filters.best:
-        found = [record for record in found if record in leads and record.attacker != NOTHING]
-        found.sort(key=lambda record: (bool(leads[record].doubts), -record.merit))
+        found = [r for r in found if r in leads and r.attacker != NOTHING and not r.is_control]
+        tests: dict[Hashable, int] = {}
+        order = {record: tests.setdefault(_test_of(record), len(tests)) for record in found}
+        found.sort(key=lambda record: (order[record], bool(leads[record].doubts), -record.merit))
     if filters.metric and found:
         found = [record for record in found if filters.metric in record.metrics]
         if not found:
@@ -156,6 +158,12 @@ def find_cells(database: Database, filters: Filter, every_metric: bool = True) -
         found = [record for record in found if record.score and record.is_attack]
         found.sort(key=lambda record: record.merit)
     return found
+
+
+def _test_of(record: Record) -> Hashable:
+    """What two verdicts must share to be ranked. A campaign's own settings may differ, as they are the defender's."""
+    amounts = (record.coordinates.get(key) for key, kind in PUBLIC_COORDINATES.items() if kind is float)
+    return record.head["family"], frozenset(tested_on(record).items()), *amounts
 
 
 def metric_rows(found: list[Record], metric: str | None = None) -> list[Json]:

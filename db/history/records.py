@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from pydantic_core import from_json
 
-from quintain.core.campaign import NOTHING, Roles, is_nothing
+from quintain.core.campaign import NOTHING, PUBLIC_COORDINATES, Roles, is_nothing
 from quintain.core.errors import QuintainError
 from quintain.core.files import is_files
 from quintain.core.work import Json
@@ -71,6 +71,11 @@ class Record:
         return not self.is_worst_case and self.attacker != NOTHING
 
     @property
+    def is_control(self) -> bool:
+        """Whether its attack was given nothing to do, as at a payload of 0."""
+        return any(self.coordinates.get(key) == 0 for key in PUBLIC_COORDINATES)
+
+    @property
     def own_threat(self) -> str:
         """How its attack leaves the campaign's threat, if it does."""
         return own_threat(self.params) if "own_threat" in self._params else ""
@@ -100,8 +105,9 @@ class Record:
 
     @property
     def other_conditions(self) -> Json:
-        """Those that are no part of the threat."""
-        return {key: value for key, value in self.conditions.items() if key not in (self.params.get("threat") or {})}
+        """Those that `threat` does not word."""
+        worded = " ".join(self._threat_parts)
+        return {key: value for key, value in self.conditions.items() if f"{{{key}}}" not in worded}
 
     @property
     def score(self) -> Json | None:
@@ -122,11 +128,16 @@ class Record:
     @property
     def threat(self) -> str:
         """In a few words, without the settings that are rarely changed."""
-        threat, parts = flatten(self.params.get("threat")), []
+        return " ".join(self._threat_parts.values())
+
+    @functools.cached_property
+    def _threat_parts(self) -> dict[str, str]:
+        settings = (flatten(self.params.get(part)) for part in ("threat", *self.roles.protocol))
+        words, parts = {key: formatting.text(value) for part in settings for key, value in part.items()}, {}
         for form in self.roles.threat:
             with contextlib.suppress(KeyError):
-                parts.append(form.format_map({key: formatting.text(value) for key, value in threat.items()}))
-        return " ".join(parts)
+                parts[form] = form.format_map(words)
+        return parts
 
     @property
     def data(self) -> str:

@@ -39,6 +39,12 @@ class Verdict:
         return next(unattacked, None) or next(measured, None)
 
     @property
+    def side_effects(self) -> list[Json]:
+        """What else was measured on unattacked samples, such as how many a detector rejects."""
+        measured = self.lead.metrics.values() if self.lead else ()
+        return [row for row in measured if row["metric"].startswith("clean_")][1:]
+
+    @property
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(warning for cell in self.cells for warning in cell.warnings))
 
@@ -82,6 +88,11 @@ def identity(record: Record) -> Json:
     return flatten(record.defender | own) | trained_on
 
 
+def differing_keys(settings: list[Json]) -> set[str]:
+    keys = {key for own in settings for key in own}
+    return {key for key in keys if len({own.get(key) for own in settings}) > 1}
+
+
 def distinctions(found: Iterable[Record], settings: bool = False) -> dict[Record, str]:
     """What tells each cell's defender from others of its label. With `settings`, all of its defense's too."""
     alike: dict[Hashable, dict[Record, Json]] = defaultdict(dict)
@@ -89,8 +100,7 @@ def distinctions(found: Iterable[Record], settings: bool = False) -> dict[Record
         alike[record.head["family"], *record.defender.values()][record] = identity(record)
     described = {}
     for group in alike.values():
-        keys = {key for own in group.values() for key in own}
-        differing = {key for key in keys if len({own.get(key) for own in group.values()}) > 1}
+        differing = differing_keys(list(group.values()))
         for record, own in group.items():
             defense = f"{record.roles.defense or record.roles.victim}."
             whole = {key for key in own if settings and key.startswith(defense) and key != f"{defense}name"}

@@ -19,6 +19,12 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+_NEXT = {
+    "failed": "`quintain logs {id}` has the details. Correct the cause and run the file again, "
+    "or retry what failed with `quintain resume {id}`.",
+    "cancelled": "`quintain resume {id}` continues it.",
+}
+
 
 def _finish(client: "Client", campaign: str, as_json: bool, winner: Path | None = None) -> None:
     """Show an ended campaign's results, and exit non-zero unless every cell is done."""
@@ -32,6 +38,8 @@ def _finish(client: "Client", campaign: str, as_json: bool, winner: Path | None 
             display.say(line["message"], "dim")
     _say_requests(client.requests(status["id"]))
     display.say(f"{status['id']} {status['state']}", "green" if status["state"] == "done" else "red")
+    if advice := _NEXT.get(status["state"]):
+        display.say(advice.format_map(status))
     raise typer.Exit(status["state"] != "done")
 
 
@@ -222,7 +230,7 @@ def results(
     client = connect()
     found = client.status(campaign)
     if found["state"] != "done":
-        display.say(f"{found['id']} is {found['state']}, so these results are partial.", "yellow")
+        display.say(f"These results are partial, since the state of {found['id']} is {found['state']}.", "yellow")
     if samples:
         out.write(client.results(found["id"], samples))
     elif out.format in (None, "json") and not out.path:

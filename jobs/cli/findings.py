@@ -11,26 +11,23 @@ if TYPE_CHECKING:
 
 
 def show(client: "Client", search: str, as_json: bool, winner: Path | None = None) -> None:
+    from quintain.db.history import trials
+
     found = client.findings(search)
     if as_json:
         display.as_json(found)
     else:
-        front = found.get("front", ())
-        peer = "front" if len(found.get("objectives", ())) > 1 else "tied"
+        units = trials.units_of(client.database, found["trials"])
         display.table(
             {
                 "trial": trial["number"],
-                **trial["params"],
+                **{key: formatting.text(value) for key, value in trial["params"].items()},
                 "samples": trial["size"],
-                **{formatting.measure(name): value for name, value in trial["values"].items()},
-                "state": trial["state"]
-                + ", infeasible" * (trial["feasible"] is False)
-                + ", in doubt" * bool(trial["doubts"]),
-                "": "winner"
-                if trial["number"] == (found["best"] or {}).get("number")
-                else peer
-                if trial["number"] in front
-                else "",
+                **{
+                    formatting.words(formatting.measure(name)): formatting.number(units[name], value)
+                    for name, value in trial["values"].items()
+                },
+                "state": trials.standing(trial, found) + ", in doubt" * bool(trial["doubts"]),
             }
             for trial in found["trials"]
         )

@@ -46,12 +46,13 @@ class Output:
 
     def present(self, rows: list[Json]) -> None:
         """A table for people."""
-        from quintain.jobs.output.tables import split_off_shared
+        from quintain.jobs.output.tables import split_off_shared, stacked
 
         if not self.format:
             line, rows = split_off_shared(rows)
             if line:
                 display.console().print(line, soft_wrap=True)
+            rows = stacked(rows) if display.is_narrow() else rows
         self.write(rows, most=None)
 
     def results(self, client: "Client", campaign: str) -> None:

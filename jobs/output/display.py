@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from rich import box, progress
+from rich import progress
 from rich.console import Console
-from rich.table import Table
 
 from quintain.core.work import Json
 from quintain.db.history import formatting
+from quintain.jobs.output import layout
 
 if TYPE_CHECKING:
     from quintain.db.campaigns import Status
@@ -37,17 +37,17 @@ def as_json(value: Any) -> None:
     print(json.dumps(value, ensure_ascii=False, default=lambda time: time.isoformat() + "Z"))
 
 
-def table(rows: Iterable[Json], columns: Iterable[str] | None = None) -> None:
-    rows = list(rows)
-    columns = list(columns or dict.fromkeys(key for row in rows for key in row))
-    grid = Table(
-        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0) if console().width >= 100 else 0
-    )
-    for column in columns:
-        grid.add_column(column.replace("_", " "), overflow="fold")
-    for row in rows:
-        grid.add_row(*(_text(row.get(column)) for column in columns))
-    console().print(grid)
+def is_narrow() -> bool:
+    return console().width < _WIDE
+
+
+def table(rows: Iterable[Json], columns: Iterable[str] | None = None, keys: int = 1) -> None:
+    """If the screen is too narrow for all of the columns, the first `keys` stand before each part of them."""
+    rows, screen = list(rows), console()
+    names = columns or dict.fromkeys(key for row in rows for key in row)
+    texts = [[name.replace("_", " "), *(_text(row.get(name)) for row in rows)] for name in names]
+    for number, part in enumerate(layout.fitted(texts, screen.width, keys)):
+        screen.print(*[""] * bool(number), part)
 
 
 def _text(value: Any) -> str:
@@ -76,21 +76,23 @@ def statuses(rows: list["Status"]) -> None:
 
 def cells(found: list[Json]) -> None:
     """The result table, then what should be known before trusting it."""
-    wide = console().width >= _WIDE
+    wide, unfinished = not is_narrow(), any(cell["state"] != "done" for cell in found)
     places = [{key: formatting.text(value) for key, value in cell["coordinates"].items()} for cell in found]
     constant = {key: value for key, value in places[0].items() if all(place.get(key) == value for place in places)}
     if constant:
         console().print(", ".join(f"{key}: {value}" for key, value in constant.items()))
-    table(
+    rows = (
         {
             **{key: value for key, value in place.items() if key not in constant},
             "attacker": cell["knowledge"] + ", in doubt" * bool(cell["doubts"] and cell["state"] == "done"),
-            **({} if cell["state"] == "done" else {"state": cell["state"]}),
-            **{metric["metric"]: _figure(metric, wide) for metric in cell["metrics"]},
+            **({"state": cell["state"]} if unfinished else {}),
+            **{formatting.words(metric["metric"]): _figure(metric, wide) for metric in cell["metrics"]},
         }
         for cell, place in zip(found, places, strict=True)
     )
-    console().print("Brackets hold 95% intervals.", style="dim")
+    table(rows, keys=len(places[0]) - len(constant) + 1)
+    if any(formatting.interval(metric) for cell in found for metric in cell["metrics"]):
+        console().print("Brackets hold 95% intervals.", style="dim")
     remarks: dict[tuple[str, str], list[str]] = {}
     for cell, place in zip(found, places, strict=True):
         doubts = cell["doubts"] or [] if cell["state"] == "done" else []
@@ -114,12 +116,10 @@ def conclusions(sentences: list[str]) -> None:
 def _figure(metric: Json, wide: bool) -> str:
     if metric["value"] is None:
         return "-"
-    value, interval, n = (
-        formatting.number(metric["unit"], metric["value"]),
-        formatting.interval(metric),
-        f"n={metric['n']}",
-    )
-    return " ".join(filter(None, (value, interval, n))) if wide else f"{value} {n}\n{interval.replace(' ', '')}".strip()
+    value, interval = formatting.number(metric["unit"], metric["value"]), formatting.interval(metric)
+    if not interval:  # It is a count or a setting, and no estimate.
+        return value
+    return f"{value} {interval} n={metric['n']}" if wide else f"{value} n={metric['n']}\n{interval.replace(' ', '')}"
 
 
 def method(entry: Json) -> None:

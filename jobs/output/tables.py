@@ -9,6 +9,8 @@ from quintain.db.history import formatting
 from quintain.db.history.records import Record
 from quintain.db.history.verdicts import distinctions
 
+_BENEATH = {"name": "campaign", "date": "campaign", "attacker": "attack", "data": "under", "metric": "value [95%]"}
+
 
 def history(found: list[Record], metric: str | None, settings: bool = False) -> list[Json]:
     rows, apart = [], distinctions(found, settings)
@@ -25,7 +27,7 @@ def history(found: list[Record], metric: str | None, settings: bool = False) -> 
                 "attack": record.attacker,
                 "under": " · ".join(filter(None, (record.threat, formatting.place(record.other_conditions)))),
                 "attacker": record.knowledge,
-                "metric": shown["metric"],
+                "metric": formatting.words(shown["metric"]),
                 "value [95%]": formatting.figure(shown) + _mark(doubts.about(shown["metric"], record.doubts)),
                 "n": shown["n"],
             }
@@ -64,6 +66,18 @@ def split_off_shared(rows: list[Json]) -> tuple[str, list[Json]]:
     shared = {key: rows[0][key] for key in places if all(row.get(key) == rows[0][key] for row in rows)}
     line = ", ".join(f"{key}: {value}" for key, value in shared.items() if value)
     return line, [{key: value for key, value in row.items() if key not in shared} for row in rows]
+
+
+def stacked(rows: list[Json]) -> list[Json]:
+    """For a narrow screen: with some columns beneath others, so that a row's figure stays beside its place."""
+    columns: dict[str, list[str]] = {key: [key] for key in (rows[0] if rows else ())}
+    for key, above in _BENEATH.items():
+        if key in columns and above in columns:
+            columns[above] += columns.pop(key)
+    return [
+        {", ".join(keys): "\n".join(str(row.get(key, "")) for key in keys).strip() for keys in columns.values()}
+        for row in rows
+    ]
 
 
 def _mark(found: list[str]) -> str:

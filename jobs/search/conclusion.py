@@ -10,6 +10,7 @@ from quintain.core.campaign import NOTHING
 from quintain.core.errors import QuintainError
 from quintain.core.work import Json
 from quintain.core.worst_case import is_worst_case
+from quintain.db.history import formatting
 from quintain.db.searches import Stage, Trial, doubted
 from quintain.jobs.planning.document import overridden
 from quintain.jobs.search import measuring
@@ -108,17 +109,17 @@ def _anchored(value: Any, config: SearchConfig) -> Any:
 def _difference(name: str, objective: Objective, cells: dict[str, list[Json]]) -> Json:
     winner, default = (measuring.read(cells[role], objective, objective.mode == "max") for role in cells)
     shared = sorted(winner.by_sample.keys() & default.by_sample.keys())
-    widening = metrics.dependence(
+    measured = [
         (row, list(cell["scores"].get(objective.metric, {}).values()))
         for side in cells.values()
         for cell in measuring.in_scope(side, objective)
         for row in cell["metrics"]
         if row["metric"] == objective.metric
-    )
+    ]
     before, after = ([side.by_sample[sample] for sample in shared] for side in (default, winner))
-    paired = metrics.difference(name, before, after, widening)
+    paired = metrics.difference(name, before, after, metrics.dependence(measured))
     change = paired.value if shared else winner.value - default.value
-    interval = paired.model_dump(include={"metric", "low", "high", "n"})
+    interval = paired.model_dump(include={"metric", "low", "high", "n"}) | {"unit": measured[0][0]["unit"]}
     found = {**interval, "value": change, "winner": winner.value, "default": default.value, "attacks": winner.attacks}
     ahead = winner if objective.sign * (change or 0) > 0 else default
     return found | {"doubted": bool(ahead.doubts), "worst_case": _beyond(objective, winner, cells["winner"])}
@@ -138,12 +139,13 @@ def _sentence(difference: Json, objective: Objective) -> str:
     attacks = [each for each in difference["attacks"] if each != NOTHING]
     several = attacks[1:] or any(map(is_worst_case, attacks))
     under = " in the worst case over its attacks" if several else f" under {attacks[0]}" if attacks else ""
-    figures = " is {winner:.4g} for the winner and {default:.4g} for the default settings".format_map(difference)
-    text = f"On the test data {difference['metric']}{under}{figures}"
+    shown = {key: formatting.number(difference["unit"], difference[key]) for key in ("winner", "default", "worst_case")}
+    text = f"On the test data, the {formatting.words(difference['metric'])}{under}"
+    text += " is {winner} for the winner and {default} for the default settings".format_map(shown)
     if difference["low"] is None:
         text += ". It has no per-sample values to pair, so the difference has no interval."
     else:
-        text += ", a paired difference of {value:+.4f} [{low:+.4f}, {high:+.4f}], n={n}. ".format_map(difference)
+        text += f", a paired difference of {formatting.figure(difference, signed=True)} (n = {difference['n']:,}). "
         if difference["low"] <= 0 <= difference["high"]:
             text += "That is within noise: the search found no setting that is shown to differ."
         elif difference["doubted"]:
@@ -151,5 +153,5 @@ def _sentence(difference: Json, objective: Objective) -> str:
         else:
             text += "The winner is better." if objective.sign * difference["value"] > 0 else "The winner is worse."
     if difference["worst_case"] is not None:
-        text += f" Over all of the campaign's attacks, the winner's worst case is {difference['worst_case']:.4g}."
+        text += f" Over all of the campaign's attacks, the winner's worst case is {shown['worst_case']}."
     return text

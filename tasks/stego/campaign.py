@@ -54,6 +54,7 @@ class Stego(Campaign, family="stego"):
         defense=None,
         protocol=("data", "trials"),
         incidental=(*Roles().incidental, "trials.count"),
+        threat=("{users} users", "of {images} images"),
     )
 
     data: CoverData

@@ -22,7 +22,7 @@ _FRACTIONS = {"rate", "accuracy", "precision", "recall", "f1"}
 _HIGHER = {"accuracy", "precision", "recall", "f1", "map", "psnr", "ssim", "queries"}
 _LOWER = {"success", "seen", "control", "false", "t", "rank", "ms", "milliseconds", "seconds", "overhead"}
 _DOUBTFUL = ("ended in error", "may overstate robustness", "probably masked", "at a smaller eps", "a random search")
-_NO_ADAPTIVE_ATTACK = "No adaptive attack met this defense, so the figure may overstate it."
+_NO_ADAPTIVE_ATTACK = "No adaptive attack is behind this figure, so it may overstate the defense."
 
 
 def upgrade() -> None:
