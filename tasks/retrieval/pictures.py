@@ -8,9 +8,11 @@ import numpy as np
 from quintain.core.files import Fetcher
 from quintain.core.pictures import Gallery, Passage, Passages, Picture, Strip, Tile
 from quintain.core.steps import Array
+from quintain.tasks.images.data.source import Reader
 from quintain.tasks.images.data.split import Split
 
 _RESULTS = 5
+_CLASSES = 3
 _CHARACTERS = 200
 
 
@@ -30,12 +32,13 @@ class ShownQuery:
     def mark(self, item: int) -> Literal["good", "bad"] | None:
         return "good" if self.relevant["map"][item] else "bad" if self.relevant["t_map"][item] else None
 
-    def pictures(self, items: dict[int, Array]) -> Gallery:
+    def pictures(self, items: dict[int, Array], names: dict[int, str]) -> Gallery:
         strips = []
         for stage, image in self.images.items():
             tiles = [Tile.of(image, "query"), Tile.of_difference(image, self.images["clean"])]
             for item in self.top(stage):
-                tiles.append(Tile.of(items[item], f"distance {self.distances[stage][''][item]}", self.mark(item)))
+                caption = f"{names[item]}, at distance {self.distances[stage][''][item]}"
+                tiles.append(Tile.of(items[item], caption, self.mark(item)))
             strips.append(Strip(label=stage, tiles=tuple(tiles)))
         return Gallery(title=f"Query {self.row} and its top results", strips=tuple(strips))
 
@@ -45,12 +48,20 @@ class ShownQuery:
         return Passages(title=f"The top text for query {self.row}", passages=found)
 
 
+def _classes(reader: Reader, item: int) -> str:
+    labels = [reader.labels[item]] if reader.sets is None else np.flatnonzero(reader.sets[item]).tolist()
+    names = [reader.classes[label] if reader.classes else f"class {label}" for label in labels[:_CLASSES]]
+    return " + ".join(names + ["…"] * (len(labels) > _CLASSES)) or "no class"
+
+
 def pictures_of(fetcher: Fetcher, database: Split, queries: list[ShownQuery]) -> list[Picture]:
     if not queries:
         return []
     wanted = sorted({item for query in queries for stage in query.images for item in query.top(stage)})
     items = dict(zip(wanted, database.load(fetcher, wanted)[0], strict=True))
-    pictures: list[Picture] = [query.pictures(items) for query in queries]
-    if "i2t_" in queries[0].distances["clean"] and (texts := database.source.open(fetcher).texts()).ndim == 1:
+    reader = database.source.open(fetcher)
+    names = {item: _classes(reader, item) for item in wanted}
+    pictures: list[Picture] = [query.pictures(items, names) for query in queries]
+    if "i2t_" in queries[0].distances["clean"] and (texts := reader.texts()).ndim == 1:
         pictures += [query.passages(texts) for query in queries]
     return pictures

@@ -2,12 +2,15 @@
 
 import functools
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
 from quintain.core import seeds, stored_examples
 from quintain.core.pictures import PICTURES, Chart, Gallery, Picture, Series, Strip, Tile
 from quintain.core.steps import Array, Context, Needs, Output, Ref, Step
+from quintain.tasks.blackbox.detection import DetectionDefense
+from quintain.tasks.blackbox.harness.rejection import REJECTED
 from quintain.tasks.blackbox.harness.system import System
 from quintain.tasks.blackbox.setting import Setting
 from quintain.tasks.blackbox.steps.defended import DefendedStep
@@ -27,7 +30,8 @@ def illustrated(setting: Setting, summary: Ref, shards: tuple[Ref, ...]) -> Ref:
         return summary
     victim, rows, maps = setting.victim, tuple(setting.rows[:_MOST_POINTS]), []
     common = {"split": setting.test.only(setting.planner, rows), "classes": victim.classes}
-    if len(rows) >= _FEWEST_POINTS and any(part.stage == "output" for part in setting.defense.parts(Defense)):
+    parts = (part for part in setting.defense.parts(Defense) if not isinstance(part, DetectionDefense))
+    if len(rows) >= _FEWEST_POINTS and any(part.stage == "output" for part in parts):
         for defense in (Undefended(), setting.defense):
             step = OutputMap(
                 network=victim.network, check=setting.check, defense=defense, rows=rows, seed=setting.seed, **common
@@ -53,11 +57,11 @@ class Illustrate(Step, name="blackbox.illustrate"):
         pictures: list[Picture] = []
         if strips:
             pictures.append(Gallery(title="The first images that it broke", strips=tuple(strips)))
-        if stages := Counter(read_samples(context, self.shards)["stage"].drop_null().to_pylist()):
-            bars = (
-                Series(name=name, x=[place], y=[count]) for place, (name, count) in enumerate(stages.most_common(), 1)
-            )
-            pictures.append(Chart(kind="bars", title="Which stage broke them", y_label="images", series=tuple(bars)))
+        table = read_samples(context, self.shards)
+        if len(stages := Counter(table["stage"].drop_null().to_pylist())) > 1:
+            pictures.append(_bars("Which stage broke them", stages))
+        if table["clean_rejected"].drop_null():
+            pictures.append(_bars("What the detector rejected", Counter(map(_fate, table.to_pylist()))))
         pictures += [chart for ref in self.maps for chart in PICTURES.validate_json(context.data(ref, "pictures"))]
         output = {"summary": context.data(self.summary, "summary"), "scores": context.table(self.summary, "scores")}
         return output | ({"pictures": PICTURES.dump_json(tuple(pictures))} if pictures else {})
@@ -116,6 +120,19 @@ class OutputMap(DefendedStep, name="blackbox.output-map"):
             outputs.append(np.delete(np.exp(scores, dtype=float), list(faults), axis=0))
             labels.append(np.delete(truth, list(faults)))
         return np.concatenate(outputs), np.concatenate(labels)
+
+
+def _bars(title: str, counts: Counter[str]) -> Chart:
+    bars = (Series(name=name, x=[place], y=[count]) for place, (name, count) in enumerate(counts.most_common(), 1))
+    return Chart(kind="bars", title=title, y_label="images", series=tuple(bars))
+
+
+def _fate(row: dict[str, Any]) -> str:
+    if row["clean_rejected"]:
+        return "clean image rejected"
+    if row["outcome"] == "failure":
+        return "example rejected" if row["prediction"] == REJECTED else "no example fooled it"
+    return "example let through" if row["outcome"] == "success" else str(row["outcome"])
 
 
 def _name(classes: tuple[str, ...] | None, label: int) -> str:

@@ -132,8 +132,8 @@ class Rank(Step, name="stego.rank"):
         ]
         if said["unfamiliar"]:
             warnings.append(
-                f"{said['unfamiliar']} users are unfamiliar, and neither cleared nor suspected. To judge them, add "
-                "innocent images like theirs to the covers, as a `data.source` of their own."
+                f"Users who are `unfamiliar` ({said['unfamiliar']} here) are neither cleared nor suspected. To judge "
+                "them, add innocent images like theirs to the covers, as a `data.source` of their own."
             )
         if len(left_out):
             warnings.append(f"{len(left_out)} images were left out, first {left_out[0]}. They are {unfit}.")
