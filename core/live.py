@@ -5,6 +5,7 @@ the key of every step that uses the object, no step is ever taken from the cache
 """
 
 import json
+import re
 import secrets
 from typing import Any
 
@@ -40,6 +41,10 @@ def is_live(part: Spec) -> bool:
 
 def new_id(name: str) -> str:
     return f"{name}@{secrets.token_hex(8)}"
+
+
+def is_id(value: object) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r".+@[0-9a-f]{16}", value))
 
 
 def add(objects: dict[str, Any]) -> None:

@@ -49,7 +49,7 @@ def escaped(text: Any) -> str:
 
 
 def axis(title: str, unit: str | None = None, /, **options: Any) -> Json:
-    share = {"tickformat": ".0%", "hoverformat": ".1%"} if unit == "fraction" else {}
+    share = {"tickformat": ".2~%", "hoverformat": ".1%"} if unit == "fraction" else {}
     return {"title": {"text": escaped(words(title))}, **share, **options}
 
 

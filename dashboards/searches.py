@@ -63,7 +63,12 @@ def page(dashboard: Dashboard, head: Json) -> Json:
         "units": units,
         # In more than two dimensions a front is no line.
         "fronts": [against(name, value(name), joined=others == [name]) for name in units if name != first],
-        "effects": [against("trial", lambda trial: trial["number"]), *map(setting, settings)] if measured else [],
+        "effects": [
+            against("trial", lambda trial: trial["number"], dtick=1 + len(trials) // 10),
+            *map(setting, settings),
+        ]
+        if measured
+        else [],
     }
 
 

@@ -40,17 +40,19 @@ def store(
     state=None,
     data_name="../digits/test.npz",
     doubts=None,
+    limits=(),
     **settings,
 ):
     """`results` maps (attack, defense), perhaps with a mapping's items after them, to scores, an error or None.
 
-    An attack whose label has `wide` has a radius of its own. `doubts` are by attack.
+    An attack whose label has `wide` has a radius of its own.
+    `doubts` are by attack, and `limits` are more keys of the threat.
     """
     campaign, steps, cells, changes = campaigns.new_id(), {}, [], Changes()
     for number, ((attack, defense, *conditions), scores) in enumerate(results.items()):
         shard, summary = (digest([name, attack, defense, conditions, scores, part]) for part in ("shard", "summary"))
         steps |= {shard: [], summary: [shard]}
-        threat = {"norm": "linf", "eps": dict(conditions).get("eps", eps)}
+        threat = {"norm": "linf", "eps": dict(conditions).get("eps", eps), **dict(limits)}
         params = {"victim": {"name": "factory", "file": victim}, "defense": {"name": defense.partition("(")[0]}}
         own = {"eps": 16 / 255} if "wide" in attack else {}
         cells.append(

@@ -52,6 +52,14 @@ class Comparison:
         return found
 
     @property
+    def caveat(self) -> str:
+        """Why a judged row is `unclear` although its interval excludes zero, if one is."""
+        unclear = (row for row in self.rows if row["metric"] in self.judged and row["verdict"] == "unclear")
+        if not any(map(differences.clear_sign, unclear)):
+            return ""
+        return "Verdicts allow for the number of cells and any tolerance, so an interval without zero can be unclear."
+
+    @property
     def sentence(self) -> str:
         return " ".join(map(self._sentence, self.judged))
 

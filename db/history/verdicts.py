@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from quintain.core.campaign import NOTHING
 from quintain.core.doubts import CellDoubts, of_worst_case
+from quintain.core.live import is_id
 from quintain.core.work import Json
 from quintain.db.history import formatting
 from quintain.db.history.records import Record, flatten
@@ -103,8 +104,10 @@ def distinctions(found: Iterable[Record], settings: bool = False) -> dict[Record
         differing = differing_keys(list(group.values()))
         for record, own in group.items():
             defense = f"{record.roles.defense or record.roles.victim}."
-            whole = {key for key in own if settings and key.startswith(defense) and key != f"{defense}name"}
-            described[record] = formatting.place(
-                {key.removeprefix(defense): own[key] for key in own if key in differing | whole}
-            )
+            whole = {key for key in own if settings and key.startswith(defense) and own[key] is not False}
+            whole.discard(f"{defense}name")
+            shown = {key.removeprefix(defense): own[key] for key in own if key in differing | whole}
+            lasting = {key: value for key, value in shown.items() if not is_id(value)}
+            parts = formatting.place(lasting), f"as in memory for {record.head['id']}" * (lasting != shown)
+            described[record] = " · ".join(filter(None, parts))
     return described

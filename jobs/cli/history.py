@@ -121,6 +121,8 @@ def compare(
         doubts = dict.fromkeys(f"In doubt: {doubt}" for row in rows for doubt in row["doubts"])
         for remark in (*doubts, *(f"Warning: {warning}" for warning in found.warnings)):
             display.say(remark, "yellow")
+        if found.caveat:
+            display.say(found.caveat, "dim")
         display.say(found.sentence, "red" if found.regressions else "")
     else:
         out.write([], ("metric", "verdict"))

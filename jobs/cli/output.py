@@ -79,7 +79,8 @@ class Output:
             (self.path.write_bytes if self.path else sys.stdout.buffer.write)(text.encode())
             return None
         if shown:
-            display.table(shown, export.columns_of(shown))
+            columns = export.columns_of(shown)
+            display.table(shown, columns, keys=columns.index("sample") + 1 if "sample" in columns else 1)
         if len(shown) < len(rows):
             display.say(f"The first {len(shown)} of {len(rows):,} rows. Write them all with --csv or --json.", "dim")
         return None

@@ -61,13 +61,13 @@ def duration(seconds: float | None) -> str:
 
 
 def statuses(rows: list["Status"]) -> None:
+    active = any(not row["finished_at"] for row in rows) or len(rows) == 1
     table(
         {
             **{key: row[key] for key in ("id", "name", "family")},
             "state": row["state"] + (" (no supervisor)" if not row["finished_at"] and not row["supervised"] else ""),
             "steps": f"{row['steps_done']}/{row['steps']}",
-            "progress": f"{row['progress']:.0%}",
-            "eta": duration(row["eta"]),
+            **({"progress": f"{row['progress']:.0%}", "eta": duration(row["eta"])} if active else {}),
             "submitted": row["submitted_at"],
         }
         for row in rows

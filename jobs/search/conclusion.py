@@ -101,7 +101,8 @@ def _anchored(value: Any, config: SearchConfig) -> Any:
     if isinstance(value, list):
         return [_anchored(item, config) for item in value]
     paths = {request.partition(":")[2] for request in config.files}
-    if isinstance(value, str) and {value, value.rpartition(":")[0]} & paths and not value.startswith("~"):
+    relative = isinstance(value, str) and not value.startswith("~") and "://" not in value
+    if relative and {value, value.rpartition(":")[0]} & paths:
         return str(Path(config.folder, value))
     return value
 

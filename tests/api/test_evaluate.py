@@ -63,6 +63,13 @@ def test_a_doubt_travels_with_the_figure(model, data):
     assert "in doubt" in repr(result.robust_accuracy) and f"Doubt: {result.doubts[0]}" in repr(result)
 
 
+def test_a_row_in_doubt_says_why_though_the_worst_case_is_not(model, data):
+    attacks = ["square", {"name": "square", "adaptive": True, "label": "adapted"}]
+    result = attack(model, *data, defenses="sat", attacks=attacks, budget=2)
+    assert not result.doubts and repr(result).count("in doubt") == 2
+    assert "Doubt about square alone: No adaptive attack" in repr(result)
+
+
 def test_several_defenses_or_radii_must_be_told_apart(model, data, exact):
     result = attack(model, *data, eps={"grid": [0.01, "5/255"]})
     with pytest.raises(QuintainError, match=r"select\(eps=0.01\)"):

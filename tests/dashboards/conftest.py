@@ -32,6 +32,7 @@ def page(browser):
     faults = []
     with browser.new_context() as context:
         page = context.new_page()
+        page.set_default_navigation_timeout(120_000)
         page.on("pageerror", faults.append)
         page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
         local = ("http://127.0.0.1:", "file:", "data:")

@@ -1,6 +1,7 @@
 """What the pages say of the figures is true."""
 
 import datetime
+import json
 import time
 
 import pytest
@@ -180,3 +181,55 @@ def test_a_report_sets_two_campaigns_side_by_side(past, page, tmp_path):
     expect(page.locator(".sides h2")).to_contain_text(["A: monday", "B: friday"])
     expect(page.locator(".sides .headline b")).to_have_text(["56.0%", "10.0%", "20.0%", "10.0%"])
     expect(page.locator("a")).to_have_count(0)
+
+
+def test_a_gain_that_rests_on_an_attack_in_doubt_is_not_called_better(past, serve, page):
+    """Without the defense, `square` breaks 30 samples that the adaptive attack misses there too."""
+    bare = {("worst-case", "none"): held(20), ("square", "none"): held(20), ("nes-adaptive", "none"): held(50)}
+    defended = {"idle": held(50), "real": held(80)}
+    attacks = {"worst-case": None, "square": held(95), "nes-adaptive": None}
+    results = {(attack, name): own or worst for name, worst in defended.items() for attack, own in attacks.items()}
+    campaign = store(past, bare | results)
+    page.goto(f"{serve(past)}/campaigns/{campaign}")
+    _, idle, real = page.locator(".verdict").all()
+    assert [facts(card)["Against none"].partition(" +")[0] for card in (idle, real)] == ["in doubt", "better"]
+    expect(idle).to_contain_text("gain of +30.0 pt [+20.3, +38.6] rests on square, which is in doubt")
+    for defense, verdict in (("idle", "in doubt"), ("real", "better")):
+        rows = past.compare(campaign, campaign, ["defense=none"], [f"defense={defense}"]).to_pylist()
+        assert next(row["verdict"] for row in rows if row["metric"] == "robust_accuracy") == verdict
+
+
+def test_a_control_is_named_and_is_neither_a_verdict_nor_ranked(past, serve, page):
+    results = {("hill", "none", ("payload", payload)): held(count) for payload, count in ((0, 5), (0.4, 70))}
+    campaign, address = store(past, results), serve(past)
+    page.goto(f"{address}/campaigns/{campaign}")
+    expect(page.locator(".verdict tr").first).to_contain_text("a control")
+    expect(page.locator(".sentence")).to_contain_text("is 70.0%")
+    for path in ("/leaderboard", "/history?best=on"):
+        page.goto(address + path)
+        expect(page.locator("tbody .figure b")).to_have_text(["70.0%"])
+
+
+def test_the_best_defense_is_sought_under_one_threat_at_a_time(past, serve, page):
+    store(past, {("pgd-adaptive", "sat"): held(60), ("pgd-adaptive", "rnd"): held(90)}, eps=1 / 255)
+    store(past, {("pgd-adaptive", "sat"): held(70), ("pgd-adaptive", "rnd"): held(10)})
+    page.goto(serve(past) + "/history?best=on")
+    expect(page.locator("tbody .figure b")).to_have_text(["70.0%", "10.0%", "90.0%", "60.0%"])
+
+
+def test_tables_of_the_leaderboard_say_how_their_threats_differ(past, serve, page):
+    for threat in ({"access": "label"}, {"levels": 256}, {"levels": 16}):
+        store(past, {("rays", "none"): held(50)}, limits=threat)
+    page.goto(serve(past) + "/leaderboard")
+    expect(page.locator(".board h2")).to_contain_text(["threat.levels 16", "threat.levels 256", "8/255 · access label"])
+
+
+def test_a_sweep_draws_the_worst_case_and_marks_the_lines_in_doubt(past, serve, page):
+    kept = {key: scores for key, scores in RND.items() if key[1] == "rnd"}
+    campaign = store(past, {(*key, ("eps", eps)): scores for eps in (0.1, 0.2) for key, scores in kept.items()})
+    page.goto(f"{serve(past)}/campaigns/{campaign}")
+    sweep, curves = (json.loads(each.get_attribute("data-figure"))["data"] for each in page.locator(".chart").all()[:2])
+    assert (sweep[0]["y"], sweep[0]["line"]["dash"]) == ([0.56, 0.56], "solid")
+    for lines in (sweep, curves):
+        names = [line["name"].rpartition(" · ")[2] for line in lines]
+        assert names == ["worst-case", "square, in doubt", "square-adaptive", "pgd, in doubt"]

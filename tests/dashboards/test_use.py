@@ -67,6 +67,10 @@ def test_a_worst_case_has_pictures_and_every_page_fits_a_phone(tmp_path, serve, 
     for path in ("/", "/campaigns", "/history", "/leaderboard", f"/compare?a={campaign}&b={campaign}"):
         page.goto(address + path)
         assert page.evaluate("document.documentElement.scrollWidth") == 390, path
+        edges = page.locator(".figure, .badge, .caution, input").evaluate_all(
+            "all => all.map(each => each.getBoundingClientRect().right)"
+        )
+        assert max(edges) <= 390, f"a figure, a doubt or a button of {path} has to be scrolled to"
     page.goto(f"{address}/campaigns/{campaign}#cell-0")
     expect(page.locator("#next")).to_contain_text(f"quintain resume {campaign}")
     for text in (

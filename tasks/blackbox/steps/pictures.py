@@ -61,7 +61,7 @@ class Illustrate(Step, name="blackbox.illustrate"):
         if len(stages := Counter(table["stage"].drop_null().to_pylist())) > 1:
             pictures.append(_bars("Which stage broke them", stages))
         if table["clean_rejected"].drop_null():
-            pictures.append(_bars("What the detector rejected", Counter(map(_fate, table.to_pylist()))))
+            pictures.append(_bars("What the detector did", Counter(map(_fate, table.to_pylist()))))
         pictures += [chart for ref in self.maps for chart in PICTURES.validate_json(context.data(ref, "pictures"))]
         output = {"summary": context.data(self.summary, "summary"), "scores": context.table(self.summary, "scores")}
         return output | ({"pictures": PICTURES.dump_json(tuple(pictures))} if pictures else {})

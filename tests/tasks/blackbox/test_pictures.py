@@ -43,3 +43,15 @@ def test_the_stages_of_auto_are_counted(client, campaign):
     _, chart = PICTURES.validate_json(client.artifacts.data(summary_outputs(client.database, handle.id)[0]["pictures"]))
     broken = [row["stage"] for row in handle.results(samples=True).to_pylist() if row["outcome"] == "success"]
     assert {bar.name: bar.y[0] for bar in chart.series} == Counter(broken)
+
+
+def test_a_detectors_picture_counts_what_it_rejected(client, campaign):
+    squeezing = {"name": "feature-squeezing", "threshold": 0.3}
+    handle = client.run(campaign(attacks=["pgd"], defenses=[squeezing]))
+    *_, chart = PICTURES.validate_json(
+        client.artifacts.data(summary_outputs(client.database, handle.id)[0]["pictures"])
+    )
+    bars, rows = Counter({bar.name: bar.y[0] for bar in chart.series}), handle.results(samples=True).to_pylist()
+    assert bars.total() == len(rows)
+    assert bars["clean image rejected"] == sum(row["clean_rejected"] for row in rows)
+    assert bars["clean image rejected"] + bars["example rejected"] == sum(row["prediction"] == -1 for row in rows) > 0

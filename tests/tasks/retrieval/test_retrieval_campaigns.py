@@ -89,6 +89,7 @@ def test_an_attack_moves_the_results_and_the_cell_says_how(client, measure, retp
     strips = PICTURES.validate_json(client.artifacts.data(outputs["pictures"]))[0].strips
     assert [strip.label for strip in strips] == ["clean", "attacked", "purified"]
     assert [strip.tiles[2].mark for strip in strips[:2]] == ["good", "bad"]
+    assert len({strip.tiles[2].caption.partition(", at distance")[0] for strip in strips[:2]}) == 2, "two classes"
     assert client.artifacts.table(outputs["scores"])["map"].to_numpy().mean() == found["dpsh", "dhta", "retpur", "map"]
 
 
