@@ -16,6 +16,7 @@ from quintain.db.queue import Changes, Queue
 from quintain.jobs.cli import app
 
 HOSTILE = '=1+1 <img src=x onerror="window.owned=1"><b>\'; DROP TABLE cells; --</b></script> $x_1$ 100% | \\ é'
+DIGITS = {"manifest": "a" * 64, "origin": "/digits"}
 
 
 def held(count, of=100):
@@ -77,9 +78,7 @@ def store(
             changes.cells.append((campaign, number, found))
 
     planned = plan(steps)
-    planned.resolved[0].update(
-        {"data": {"test": {"manifest": "a" * 64, "origin": "/digits"}, "limit": 100}, **settings}
-    )
+    planned.resolved[0].update({"data": {"test": DIGITS, "limit": 100}, **settings})
     campaigns.enqueue(
         client.database,
         campaign,

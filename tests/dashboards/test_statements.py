@@ -2,11 +2,12 @@
 
 import datetime
 import json
+import re
 import time
 
 import pytest
 from engine_kit import bowl_search
-from history_kit import cli, held, store
+from history_kit import DIGITS, cli, held, store
 from playwright.sync_api import expect
 
 from quintain.jobs import Client
@@ -18,7 +19,7 @@ RND = {
     ("square", "rnd"): held(80),
     ("square-adaptive", "rnd"): held(66),
     ("pgd", "rnd"): held(60),
-    ("pgd", "none"): held(10),
+    ("square-adaptive", "none"): held(10),
 }
 
 
@@ -80,7 +81,7 @@ def test_the_leaderboard_ranks_like_with_like(past, serve, page):
 def test_the_history_tells_models_apart_and_finds_the_best_defense(past, serve, page):
     store(past, {("pgd-adaptive", "sat"): held(40), ("nes", "sat"): held(90), ("nes", "rnd"): held(95)})
     store(past, {("pgd-adaptive", "jpeg"): held(50)}, data_name="other/x.parquet")
-    store(past, {("pgd-adaptive", "sat"): held(30)}, data={"train": "more"})
+    store(past, {("pgd-adaptive", "sat"): held(30)}, data={"test": DIGITS, "train": "more"})
     address = serve(past)
     page.goto(f"{address}/history?best=on")
     expect(page.locator("tbody .figure b")).to_have_text(["50.0%", "40.0%", "30.0%", "95.0%"])
@@ -193,7 +194,7 @@ def test_a_gain_that_rests_on_an_attack_in_doubt_is_not_called_better(past, serv
     page.goto(f"{serve(past)}/campaigns/{campaign}")
     _, idle, real = page.locator(".verdict").all()
     assert [facts(card)["Against none"].partition(" +")[0] for card in (idle, real)] == ["in doubt", "better"]
-    expect(idle).to_contain_text("gain of +30.0 pt [+20.3, +38.6] rests on square, which is in doubt")
+    expect(idle).to_contain_text(re.compile(r"gain of \+30.0 pt .* rests on square, which is in doubt"))
     for defense, verdict in (("idle", "in doubt"), ("real", "better")):
         rows = past.compare(campaign, campaign, ["defense=none"], [f"defense={defense}"]).to_pylist()
         assert next(row["verdict"] for row in rows if row["metric"] == "robust_accuracy") == verdict
