@@ -1,4 +1,4 @@
-"""Sequence classifiers from Hugging Face's transformers, as they are or fine-tuned here."""
+"""Trained sequence classifiers from Hugging Face's transformers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,17 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from quintain.core.errors import QuintainError
-from quintain.core.spec import Number
-from quintain.core.steps import Array, Context, Model, Ref
+from quintain.core.steps import Array, Context, Model
 from quintain.tasks.nn.devices import to_device
-from quintain.tasks.text.data.corpus import Corpus
-from quintain.tasks.text.models.pretrained import BERT, Pretrained, token_limit
+from quintain.tasks.text.models.pretrained import Pretrained, token_limit
 from quintain.tasks.text.tables import key
 from quintain.tasks.text.victims.reader import Blend, LoadedReader, Reader
-from quintain.tasks.text.victims.training import Trainable
 from quintain.tasks.text.victims.victim import Deployed, PlanContext, Victim
 
-_CLASSIFIER = "AutoModelForSequenceClassification"
+CLASSIFIER = "AutoModelForSequenceClassification"
 
 
 class TokenReader(Reader):
@@ -74,13 +71,7 @@ class TokenReader(Reader):
         return self._ids[codes].astype(np.int64)
 
 
-def _configuration(model: Pretrained, planning: PlanContext) -> Any:
-    if planning.corpus.task != "sentiment":
-        raise QuintainError("a Hugging Face classifier serves the task `sentiment`. Wrap an extractor as a `factory`.")
-    return model.read("AutoConfig", planning.planner)
-
-
-def _seconds(config: Any) -> float:
+def seconds_per_character(config: Any) -> float:
     return float(2.5e-10 * getattr(config, "num_hidden_layers", 12) * getattr(config, "hidden_size", 768) ** 2)
 
 
@@ -95,8 +86,13 @@ class HuggingFace(Victim, Pretrained, name="huggingface"):
         return self.label or (f"huggingface/{self.model}" if self.model else "huggingface")
 
     def deploy(self, planning: PlanContext) -> Deployed:
+        if planning.corpus.task != "sentiment":
+            raise QuintainError(
+                "a Hugging Face classifier serves the task `sentiment`. Wrap a trained extractor as a `factory`, or "
+                "have the victim `bert` train one."
+            )
         victim, classes = self.pinned(), planning.contents.classes
-        config = _configuration(victim, planning)
+        config = victim.read("AutoConfig", planning.planner)
         if max(2, config.num_labels) != len(classes):
             raise QuintainError(
                 f"{self.title} has {config.num_labels} outputs, but the data has {len(classes)} classes. "
@@ -109,7 +105,7 @@ class HuggingFace(Victim, Pretrained, name="huggingface"):
                 f"{self.title} calls its classes {', '.join(names)}. List the data's in that order as `data.classes`."
             )
         order = tuple(map(names.index, classes)) if named else None
-        return Deployed(network=Published(victim=victim, order=order), seconds=_seconds(config))
+        return Deployed(network=Published(victim=victim, order=order), seconds=seconds_per_character(config))
 
 
 class Published(Model, name="text.huggingface"):
@@ -118,45 +114,6 @@ class Published(Model, name="text.huggingface"):
     """The model's output for each of the data's classes."""
 
     def load(self, context: Context) -> LoadedReader:
-        model = self.victim.weights(_CLASSIFIER, context, "trained classifier; the victim `bert` fine-tunes one")
+        model = self.victim.weights(CLASSIFIER, context, "trained classifier; the victim `bert` fine-tunes one")
         tokenizer = self.victim.read("AutoTokenizer", context)
         return LoadedReader(TokenReader(model, tokenizer, self.victim.length, self.order), context.device)
-
-
-class Bert(Trainable, name="bert"):
-    """A pretrained encoder, fine-tuned here as a classifier.
-
-    Devlin et al., "BERT: Pre-training of Deep Bidirectional Transformers for Language Understanding" (2019).
-    """
-
-    model: Pretrained = Pretrained(model=BERT)
-    """Its name on the Hub, or `{path: folder}`."""
-    tuned_layers: int | None = Field(None, ge=0)
-    """Train only this many of the top layers, which is up to three times as fast. By default everything."""
-    length: int = Field(256, ge=3)
-    """Read this many tokens of a text."""
-    epochs: int | None = Field(2, ge=1)
-    """Passes over the training texts."""
-    batch: int = Field(16, ge=2)
-    """Texts per update."""
-    rate: Number = Field(5e-5, gt=0)
-    """The peak learning rate."""
-
-    def pinned(self) -> "Bert":
-        return self.replace(model=self.model.pinned())
-
-    def seconds(self, planning: PlanContext) -> float:
-        return _seconds(_configuration(self.model, planning))
-
-    def embeddings(self, planning: PlanContext) -> None:
-        return None
-
-    def build(self, context: Context, corpus: Corpus, embeddings: Ref | None) -> Reader:
-        classes = len(corpus.read(context).classes)
-        model = self.model.weights(_CLASSIFIER, context, num_labels=classes, ignore_mismatched_sizes=True)
-        if self.tuned_layers is not None:
-            layers = next(part for part in model.modules() if isinstance(part, nn.ModuleList))
-            model.get_input_embeddings().requires_grad_(False)
-            getattr(model.base_model, "embeddings", nn.Identity()).requires_grad_(False)
-            layers[: max(0, len(layers) - self.tuned_layers)].requires_grad_(False)
-        return TokenReader(model, self.model.read("AutoTokenizer", context), self.length)

@@ -1,6 +1,6 @@
 """A text model in memory: strings in, one (K, C) array of logits for each out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,9 @@ class Reader(nn.Module):
     def knows(self, characters: str) -> bool:
         """Whether none of the characters is read as [UNK]."""
         raise NotImplementedError
+
+    def precompute(self, texts: Sequence[str], alive: Callable[[], None]) -> None:
+        """Before training on these texts, do the work that would be the same in every epoch. Call `alive` often."""
 
 
 class LoadedReader(LoadedModel):

@@ -1,6 +1,7 @@
 """Victims that are trained on the campaign's texts, as a cached step."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import safetensors.torch
@@ -19,15 +20,15 @@ from quintain.tasks.nn.seeding import seeded
 from quintain.tasks.querying.outcomes import read_samples
 from quintain.tasks.text.data.corpus import Corpus
 from quintain.tasks.text.edits import Edits, apply, load_edits
-from quintain.tasks.text.tasks import TASKS, LabelledText
+from quintain.tasks.text.tasks import TASKS, LabelledText, TaskName
 from quintain.tasks.text.victims.reader import LoadedReader, Reader
 from quintain.tasks.text.victims.victim import Deployed, Hardening, PlanContext, Victim
-
-_EPOCHS = {"sentiment": 4, "causal": 14, "emotion-cause": 12}
 
 
 class Trainable(Victim):
     """An architecture, trained with AdamW under a one-cycle schedule."""
+
+    default_epochs: ClassVar[dict[TaskName, int]] = {"sentiment": 4, "causal": 14, "emotion-cause": 12}
 
     epochs: int | None = Field(None, ge=1)
     """Passes over the training texts. By default 4 for sentiment, 14 for causal and 12 for emotion-cause."""
@@ -41,6 +42,10 @@ class Trainable(Victim):
     def build(self, context: Context, corpus: Corpus, embeddings: Ref | None) -> Reader:
         """The untrained model. Only the weights that require a gradient are trained and stored."""
         raise NotImplementedError
+
+    def rate_of(self, weight: str) -> float:
+        """The peak learning rate of a weight, by its name."""
+        return self.rate
 
     def seconds(self, planning: PlanContext) -> float:
         raise NotImplementedError
@@ -62,7 +67,7 @@ class Trainable(Victim):
         corpus, documents = planning.corpus, planning.contents.parts["train"].values()
         if len({document.gold for document in documents}) < 2:
             raise QuintainError(f"Training {self.title} needs training texts with at least two different answers.")
-        epochs, seconds = self.epochs or _EPOCHS[corpus.task], self.seconds(planning)
+        epochs, seconds = self.epochs or self.default_epochs[corpus.task], self.seconds(planning)
         recipe = self.pinned().replace(epochs=epochs)
         step = Train(victim=recipe, corpus=corpus, embeddings=self.embeddings(planning), hardening=hardening)
         work = 4 * epochs * seconds * sum(len(document.text) for document in documents)
@@ -103,12 +108,13 @@ class Train(Step, name="text.train"):
         texts, targets, weights = zip(*self._examples(context), strict=True)
         with seeded(seeds.derive(seed, "weights")):
             reader = recipe.build(context, self.corpus, self.embeddings).to(device).train()
-        learnt = torch.nn.ParameterList(weight for weight in reader.parameters() if weight.requires_grad)
+        reader.precompute(texts, lambda: context.progress(0))
+        learnt = {name: weight for name, weight in reader.named_parameters() if weight.requires_grad}
+        rates = sorted(set(map(recipe.rate_of, learnt)))
+        groups = [{"params": [learnt[name] for name in learnt if recipe.rate_of(name) == rate]} for rate in rates]
         count = batch_count(len(texts), recipe.batch)
-        optimiser = torch.optim.AdamW(learnt, recipe.rate, weight_decay=0.05, fused=True)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(
-            optimiser, recipe.rate, max(20, recipe.epochs * count), pct_start=0.15
-        )
+        optimiser = torch.optim.AdamW(groups, weight_decay=0.05, fused=True)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rates, max(20, recipe.epochs * count), pct_start=0.15)
         lengths = torch.tensor([len(text) for text in texts])
 
         def batches(epoch: int) -> Sequence[Tensor]:
@@ -124,9 +130,10 @@ class Train(Step, name="text.train"):
             losses = functional.cross_entropy(reader([texts[row] for row in rows]), gold, reduction="none")
             return descend(losses @ weight / len(rows), optimiser, schedule)
 
-        parts: dict[str, Stateful] = {"weights": learnt, "optimiser": optimiser, "schedule": schedule}
+        trained = torch.nn.ParameterList(learnt.values())
+        parts: dict[str, Stateful] = {"weights": trained, "optimiser": optimiser, "schedule": schedule}
         seconds = fit(context, parts, recipe.epochs, seed, batches, update)
-        state = {name: each.detach().cpu() for name, each in reader.named_parameters() if each.requires_grad}
+        state = {name: each.detach().cpu() for name, each in learnt.items()}
         return {"weights": safetensors.torch.save(state), "seconds": repr(seconds).encode()}
 
     def _examples(self, context: Context) -> list[tuple[str, Array, float]]:

@@ -10,6 +10,8 @@ from quintain.tasks.text.edits import codes_of, load_edits
 from quintain.tasks.text.models.embeddings import WIDTH, Embed, character_vectors
 from quintain.tasks.text.models.language import CausalModel, MaskedModel, SentenceModel
 from quintain.tasks.text.models.pretrained import Pretrained
+from quintain.tasks.text.tasks import TASKS
+from quintain.tasks.text.victims import extractor
 from quintain.tasks.text.victims.huggingface import TokenReader
 
 transformers = pytest.importorskip("transformers")
@@ -18,7 +20,8 @@ transformers = pytest.importorskip("transformers")
 @pytest.fixture(scope="module")
 def models(tmp_path_factory, texts):
     folder = tmp_path_factory.mktemp("models")
-    characters = sorted({*(texts / "sentiment.csv").read_text("utf-8"), *"号方件子天山水火木金土日月"} - set("\n"))
+    others = "号方件子天山水火木金土日月" + "钢材煤炭原油玉米猪肉泥价格涨导致成本增加他非常激动"
+    characters = sorted({*(texts / "sentiment.csv").read_text("utf-8"), *others} - set("\n"))
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *characters]
     tokenizer = transformers.BertTokenizer(vocab={token: index for index, token in enumerate(vocabulary)})
     sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
@@ -50,6 +53,44 @@ def test_bert_attack_on_a_fine_tuned_bert(attack, models):
     for row in broken:
         top = model(**tokenizer(row["text"], return_tensors="pt")).logits[0, 1:].topk(20).indices
         assert all(tokenizer.convert_tokens_to_ids(new) in top[at] for at, _, new in load_edits(row["edits"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "layers"), [("causal", None), ("emotion-cause", 0)])
+def test_bert_learns_to_extract_and_gives_gradients(attack, models, task, layers):
+    victim = {"name": "bert", "model": {"path": str(models[0] / "masked")}, "tuned_layers": layers, "epochs": 8}
+    rows, found = attack(task=task, victims=[{**victim, "head_rate": 0.01}], attacks=["greedy-gradient"])
+    assert found["greedy-gradient", "none", "clean_accuracy"] > 0.7
+    assert {row["zero_gradient"] for row in rows["greedy-gradient"] if row["clean_correct"]} == {False}
+
+
+def extractor_of(models, task, length=64):
+    torch.manual_seed(0)
+    encoder = transformers.BertModel.from_pretrained(models[0] / "masked").requires_grad_(False)
+    return extractor.Extractor(encoder, models[1], length, task).eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize("task", ["causal", "emotion-cause"])
+@pytest.mark.parametrize("length", [64, 6])
+def test_an_extractor_answers_for_every_character_whatever_the_batch(sandbox, models, task, length):
+    """At 6 tokens the text is read in pieces. Latin letters, blanks and digits are no tokens of their own to BERT."""
+    reader, text, edited = extractor_of(models, task, length), "Wifi 101\n房间很好", "Wifi 101\n方间很号"
+    alone, codes = reader([edited]), candidate_codes(sandbox.sample(text))
+    assert len(alone) == TASKS[task].choices(text) and not torch.allclose(alone, reader([text]), atol=1e-4)
+    assert torch.allclose(alone, reader([edited, "早餐\n很差" * 9])[: len(alone)], atol=1e-5)
+    slots = (codes == codes_of(edited)[:, None]).argmax(axis=1)
+    assert torch.allclose(alone, reader([text], [blend_of(codes, slots)]), atol=1e-5)
+    assert reader.knows("方") and not reader.knows("方鑫")
+
+
+@pytest.mark.parametrize(("room", "passes"), [(2**20, 0), (100, 1)])
+def test_a_frozen_encoder_reads_the_training_texts_once_if_there_is_room(models, monkeypatch, room, passes):
+    monkeypatch.setattr(extractor, "_MOST_KEPT_BYTES", room)
+    reader, texts, calls = extractor_of(models, "causal"), ["房间很好", "早餐很差，朋友也来了"], []
+    expected = reader(texts)
+    reader.precompute(texts, lambda: None)
+    reader.model.register_forward_hook(lambda *_: calls.append(1))
+    assert torch.allclose(reader(texts), expected, atol=1e-5) and len(calls) == passes
 
 
 def test_a_classifiers_own_names_for_its_classes_are_matched(attack, models, texts, tmp_path):

@@ -1,0 +1,15 @@
+# An extractor of causal relations on a frozen bert-base-chinese, on short texts, at a size for a laptop.
+# docs/diffuadv-paper.md says how to give it data.
+name: diffuadv-bert-causal-laptop
+family: text
+task: causal
+data:
+  path: ../data/causality.jsonl
+  longest: 40
+victims:
+  - {name: bert, tuned_layers: 0}
+  - char-cnn
+threat: {edit_rate: 0.15, budget: 500}
+attacks:
+  - {name: diffuadv, pairs_from: char-cnn, draws: 1}
+  - whd
