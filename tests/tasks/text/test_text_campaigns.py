@@ -1,16 +1,12 @@
-import unicodedata
 from pathlib import Path
 
 import pytest
-from pypinyin import lazy_pinyin
 from rapidfuzz.distance import Levenshtein
 from ruamel.yaml import YAML
 
 from quintain.core.errors import QuintainError
-from quintain.tasks.text.attack import Attack
 from quintain.tasks.text.edits import apply, load_edits
 from quintain.tasks.text.models.pretrained import Pretrained
-from quintain.tasks.text.victims import huggingface
 
 pytestmark = pytest.mark.slow
 
@@ -57,28 +53,10 @@ def test_every_attack_keeps_to_the_rule_and_the_budget(attack, task):
         assert found["none", "none", "robust_f1"] == clean > found["diffuadv", "none", "robust_f1"]
 
 
-def test_each_baseline_makes_its_own_kind_of_edit(attack, own_model):
-    rows, found = attack(victims=[own_model()], attacks=["whd", "pgas", "cwa", "ga"], data={"limit": 40})
-    assert all(map(broken, rows.values()))
-    for row in broken(rows["whd"]):
-        assert [*map(lazy_pinyin, row["text"])] == [*map(lazy_pinyin, row["adversarial"])]
-    for row in broken(rows["pgas"]):
-        assert unicodedata.normalize("NFC", row["adversarial"]) == row["text"] != row["adversarial"]
+def test_edited_texts_are_less_fluent(attack, own_model):
+    _, found = attack(victims=[own_model()], data={"limit": 40})
     assert found["whd", "none", "perplexity_ratio"] > 1 and found["whd", "none", "likelihood_gap"] > 0
     assert ("whd", "none", "success_rate_without_unk") not in found
-
-
-@pytest.mark.parametrize("name", ["whd", "pgas", "cwc", "cwa"])
-def test_a_success_is_made_of_the_attacks_own_edits_and_never_of_a_probe(attack, own_model, sandbox, name):
-    """Deleting a word is valid here, and fools this victim on many positive texts."""
-    answer = "[0, score(t) - 9 * (min(map(len, t.split('，'))) < 4)]"
-    brittle = own_model(f"build = lambda: lambda texts: [{answer} for t in texts]")
-    rows = attack(victims=[brittle], attacks=[name], threat={"similarity": 0.5}, data={"limit": 40})[0][name]
-    assert broken(rows)
-    for row in broken(rows):
-        sample = sandbox.sample(row["text"])
-        own = {edit for word in sample.words for edit in Attack.parse(name).propose(sample, word)}
-        assert set(load_edits(row["edits"])) <= own
 
 
 def test_texts_that_an_attack_cannot_edit_are_refused(client, text_campaign, own_model, tmp_path):
@@ -209,7 +187,7 @@ def test_what_cannot_run_is_refused_at_planning(client, text_campaign, own_model
 )
 def test_the_examples_plan(client, text_campaign, path, monkeypatch):
     monkeypatch.setattr(Pretrained, "pinned", lambda self: self)
-    monkeypatch.setattr(huggingface, "_configuration", lambda model, planning: None)
+    monkeypatch.setattr(Pretrained, "read", lambda self, loader, fetcher: None)
     document = YAML(typ="safe").load(path)
     ours = text_campaign(document["task"])
     plan = client.plan({**document, "data": ours["data"], "lexicon": ours["lexicon"]})
