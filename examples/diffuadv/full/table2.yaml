@@ -12,6 +12,7 @@ threat: {edit_rate: 0.15, budget: 500}
 attacks:
   - &diffuadv
     name: diffuadv
+    refinements: 0
     pairs: 2100
     steps: 25
     training: &training {width: 128, updates: 3000, rate: 0.001}

@@ -12,6 +12,8 @@ threat: {edit_rate: 0.15, budget: 500}
 attacks:
   - &diffuadv
     name: diffuadv
+    refinements: 0
+    draws: 500  # More than the budget allows, so that every row may make the same calls.
     pairs: 2100
     steps: 25
     training: &training {width: 128, updates: 3000, rate: 0.001}
@@ -29,5 +31,5 @@ attacks:
       - cwa
       - bert-attack
   - {<<: *diffuadv, guidance: 0, label: diffuadv-unguided}
-  - random-substitution
+  - {name: random-substitution, draws: 500}
   - greedy-gradient

@@ -6,13 +6,12 @@ task: sentiment
 data:
   path: ../data/ChnSentiCorp_htl_all.csv
   text: review
-  longest: 40
-  limit: 30
+  longest: 32
+  limit: 120
 victims:
-  - {name: bert, tuned_layers: 2, epochs: 1, rate: 2e-4}
-threat: {edit_rate: 0.15, budget: 60}
+  - {name: bert, tuned_layers: 2, epochs: 1, batch: 8, rate: 2e-4}
+threat: {edit_rate: 0.15, budget: 500}
+shard: 20
 attacks:
-  - {name: diffuadv, pairs_from: char-cnn}
-  - {name: diffuadv, pairs_from: char-cnn, guidance: 0, label: diffuadv-unguided}
-  - greedy-gradient
+  - {name: diffuadv, pairs_from: char-cnn, draws: 1}
   - whd

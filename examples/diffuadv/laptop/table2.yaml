@@ -10,7 +10,7 @@ data:
 victims: [char-cnn, bilstm, transformer, mean-embedding]
 threat: {edit_rate: 0.15, budget: 500}
 attacks:
-  - diffuadv
+  - {name: diffuadv, refinements: 0}
   - diffuseq
   - cwc
   - ga

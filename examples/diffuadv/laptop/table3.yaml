@@ -11,7 +11,7 @@ victims: [char-cnn, bilstm]
 threat: {edit_rate: 0.15, budget: 500}
 attacks:
   # Only texts that the victim gets right can become pairs, and here those are few.
-  - {name: diffuadv, pairs: 3400}
+  - {name: diffuadv, refinements: 0, pairs: 3400}
   - {name: diffuseq, pairs: 3400}
   - cwc
   - ga

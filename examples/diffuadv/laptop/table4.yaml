@@ -9,7 +9,7 @@ data:
 victims: [char-cnn, bilstm]
 threat: {edit_rate: 0.15, budget: 500}
 attacks:
-  - diffuadv
+  - {name: diffuadv, refinements: 0}
   - diffuseq
   - cwc
   - ga

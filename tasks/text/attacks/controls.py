@@ -23,7 +23,7 @@ class RandomSubstitution(QueryAttack, name="random-substitution"):
 
     chinese_only = True
 
-    draws: int = Field(137, ge=1)
+    draws: int = Field(329, ge=1)
     """Texts to try. The default is the most calls that `diffuadv` can make at its defaults."""
 
     def search(self, sample: Sample, budget: int) -> Search:

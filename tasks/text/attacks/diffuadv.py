@@ -76,6 +76,9 @@ class DiffuAdv(DiffusionAttack, name="diffuadv"):
     homophones and learnt substitutes; the denoiser predicts the clean embedding, and its gradient input is taken at
     the original. The rounded text is tried at each step where the latest gradient expects it to succeed. So the
     gradient is used in three ways, and a setting turns off each.
+
+    The paper has no `refinements`. After each draw they keep the text with the lowest margin so far, and redraw its
+    least useful edits in one step of the denoiser, guided by a regression on the margins in place of the gradient.
     """
 
     conditioned = True
@@ -86,6 +89,8 @@ class DiffuAdv(DiffusionAttack, name="diffuadv"):
     """Show the denoiser the gradient at the original, as in equation 5. By default, wherever there are gradients."""
     early_queries: bool | None = None
     """Try the rounded text before the last step, which the paper does not. By default likewise."""
+    refinements: int = Field(24, ge=0)
+    """Variations on the best text so far to try after each draw, at one query each. With 0 no draw knows of another."""
     weight: Number = Field(4, ge=0)
     """λ of equation 7: the weight of the loss on original→adversarial beside that on original→original."""
 
@@ -102,7 +107,7 @@ class DiffuAdv(DiffusionAttack, name="diffuadv"):
 
     def craft(self, meter: Meter, context: Context) -> dict[int, Edits]:
         uses = self.guidance, bool(self.gradient_input), bool(self.early_queries)
-        return Sampler(self.loaded(context), self.steps, self.draws, *uses).attack(meter)
+        return Sampler(self.loaded(context), self.steps, self.draws, *uses, self.refinements).attack(meter)
 
 
 class DiffuSeq(DiffusionAttack, name="diffuseq"):

@@ -1,6 +1,8 @@
 """The reverse process with attack guidance, equations 4 and 6, and the rounding back to text."""
 
+import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +15,7 @@ from quintain.tasks.nn.devices import sized_by, to_device
 from quintain.tasks.text.candidates import SLOTS, blend_of, first_valid, substitutes
 from quintain.tasks.text.diffusion.denoiser import WINDOW, Conditioning, windows
 from quintain.tasks.text.diffusion.process import posterior, time_at
+from quintain.tasks.text.diffusion.refinement import Refiner
 from quintain.tasks.text.diffusion.training import LoadedGenerator
 from quintain.tasks.text.edits import Edits, apply, codes_of
 from quintain.tasks.text.meter import Meter
@@ -34,6 +37,10 @@ class _Chain:
     tangent: tuple[float, Array] | None = None
     """The margin to first order, from the latest gradient: a constant, less the gain of each chosen candidate."""
     asked: set[Edits] = field(default_factory=lambda: {()})
+
+    @functools.cached_property
+    def refiner(self) -> Refiner:
+        return Refiner(self.sample, self.codes)
 
     @property
     def windows(self) -> int:
@@ -72,6 +79,7 @@ class Sampler:
     guidance: float = 0
     gradient_input: bool = False
     early_queries: bool = False
+    refinements: int = 0
     snap: bool = False
 
     @sized_by("shard")
@@ -85,15 +93,25 @@ class Sampler:
             for chain, gains in zip(chains, originals, strict=True):
                 chain.gains = gains if self.gradient_input else None
         for _ in range(self.draws):
-            batch: list[_Chain] = []
-            for chain in (chain for chain in chains if meter.going(chain.owner)):
-                batch.append(chain)
-                if sum(each.windows for each in batch) >= _WINDOWS_PER_BATCH:
-                    self._draw(meter, batch)
-                    batch = []
-            if batch:
+            for batch in _batches(meter, chains):
                 self._draw(meter, batch)
+            if self.refinements:
+                self._refine(meter, chains)
         return meter.found
+
+    @torch.no_grad()
+    def _refine(self, meter: Meter, chains: list[_Chain]) -> None:
+        """Draws of one step and one query, from the denoiser's prediction on pure noise and without a gradient."""
+        priors: dict[_Chain, Array] = {}
+        for batch in _batches(meter, chains):
+            parts = [Conditioning.of(chain.codes, None) for chain in batch]
+            conditioning = Conditioning.joined(parts).embedded(self.generator.embed)
+            z = torch.zeros_like(conditioning.candidates[..., 0, :])
+            logits = self.generator.denoiser(z, time_at(z.new_zeros(())), conditioning)
+            priors |= {chain: chain.unfolded(own).numpy() for chain, own in _split(batch, logits)}
+        for _ in range(self.refinements):
+            going = [chain for chain in priors if meter.going(chain.owner)]
+            _query(meter, [(chain, chain.refiner.propose(priors[chain])) for chain in going])
 
     def _draw(self, meter: Meter, chains: list[_Chain]) -> None:
         device = self.generator.device
@@ -106,7 +124,7 @@ class Sampler:
                 logits = self.generator.denoiser(z.requires_grad_(self.guidance > 0), t, conditioning)
                 weights = logits.softmax(dim=2)
             if self.early_queries:
-                _ask(meter, chains, logits.detach(), promising_only=True)
+                _ask(meter, chains, logits, promising_only=True)
             # Early queries are chosen by the latest gradient, so they take it at every step as guidance does.
             gains = _gains(meter, chains, weights) if self.guidance or self.early_queries else None
             direction = _direction(chains, z, weights, gains) if self.guidance and gains is not None else 0
@@ -124,9 +142,26 @@ class Sampler:
         _ask(meter, chains, logits, promising_only=False)
 
 
+def _batches(meter: Meter, chains: list[_Chain]) -> Iterator[list[_Chain]]:
+    """The chains that are still going, as many at a time as the denoiser takes."""
+    batch: list[_Chain] = []
+    for chain in (chain for chain in chains if meter.going(chain.owner)):
+        batch.append(chain)
+        if sum(each.windows for each in batch) >= _WINDOWS_PER_BATCH:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def _split(chains: list[_Chain], rows: Tensor) -> Iterator[tuple[_Chain, Tensor]]:
+    """Each chain with its own windows, on the CPU."""
+    return zip(chains, rows.detach().cpu().split([chain.windows for chain in chains]), strict=True)
+
+
 def _gains(meter: Meter, chains: list[_Chain], weights: Tensor) -> Tensor:
     """The gradient of the victim's loss at the prediction, along the weight of each candidate."""
-    own = dict(zip(chains, weights.detach().cpu().split([chain.windows for chain in chains]), strict=True))
+    own = dict(_split(chains, weights))
     # The last call is kept for the finished text.
     guided = [chain for chain in chains if meter.going(chain.owner) and meter.left(chain.owner) > 1]
     gains = _differentiate(meter, guided, [Blend(chain.codes, chain.unfolded(own[chain])) for chain in guided])
@@ -153,10 +188,15 @@ def _differentiate(meter: Meter, chains: list[_Chain], blends: list[Blend]) -> l
 
 
 def _ask(meter: Meter, chains: list[_Chain], logits: Tensor, promising_only: bool) -> None:
-    """Round each prediction and have the victim read the string, unless it has read that one before."""
-    predictions = zip(chains, logits.cpu().split([chain.windows for chain in chains]), strict=True)
-    texts = [(chain, chain.rounded(own)) for chain, own in predictions if meter.going(chain.owner)]
-    texts = [(c, edits) for c, edits in texts if edits not in c.asked and (not promising_only or c.promising(edits))]
-    for chain, edits in texts:
+    """Round each prediction and have the victim read the string."""
+    texts = [(chain, chain.rounded(own)) for chain, own in _split(chains, logits) if meter.going(chain.owner)]
+    _query(meter, [(chain, edits) for chain, edits in texts if not promising_only or chain.promising(edits)])
+
+
+def _query(meter: Meter, texts: list[tuple[_Chain, Edits]]) -> None:
+    """No text is read twice."""
+    texts = [(chain, edits) for chain, edits in texts if edits not in chain.asked]
+    margins, _ = meter.ask([chain.owner for chain, _ in texts], [edits for _, edits in texts])
+    for (chain, edits), margin in zip(texts, margins.tolist(), strict=True):
         chain.asked.add(edits)
-    meter.ask([chain.owner for chain, _ in texts], [edits for _, edits in texts])
+        chain.refiner.record(edits, margin)

@@ -14,6 +14,7 @@ from quintain.tasks.text.defense import Preprocessor
 from quintain.tasks.text.defenses.normalise import Normalise
 from quintain.tasks.text.diffusion import process
 from quintain.tasks.text.diffusion.denoiser import Conditioning, Denoiser, embedder
+from quintain.tasks.text.diffusion.refinement import Refiner
 from quintain.tasks.text.diffusion.sampling import Sampler
 from quintain.tasks.text.diffusion.training import denoising_loss
 from quintain.tasks.text.meter import Meter
@@ -99,7 +100,9 @@ class Spy(Meter):
 
     def ask(self, owners, candidates):
         self.asked = [*getattr(self, "asked", []), *candidates]
-        return super().ask(owners, candidates)
+        margins, fooled = super().ask(owners, candidates)
+        self.answers = [*getattr(self, "answers", []), *zip(owners, margins, candidates, strict=True)]
+        return margins, fooled
 
 
 @pytest.fixture
@@ -108,9 +111,9 @@ def draw(sandbox):
     recipe = {"updates": 30, "width": 16, "layers": 1, "batch": 8}
     generator = sandbox.load(DiffuAdv(pairs=40, teachers="whd", training=recipe).prepare(setting).generator)
 
-    def run(guidance, uses=True):
+    def run(guidance, uses=True, refinements=0):
         meter = Spy(system, [sandbox.sample(each.text, each.gold) for each in documents], 100, uses)
-        Sampler(generator, 4, 1, guidance, uses, uses).attack(meter)
+        Sampler(generator, 4, 1, guidance, uses, uses, refinements).attack(meter)
         return meter
 
     return run
@@ -128,9 +131,33 @@ def test_no_guidance_changes_nothing_but_equation_6(draw):
     assert blind.asked and off.gradient_calls.all() and not blind.gradient_calls.any()
 
 
+def test_a_refinement_is_one_new_query_that_keeps_part_of_the_best_text_so_far(draw):
+    plain, refined = draw(0.3), draw(0.3, refinements=10)
+    assert refined.answers[: len(plain.answers)] == plain.answers and len(refined.found) > len(plain.found)
+    assert np.array_equal(refined.gradient_calls, plain.gradient_calls) and max(refined.queries - plain.queries) <= 10
+    for at, (owner, _, edits) in enumerate(refined.answers[len(plain.answers) :], len(plain.answers)):
+        earlier = {each: margin for other, margin, each in refined.answers[:at] if other == owner}
+        best = min(earlier, key=earlier.get, default=())
+        assert edits not in earlier and len({*best} & {*edits}) >= len(best) // 2
+
+
+def test_refinement_finds_the_edits_that_matter_from_margins_alone(sandbox):
+    """Four of 29 characters matter, the cap is four, and the prior knows nothing. A blind draw is right once in 10⁴."""
+    sample = sandbox.sample("这家酒店的房间和早餐都很干净，前台的态度也热情，位置在商场")
+    codes, matter = candidate_codes(sample), {2, 6, 16, 25}
+    refiner, best = Refiner(sample, codes), set()
+    for _ in range(100):
+        edits = refiner.propose(np.zeros(codes.shape))
+        assert edits and not sample.rule.objection(edits)
+        hit = {at for at, _, _ in edits} & matter
+        refiner.record(edits, 4 - len(hit))
+        best = max(best, hit, key=len)
+    assert best == matter == set(np.argsort(-refiner.gains().mean(axis=1))[:4].tolist())
+
+
 def test_the_random_control_may_call_as_often_as_diffuadv():
     attack = DiffuAdv()
-    assert RandomSubstitution().draws == 1 + attack.draws * (2 * attack.steps + 1)
+    assert RandomSubstitution().draws == 1 + attack.draws * (2 * attack.steps + 1 + attack.refinements)
 
 
 def test_the_genetic_search_climbs(sandbox):
