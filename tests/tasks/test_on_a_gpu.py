@@ -236,6 +236,12 @@ def test_text_extraction(agree, text_campaign, task, victim):
     agree(text_campaign(task, {"limit": 4}, victims=victims, attacks=["greedy-gradient"]), "text.train", "text.shard")
 
 
+def test_extraction_by_bert(agree, text_campaign, bert):
+    victims = [{**bert, "tuned_layers": 0, "epochs": 4, "length": 16}]
+    document = text_campaign("emotion-cause", {"limit": 4}, victims=victims, attacks=["greedy-gradient"])
+    agree(document, "text.train", "text.shard")
+
+
 def test_transformers(agree, text_campaign, bert):
     attacks = [{"name": "bert-attack", "model": bert["model"], "candidates": 5}, "greedy-gradient"]
     threat = {"budget": 10, "encoder": bert["model"], "cosine": 0}
