@@ -17,7 +17,7 @@ _DATA = {
 
 
 def write(kind: str, path: Path | None) -> Path:
-    """`kind` is a family, or `search`."""
+    """`kind` is a family, or `search`, which comes with the campaign that it searches."""
     known = {file.stem: file for file in _STARTERS.glob("*.yaml")}
     if kind not in known:
         raise QuintainError(f"There is no starter for '{kind}'. {suggest(kind, known)}")
@@ -25,6 +25,8 @@ def write(kind: str, path: Path | None) -> Path:
     if path.exists():
         raise QuintainError(f"{path} is there already. Give another file name.")
     path.parent.mkdir(parents=True, exist_ok=True)
+    if kind == "search" and not path.with_name("campaign.yaml").exists() and path.name != "campaign.yaml":
+        write("blackbox", path.with_name("campaign.yaml"))
     if kind in _DATA:
         name, generate = _DATA[kind]
         if not path.with_name(name).exists():

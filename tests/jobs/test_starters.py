@@ -67,6 +67,15 @@ def test_a_starter_runs_as_written_and_shows_an_effect(client, tmp_path, family,
     assert lower["value"] < higher["value"]
 
 
+def test_the_search_starter_brings_its_campaign_and_keeps_one_that_is_there(tmp_path):
+    search = read_yaml(starter.write("search", tmp_path / "search.yaml").read_bytes(), "")
+    campaign = tmp_path / search["campaign"]
+    assert "sat" in read_yaml(campaign.read_bytes(), "")["defenses"]
+    campaign.write_text("mine")
+    starter.write("search", tmp_path / "second.yaml")
+    assert campaign.read_text() == "mine"
+
+
 def test_the_version_is_printed(tmp_path):
     assert quintain("--version", home=tmp_path).stdout == f"quintain {importlib.metadata.version('quintain')}\n"
 
