@@ -29,6 +29,6 @@ defenses:
   - {name: retpur, prior: ../data/imagenet-prior, steps: null, sigma: {grid: [0, 0.3]}}
   - {name: retpur, prior: ../data/imagenet-prior, steps: null, kernel: 5, sigma: {grid: [0.8, 1.0]}}
   - {name: retpur, prior: ../data/imagenet-prior, steps: null, kernel: 7, sigma: 1.5, label: retpur-7}
-  - {name: retpur, prior: ../data/imagenet-prior, steps: null, schedule: {grid: [variance, gdmp]}}
+  - {name: retpur, prior: ../data/imagenet-prior, steps: null, schedule: {grid: [constant, gdmp]}}
   - {name: retpur, prior: ../data/imagenet-prior, steps: null, reference: noised, label: noised}
   - {name: retpur, prior: ../data/imagenet-prior, depth: 180, steps: 45, label: depth-180}
