@@ -90,9 +90,9 @@ def write_milgcn(source: Path, folder: Path) -> str:
     rows = pq.read_table(source / "covers-256/covers.parquet").to_pylist()
     tiles = {row["photo"]: row["image"]["bytes"] for row in rows if row["source"] == "bossbase"}
     (folder / "bossbase").mkdir()
-    for index, tile in enumerate(list(tiles.values())[:10]):
+    for index, tile in enumerate(list(tiles.values())[:12]):
         Image.open(io.BytesIO(tile)).save(folder / f"bossbase/{index}.pgm")
-    return "10 tiles of BOSSbase, 256×256"
+    return "12 tiles of BOSSbase, 256×256"
 
 
 def write_diffuadv(source: Path, folder: Path) -> str:
