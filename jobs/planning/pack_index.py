@@ -52,6 +52,11 @@ class PackIndex:
         return cls(names, listing["size"].to_numpy(), np.frombuffer(entries, _ENTRY).copy(), **head)
 
     def store(self, artifacts: Artifacts) -> str:
+        """The packs are put in order, so that the same shipment is the same artifact however it came about."""
+        packs = sorted(self.packs)
+        numbers = {pack: number for number, pack in enumerate(packs, 1)}
+        self.entries["pack"] = np.array([UNSHIPPED, *map(numbers.get, self.packs), IN_PLACE])[self.entries["pack"]]
+        self.packs = packs
         entries = artifacts.put(pa.compress(self.entries.tobytes(), "zstd", asbytes=True))
         head = {"listing": self.listing, "entries": entries, "packs": self.packs, "versions": self.versions}
         return artifacts.put(json.dumps(head).encode())

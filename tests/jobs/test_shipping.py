@@ -12,7 +12,7 @@ from quintain.core.errors import Damaged, QuintainError
 from quintain.core.files import Files, ImageFiles
 from quintain.core.plan import WantedImages
 from quintain.db.artifacts import Artifacts
-from quintain.jobs.planning import known_files
+from quintain.jobs.planning import known_files, packing
 from quintain.jobs.planning.input_cache import InputCache
 from quintain.jobs.planning.origins import Directory
 from quintain.jobs.planning.pack_index import PackIndex
@@ -146,6 +146,18 @@ def test_a_file_is_read_again_only_once_it_has_changed(machine, tmp_path, settle
     overwrite(tmp_path / "set/1/0003.png")
     overwrite(tmp_path / "large")
     assert set(keys()).isdisjoint(first)
+
+
+def test_submitting_again_stores_nothing_and_a_small_part_gets_a_pack_of_its_own(
+    machine, tmp_path, settled, monkeypatch
+):
+    monkeypatch.setattr(packing, "_PACK_BYTES", 2000)
+    contents = write_files(tmp_path / "set", 100)
+    first = submit(tmp_path / "set", inputs := machine(), range(100))
+    assert submit(tmp_path / "set", inputs, range(100)) == first
+    assert list(first.folder(inputs).read(list(contents))) == list(contents.values())
+    few = submit(tmp_path / "set", inputs, range(0, 100, 20))
+    assert [len(PackIndex.load(files.packed, inputs.artifacts).packs) for files in (first, few)] == [5, 1]
 
 
 def test_a_large_files_stored_copy_is_compared_again_once_it_is_written_to(machine, tmp_path, settled):
