@@ -13,6 +13,7 @@ from torch import nn
 from quintain.core.errors import QuintainError
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.attacks.auto import white_box
+from quintain.tasks.blackbox.attacks.gradient import fab, loop
 from quintain.tasks.blackbox.attacks.gradient.apgd import checkpoints
 from quintain.tasks.blackbox.attacks.gradient.fab import to_hyperplane
 from quintain.tasks.blackbox.attacks.gradient.loop import logits_at
@@ -260,6 +261,25 @@ def test_fabs_projection_is_the_nearest_valid_point_of_the_plane(norm):
     assert (x + delta).min() >= 0 and (x + delta).max() <= 1
     least = [to_plane(x[row], w[row] * np.sign(lead), abs(lead), norm) for row, lead in enumerate(leads)]
     assert np.linalg.norm(delta, np.inf if norm == "linf" else 2, axis=1) == pytest.approx(least, rel=1e-3)
+
+
+@pytest.mark.parametrize("share", [0.9, 0.999, 1.5])
+def test_fabs_projection_holds_for_a_gradient_that_spans_many_orders_of_magnitude(share):
+    w = np.geomspace(1, 1e-5, 400)
+    x = torch.full((1, 400), 0.5)
+    lead = share * w.sum() / 2
+    delta = to_hyperplane(x, torch.tensor(w[None]).float(), torch.tensor([[lead]]).float(), "l2")[0].numpy()
+    exact = optimize.brentq(lambda s: w @ np.minimum(s * w, 0.5) - lead, 0, 1e5) if share < 1 else 1e5
+    assert np.linalg.norm(delta) == pytest.approx(np.linalg.norm(np.minimum(exact * w, 0.5)), rel=0.01)
+
+
+def test_fab_steps_back_from_a_crossing_too_slight_to_count_as_a_success(monkeypatch):
+    monkeypatch.setattr(loop, "_CLEARANCE", 100)
+    points, advance = [], fab._Steps.advance
+    monkeypatch.setattr(fab._Steps, "advance", lambda self, *given: (advance(self, *given), points.append(self.x)))
+    meter = run({"name": "fab-t", "steps": 1, "classes": 1}, owners=[IMAGES - 1], norm="l2")
+    crossed, back = ((x - meter.images).norm().item() for x in points)
+    assert back == pytest.approx(0.9 * crossed, rel=1e-4)
 
 
 def test_apgds_checkpoints_are_the_papers():

@@ -11,8 +11,9 @@ from quintain.tasks.blackbox.attacks.gradient.loop import Descent, Loop, Runs, l
 from quintain.tasks.nn.norms import per_image
 
 _MOST_BIAS, _OVERSHOOT, _BACK = 0.1, 1.05, 0.9  # α_max, η and β
-_NEWTON_STEPS = {"linf": 4, "l2": 8}
-"""Under L2, a gradient that sits on a few pixels drives them to their ends one after another."""
+_NEWTON_STEPS = {"linf": 8, "l2": 20}
+"""At most. Under L2, a gradient that sits on a few pixels drives them to their ends one after another."""
+_TOLERANCE = 1e-4
 
 
 class FabT(Protocol, name="fab-t"):
@@ -48,13 +49,19 @@ def to_hyperplane(x: Tensor, normal: Tensor, offset: Tensor, norm: str) -> Tenso
     weight = normal.abs()
     rate = weight if norm == "l2" else weight.new_ones(1, 1)
     pull = weight * weight if norm == "l2" else weight
-    scale, left, moved = torch.zeros_like(offset), offset.abs(), torch.zeros_like(x)
-    for step in range(_NEWTON_STEPS[norm]):
-        if step:
-            left = offset.abs() - torch.linalg.vecdot(weight, moved)[:, None]
+    wanted = offset.abs()
+    # Where the plane is out of reach, as it is from a flat region, every pixel that helps at all goes to its end.
+    reachable = wanted < torch.linalg.vecdot(weight, room)[:, None]
+    scale, left, moved = torch.zeros_like(offset), wanted * reachable, torch.zeros_like(x)
+    for _ in range(_NEWTON_STEPS[norm]):
         slope = torch.linalg.vecdot(pull, (room - moved).sign_())[:, None]
         scale = scale + (left / slope).nan_to_num_(0, 0, 0)
         moved = torch.minimum(scale * rate, room)
+        left = wanted - torch.linalg.vecdot(weight, moved)[:, None]
+        left *= reachable & (left > _TOLERANCE * wanted)
+        if x.is_cpu and not left.any():  # On a GPU, asking costs more than the steps that it saves.
+            break
+    moved = torch.where(reachable, moved, room)
     return moved.mul_(downhill)
 
 
@@ -63,9 +70,11 @@ class _Steps(Descent):
 
     def __init__(self, steps: int, runs: Runs) -> None:
         super().__init__(runs, 2 * steps)
+        self.projected = False
 
     def loss(self, logits: Tensor, aims: Tensor, margin: Tensor) -> Tensor:
-        return rival_margin(logits, aims, margin)
+        """A projection often crosses by less than a success must, and stays there unless that counts as crossing."""
+        return margin if self.projected else rival_margin(logits, aims, margin)
 
     def differentiates(self, step: int) -> bool:
         return step % 2 == 0
@@ -75,8 +84,9 @@ class _Steps(Descent):
         return margin.masked_fill(outside, torch.inf)
 
     def advance(self, step: int, loss: Tensor, margin: Tensor, gradient: Tensor) -> None:
-        if not self.differentiates(step):
-            back = (1 - _BACK) * per_image(margin < 0).to(self.x.dtype)
+        self.projected = self.differentiates(step)
+        if not self.projected:
+            back = (1 - _BACK) * per_image(loss < 0).to(self.x.dtype)
             self.x = self.x.lerp(self.images, back).clamp_(0, 1)
             return
         norm, x, images, normal = self.threat.norm, self.x.flatten(1), self.images.flatten(1), gradient.flatten(1)
