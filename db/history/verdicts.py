@@ -61,7 +61,8 @@ class Verdict:
         lead = self.lead
         if lead and lead.is_worst_case:
             return f"in the worst case over {len(lead.params.get('attacks', self.attacks))} attacks"
-        others = f", the strongest of {len(self.attacks)}" if self.attacks[1:] else ""
+        finished = sum(bool(cell.score) for cell in self.attacks)
+        others = f", the strongest of {finished}" if finished > 1 else ""
         return f"under {lead.attacker}{others}" if lead else ""
 
 

@@ -63,6 +63,7 @@ def test_a_campaign_leads_with_the_verdict_and_one_click_finds_the_strongest_att
     expect(sat).to_contain_text("[5.5, 17.4]")
     expect(sat).to_contain_text("nes-adaptive, 12.0%")
     expect(sat.locator(".alert")).to_have_count(0)
+    expect(rnd).not_to_contain_text("strongest of 2")
     expect(rnd.locator(".alert")).to_contain_text(["1 of the 2 attacks did not finish", "No adaptive attack"])
     expect(page.get_by_role("link", name="MLflow")).to_have_attribute("href", "http://127.0.0.1:5000/#/runs/abc")
     assert [trace["y"][-1] for trace in drawn(page)[1]] == pytest.approx([0.9, 0.2, 0.88])
@@ -99,12 +100,14 @@ def test_the_queue_follows_a_campaign_and_cancels_only_if_allowed(past, serve, p
     expect(page.locator("#active")).to_contain_text("no supervisor")
     expect(page.get_by_role("button")).to_have_count(0)
     node = {"node": "n1", "slots": 4, "busy": 3, "gpus": 1, "hosts": 1}
-    with Lease.take(past.database, "cluster", "test").write({"nodes": [node], "running": 3}) as connection:
+    report = {"nodes": [node], "running": 3, "waiting_for": {"CPU": 12.0, "GPU": 0.5}}
+    with Lease.take(past.database, "cluster", "test").write(report) as connection:
         connection.execute(schema.leases.update().values(expires=past.database.clock + 600))
         connection.execute(schema.campaigns.update().values(progress=0.75))
         connection.execute(schema.steps.update().values(state="done", attempts=1))
     expect(page.locator("#active")).to_contain_text("75%")
     expect(page.locator("#hosts")).to_contain_text("3 / 4")
+    expect(page.locator("#waiting")).to_contain_text("grant 12 CPU and 0.5 GPU.")
     assert 0 < int(page.locator(".tiles b").last.inner_text()) <= 60, "two steps, in two seconds or more"
 
     page.goto(f"{serve(past, allow_cancel=True)}/campaigns/{campaign}")
