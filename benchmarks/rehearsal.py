@@ -261,6 +261,7 @@ def partition(site: Site) -> None:
 
 def lost_node(site: Site) -> None:
     node, before, began = site.nodes[1], site.retried(), time.monotonic()
+    node.drop_packets()  # Or its kernel would say goodbye on every connection.
     node.power_off()
     until(lambda: site.retried() > before, "the steps of the lost node to be tried again")
     check(True, f"{node.name} lost power, and its steps were tried again after {time.monotonic() - began:.0f} s")
