@@ -236,7 +236,7 @@ class Client(History):
         queue = self._executor.queue(search)
         return self._once(search, lambda: searches.enqueue(self.database, search, job, config.dump(), inherited, queue))
 
-    def _once(self, job: str, enqueue: Callable[[], None]) -> "Handle":
+    def _once(self, job: str, enqueue: Callable[[], object]) -> "Handle":
         """Queue a job through an outage, which may have swallowed no more than the answer to the commit."""
         retrying(lambda: campaigns.statuses(self.database, job) or enqueue())
         return Handle(self, job)
