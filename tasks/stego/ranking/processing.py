@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 import pyarrow as pa
+import torch
 from PIL import Image
 
 from quintain.core import seeds
@@ -50,14 +51,18 @@ def jpeg_trace(plane: Plane) -> float:
     It is the largest over the 64 positions of the grid, each about standard normal if there was no compression. The
     observation is that of Fridrich, Goljan and Du, "Steganalysis Based on JPEG Compatibility", 2001.
     """
-    x, basis = plane.values[: _SIDE + 7, : _SIDE + 7].astype(np.float32), DCT.astype(np.float32)
-    height, width = ((length - 7) // 8 * 8 for length in x.shape)
-    across = np.stack([x[:, left : left + width].reshape(len(x), -1, 8) @ basis.T for left in range(8)])
-    both = np.stack([basis @ across[:, top : top + height].reshape(8, -1, 8, width) for top in range(8)]).reshape(
-        64, -1
-    )
-    large = abs(both) > 1.5  # Smooth areas gather at zero without any compression.
-    return float(((np.cos(2 * np.pi * both) * large).sum(1) / np.sqrt(large.sum(1).clip(1) / 2)).max())
+    height, width = ((min(length, _SIDE + 7) - 7) // 8 * 8 for length in plane.values.shape)
+    x = torch.tensor(plane.values[: height + 7, : width + 7], dtype=torch.float32)
+    basis = torch.tensor(DCT, dtype=torch.float32)
+    across = (x.unfold(1, 8, 1).contiguous() @ basis.T).flatten(1)  # (rows, left × frequency)
+    traces = []
+    for top in range(8):
+        both = (basis @ across[top : top + height].view(-1, 8, width * 8)).view(height, -1).abs_()
+        large = both.gt(1.5).float()  # Smooth areas gather at zero without any compression.
+        gathered = both.mul_(2 * torch.pi).cos_().mul_(large)
+        total, count = (each.sum(0).view(-1, 8, 8).sum((0, 2)) for each in (gathered, large))
+        traces.append(total / (count.clamp_min(1) / 2).sqrt())
+    return float(torch.stack(traces).max())
 
 
 class FindCompression(Step, name="stego.find-compression"):
