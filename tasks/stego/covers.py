@@ -54,12 +54,16 @@ class ImageSet:
     def covers(self) -> tuple[ImageShard, ...]:
         return tuple(ImageShard(covers=shard) for shard in self.shards)
 
-    def stegos(self, embedder: Embedder, payloads: Sequence[float], seed: int) -> dict[float, tuple[ImageShard, ...]]:
+    def stegos(
+        self, embedder: Embedder, payloads: Sequence[float], seed: int, where_possible: bool = False
+    ) -> dict[float, tuple[ImageShard, ...]]:
         payloads = sorted(set(payloads) - {0})
         needs = Needs(seconds=self.pixels / 1e6 * (embedder.seconds + 0.03 * len(payloads)))
         found: dict[float, tuple[ImageShard, ...]] = dict.fromkeys(payloads, ())
         for shard in self.shards if payloads else ():
-            step = Embed(covers=shard, embedder=embedder, payloads=tuple(payloads), seed=seed)
+            step = Embed(
+                covers=shard, embedder=embedder, payloads=tuple(payloads), seed=seed, where_possible=where_possible
+            )
             changes = self.planner.add(step, f"{embedder.title} in {self.title}", needs)
             for payload in payloads:
                 found[payload] += (ImageShard(covers=shard, changes=changes, payload=payload),)

@@ -98,6 +98,8 @@ class Embed(Step, name="stego.embed"):
     embedder: Embedder
     payloads: tuple[float, ...]
     seed: int
+    where_possible: bool = False
+    """Leave a cover unchanged if it cannot carry a payload, rather than fail."""
 
     def run(self, context: Context) -> Output:
         places = context.table(self.covers, "images", ["row", "tile", "name"]).to_pylist()
@@ -110,7 +112,15 @@ class Embed(Step, name="stego.embed"):
                     rng = seeds.stream(
                         self.seed, "embed", place["row"], place["tile"], self.embedder.name, str(payload)
                     )
-                    columns[str(payload)].append(send(payload, rng).astype(np.int8).tobytes())
+                    columns[str(payload)].append(self._changes(send, cover, payload, rng).astype(np.int8).tobytes())
             except QuintainError as error:
                 raise QuintainError(f"{self.embedder.name} fails on the cover {place['name']}: {error}.") from error
         return {"changes": pa.table({name: pa.array(each, pa.large_binary()) for name, each in columns.items()})}
+
+    def _changes(self, send: Sender, cover: Plane, payload: float, rng: np.random.Generator) -> Array:
+        try:
+            return send(payload, rng)
+        except QuintainError:
+            if not self.where_possible:
+                raise
+            return np.zeros_like(cover.values)

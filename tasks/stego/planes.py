@@ -68,6 +68,8 @@ class Plane:
         """Whether it is large and textured enough for costs and features to mean anything."""
         if min(self.size) < SMALLEST_SIDE:
             return False
+        if self.table is not None and not self.values.reshape(-1, 64)[:, 1:].any():
+            return False  # A payload counts in bits for each non-zero AC coefficient.
         x = self.pixels()
         return bool(min((x[1:] != x[:-1]).mean(), (x[:, 1:] != x[:, :-1]).mean()) >= _TEXTURED)
 

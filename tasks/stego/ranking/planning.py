@@ -25,14 +25,13 @@ class RankingPlan:
         self.processing = self._processing_classifier() if self.domain == "spatial" else None
 
     def calibration(self) -> Calibration:
-        training, top = self.training, max(self.training.payloads)
+        training = self.training
         held_out = self.data.image_set(self.planner, "held-out", self.domain, training.seed)
-        stegos = held_out.stegos(training.training.embedder, [top], training.seed)[top]
         return Calibration(
             deployed=self.calibrated,
             decoded=held_out.shards,
             covers=self.measure(held_out, held_out.covers),
-            stegos=self.measure(held_out, stegos),
+            stegos=self.measure(held_out, self._embedded(held_out)),
             domain=self.domain,
             seed=training.seed,
         )
@@ -48,6 +47,10 @@ class RankingPlan:
             compression=tuple(self.planner.add(FindCompression(covers=shard), title) for shard in images.shards),
         )
 
+    def measure_users(self, images: ImageSet) -> StoredImages:
+        features = images.features(self.training.extractor, self._embedded(images, where_possible=True))
+        return self.measure(images, images.covers).replace(reembedded=self.training.encode(self.encoder, features))
+
     def rank(self, suspects: Suspects) -> Ref:
         with blame("suspects.folder"):
             source = suspects.source(self.planner)
@@ -57,7 +60,7 @@ class RankingPlan:
         step = Rank(
             calibration=self.calibration(),
             decoded=images.shards,
-            images=self.measure(images, images.covers),
+            images=self.measure_users(images),
             deployed=deployed,
             vectors=self.training.encode(encoder, images.features(self.training.extractor, images.covers)),
             named=suspects.named,
@@ -65,6 +68,10 @@ class RankingPlan:
         )
         seconds = 1 + 2000 * self.detector.seconds * images.files / 10
         return self.planner.add(step, f"rank users with {self.detector.title}", Needs(seconds=seconds))
+
+    def _embedded(self, images: ImageSet, where_possible: bool = False) -> tuple[ImageShard, ...]:
+        training, top = self.training, max(self.training.payloads)
+        return images.stegos(training.training.embedder, [top], training.seed, where_possible)[top]
 
     def _processing_classifier(self) -> Encoder:
         """It tells processed versions of the training covers from the covers and their stego versions."""

@@ -47,7 +47,7 @@ class Reference:
     """
 
     def __init__(self, covers: Images, stegos: Images, photos: Array, domain: Domain, score: Scorer, seed: int) -> None:
-        self._covers, self._domain, self._seed = len(covers), domain, seed
+        self._covers, self.domain, self._seed = len(covers), domain, seed
         self._compression = covers.compression, stegos.compression
         self._mean = covers.whitened.mean(0)
         self._axes = _leading_axes(stegos.whitened - covers.whitened, seed)
@@ -60,13 +60,13 @@ class Reference:
 
     def compressed_otherwise(self, images: Images) -> Array:
         """Which images have been through a JPEG compression that the covers have not."""
-        if self._domain == "jpeg":
+        if self.domain == "jpeg":
             return ~np.isin(images.compression, self._compression[0])
         return np.asarray(images.compression > max(_LEAST_TRACE, _upper(self._compression[0], 1 - _OUTLIERS)))
 
     def faintly_compressed(self, bag: Images) -> bool:
         """Whether traces of JPEG that are too faint to show in one small image add up over the bag."""
-        if self._domain == "jpeg" or not np.isfinite(self._compression).all():
+        if self.domain == "jpeg" or not np.isfinite(self._compression).all():
             return False
         deviations = stats.norm.ppf(_FAMILIAR) * self._innocent.chance(len(bag)) ** 0.5 + 2 * _DRIFT_ALLOWED
         return bool(bag.compression.mean() > max(x.mean() + deviations * x.std() for x in self._compression))
@@ -103,6 +103,10 @@ class Reference:
         """As `InnocentBags.test`, allowing for how far the bag is from the covers."""
         excess = max(0, self._distance(bag) - self._limits_for(len(bag)).usual_distance)
         return self._innocent.test(bag.vectors, (1 + _WIDENING * excess) ** 0.5, level)
+
+    def test_as_familiar(self, vectors: Array, level: float) -> tuple[float, float]:
+        """As `InnocentBags.test`, with no allowance. Its chance is no evidence against a bag of another source."""
+        return self._innocent.test(vectors, 1, level)
 
     def _residuals(self, images: Images) -> Array:
         x = images.whitened - self._mean

@@ -130,6 +130,11 @@ class Rank(Step, name="stego.rank"):
             f"A rank is no proof. Only `suspect` is evidence: at most {self.false_alarms:.1%} of folders of innocent "
             "users whose images are like the covers have such a finding."
         ]
+        if self.calibration.domain == "jpeg":
+            warnings = [
+                "A rank is no proof. A detector of JPEG embedders calls nobody suspect, since it cannot keep to a "
+                "rate of false alarms. Users who score above chance are unfamiliar, and their `reason` says so."
+            ]
         if said["unfamiliar"]:
             warnings.append(
                 f"Users who are `unfamiliar` ({said['unfamiliar']} here) are neither cleared nor suspected. To judge "
@@ -151,16 +156,17 @@ class Rank(Step, name="stego.rank"):
         return {**summary.output(pictures=[Table(title=title, rows=shown)]), "samples": table}
 
     def _places(self, context: Context, vectors: Array, findings: list[Finding]) -> list[dict[str, float | None]]:
-        """Each user's rank and score. Suspects come first, and equal users share a rank."""
+        """Each user's rank and score. Suspects come first and those unlike the covers last; equals share a rank."""
         bags = {user: each.rows for user, each in enumerate(findings) if each.rows is not None}
         scores = {user: findings[user].score for user in bags}
         order = {user: findings[user].deviations for user in bags}
-        if self.deployed.detector.compares and len(bags) >= _FEWEST_PEERS:
-            profiles = np.concatenate([self.deployed.profiles(context, vectors, rows[None]) for rows in bags.values()])
+        peers = [user for user in bags if findings[user].familiar]
+        if self.deployed.detector.compares and len(peers) >= _FEWEST_PEERS:
+            profiles = np.concatenate([self.deployed.profiles(context, vectors, bags[user][None]) for user in peers])
             compared = self.deployed.scores(profiles, seeds.stream(self.calibration.seed, "rank"))
-            order = dict(zip(bags, compared.tolist(), strict=True))
-            scores = dict(order)
-        keys = {user: (findings[user].finding == "suspect", order[user]) for user in bags}
+            order |= dict(zip(peers, compared.tolist(), strict=True))
+            scores = {user: order[user] for user in peers}
+        keys = {user: (findings[user].finding == "suspect", findings[user].familiar, order[user]) for user in bags}
         ranks = {user: 1 + sum(other > key for other in keys.values()) for user, key in keys.items()}
         return [{"rank": ranks.get(user), "score": scores.get(user)} for user in range(len(findings))]
 

@@ -100,3 +100,11 @@ def test_a_cmyk_cover_is_read_by_its_brightness():
     Image.fromarray(np.dstack([0 * black] * 3 + [black]), "CMYK").save(file := io.BytesIO(), "JPEG", quality=100)
     plane = read_plane(file.getvalue(), "a.jpg", "jpeg")
     assert plane.usable() and np.corrcoef(plane.pixels().ravel(), black.ravel())[0, 1] < -0.95
+
+
+def test_a_jpeg_of_uniform_blocks_is_flat_since_it_has_no_room_for_a_payload():
+    values, table = np.zeros((6, 6, 8, 8), np.int16), np.full((8, 8), 8)
+    values[..., 0, 0] = np.arange(36).reshape(6, 6)
+    assert not Plane(values, table).usable()
+    values[0, 0, 0, 1] = 3
+    assert Plane(values, table).usable()

@@ -1,5 +1,6 @@
 import io
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -24,9 +25,9 @@ def score(vectors, bags):
     return vectors[bags, 0].mean(1)
 
 
-def reference(rng, covers):
+def reference(rng, covers, domain="spatial"):
     x = rng.normal(size=(covers, FEATURES))
-    return Reference(images(x), images(x + np.eye(FEATURES)[0]), np.arange(covers), "spatial", score, 0)
+    return Reference(images(x), images(x + np.eye(FEATURES)[0]), np.arange(covers), domain, score, 0)
 
 
 def finding(x, against, users=10, false_alarms=0.05):
@@ -63,6 +64,36 @@ def test_a_raised_score_is_suspect_only_where_all_else_is_like_the_covers():
     assert findings(embedded)["suspect"] >= 38
     assert findings(embedded + 0.4) == {"unfamiliar": 40}
     assert findings(5 * embedded, size=9)["suspect"] == 0
+
+
+def test_a_detector_of_jpeg_embedders_neither_accuses_nor_clears_a_raised_score():
+    rng = np.random.default_rng(0)
+    x, spatial, jpeg = rng.normal(size=(50, FEATURES)), reference(rng, 1000), reference(rng, 1000, "jpeg")
+    raised = x + np.eye(FEATURES)[0]
+    assert (finding(raised, spatial), finding(raised, jpeg), finding(x, jpeg)) == (
+        "suspect",
+        "unfamiliar",
+        "no evidence",
+    )
+
+
+@pytest.mark.parametrize(
+    ("level", "gain", "trace", "expected"),
+    [
+        (0, 1, 0, "no evidence"),
+        (-3, 1, 0, "unfamiliar"),  # The detector would not see a payload in this source.
+        (0, 0, 0, "unfamiliar"),
+        (1, 1, 0, "unfamiliar"),  # However guilty it looks, no rate of false alarms is known for it.
+        (0, 1, np.inf, "unfamiliar"),
+    ],
+)
+def test_another_source_is_cleared_only_where_an_added_payload_shows(level, gain, trace, expected):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(50, FEATURES)) + 0.6
+    x[:, 0] += level - x[:, 0].mean()
+    own = replace(images(x), reembedded=images(x + gain).vectors, compression=np.full(len(x), trace))
+    found = examine(own, np.arange(len(x)), [reference(rng, 1000)], score, 10, 0.05)
+    assert (found.finding, found.p_value) == (expected, None) and found.reason
 
 
 @pytest.mark.parametrize("quality", [100, 90])

@@ -11,6 +11,7 @@ from quintain.core.errors import QuintainError
 from quintain.jobs.cli import app
 from quintain.tasks.stego.embedder import Embedder
 from quintain.tasks.stego.planes import Plane
+from quintain.tasks.stego.ranking.reference import Reference
 
 pytestmark = pytest.mark.slow
 
@@ -83,10 +84,32 @@ def test_covers_of_a_users_own_source_make_them_familiar(rank, suspects, covers,
     assert (findings[GUILTY], findings["grainy"], findings["saved"]) == ("suspect", "no evidence", "unfamiliar")
 
 
+def test_users_of_another_source_are_cleared_by_reembedding_and_ranked_last(rank, suspects, monkeypatch):
+    monkeypatch.setattr(Reference, "too_far", lambda _, bag: len(bag) > 14)
+    # A setting of its own keeps this ranking out of the other tests' cache.
+    result = rank(suspects, "--json", "--set", "suspects.named=2", detectors="lof")
+    rows = {row["user"]: row for row in json.loads(result.stdout)}
+    cleared = [row for row in rows.values() if "payload that was added" in row["reason"]]
+    assert len(cleared) >= 2 and {row["user"] for row in cleared} <= {"dee", "007", "张"}
+    assert all((row["finding"], row["p_value"]) == ("no evidence", None) and row["rank"] > 2 for row in cleared)
+    assert rows[GUILTY]["finding"] == "unfamiliar"
+
+
+def test_a_jpeg_that_has_no_room_for_a_payload_does_not_stop_the_ranking(rank, photo, tmp_path):
+    blocks = np.random.default_rng(0).integers(50, 200, (6, 6), np.uint8).repeat(8, 0).repeat(8, 1)
+    blocks[:8, :4] += 3
+    for user, x in {"ann": photo(1), "bo": blocks}.items():
+        (tmp_path / "users" / user).mkdir(parents=True)
+        Image.fromarray(x).save(tmp_path / "users" / user / "0.jpg", quality=80)
+    result = rank(tmp_path / "users", "--json", train={"embedder": "uerd"}, detectors="mean-score")
+    assert {row["user"]: row["images"] for row in json.loads(result.stdout)} == {"ann": 1, "bo": 1}
+    assert "calls nobody suspect" in " ".join(result.stderr.split())
+
+
 def test_the_table_and_the_report_show_names_as_text(rank, suspects, client, tmp_path):
     assert GUILTY in rank(suspects).stdout.splitlines()[2]
     client.report(client.list()["id"][0].as_py(), tmp_path / "report.html")
-    assert f"<td>1</td><td>{GUILTY}</td><td>suspect</td>" in (tmp_path / "report.html").read_text()
+    assert f'{GUILTY}</td><td data-label="finding">suspect</td>' in (tmp_path / "report.html").read_text()
 
 
 def test_mistakes_are_named(rank, suspects, covers, tmp_path):
