@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 _ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix"}
 _STEPS = {"sign", "sgn", "floor_divide", "heaviside", "gt", "ge", "lt", "le"}
+_SELECTIONS = {"gt", "ge", "lt", "le", "topk", "kthvalue"}
 _REMAINDERS = {"remainder", "fmod", "frac"}
 """x − x mod q is a rounding, so the remainder counts as a constant."""
 _WAVES = {"sin", "cos"}
@@ -43,6 +44,8 @@ class Replay:
         self.function = function
         self.left_torch = False
         """Whether a result has depended on code outside torch, whose derivative is a guess."""
+        self.selects = False
+        """Whether values have been compared or ranked before the logits, so that these may jump."""
 
     def __call__(self, x: Tensor) -> Tensor:
         tape = _Tape()
@@ -62,6 +65,7 @@ class Replay:
             for call in tape.calls:
                 player.play(call)
         self.left_torch |= end.key in player.foreign
+        self.selects |= player.selects
         answer = player.value(end).double()
         for logits in (player.logits if player.heads.get(end.key) == player.logits_heads else None, player.consulted):
             if logits is not None:
@@ -146,7 +150,7 @@ class _Player:
         """What depends on any logits."""
         self.consulted: Tensor | None = None
         """The logits on which an image first depended."""
-        self.input_shape = x.shape
+        self.input_shape, self.selects = x.shape, False
         self.sources = {x.shape: x.clone()}
         """By shape, the latest tensor after which the gradient was lost."""
         self.outside: frozenset[int] = frozenset()
@@ -168,6 +172,7 @@ class _Player:
         heads = frozenset[int]().union(*(self.heads[slot.key] for slot in slots))
         foreign = any(slot.key in self.foreign for slot in slots)
         informed = any(slot.key in self.informed for slot in slots)
+        self.selects |= call.name in _SELECTIONS and bool(slots) and not informed
         if call.name == "exit":
             self.outside |= heads
         elif call.name == "entry" and call.results[0].key[2].numel() > 1:

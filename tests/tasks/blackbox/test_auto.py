@@ -50,6 +50,7 @@ def anti_adversary(model, x):
 
 MASKS = {
     "anti-adversary": anti_adversary,
+    "selecting": lambda model, x: model(x * (x > 0.001)),
     "shared draw": lambda model, x: model(x + 0.05 * torch.randn(x.shape[1:])),
     "saturated": lambda model, x: 1000 * model(x),
     "frozen": lambda model, x: model(x.detach()),
@@ -157,6 +158,11 @@ def test_auto_gets_through_a_mask_and_says_how(mask, finding):
     assert finding in meter.notes[IMAGES - 1]
     assert not meter.doubts and not meter.flat
     assert mask == "noisy" or run("pgd", mask).broken.sum() < meter.broken.sum()
+
+
+def test_every_class_gets_a_long_run_where_the_logits_may_jump():
+    plain, selecting = (run("auto", mask, owners=[IMAGES - 1]).queries[0] for mask in (None, "selecting"))
+    assert selecting == plain + (CLASSES - 1) * 101
 
 
 def test_draws_are_independent_although_the_model_draws_once_for_a_batch():

@@ -8,6 +8,7 @@ import numpy as np
 
 from quintain.core.steps import Array
 from quintain.tasks.blackbox.attacks.auto.descents import CornerSearch, MarginDescent, Recipe
+from quintain.tasks.blackbox.attacks.gradient.apgd import ApgdT
 from quintain.tasks.blackbox.attacks.gradient.loop import ANY, Loop, nearest_rivals
 from quintain.tasks.blackbox.harness.gradients import GradientMeter
 
@@ -37,6 +38,8 @@ ROUNDS = (
     Round("softened slowly", Recipe(60, 0.7, softness=1, noise=1, random_start=True), 3, -0.02, 0.3),
     Round("annealed slowly", Recipe(100, 0.8, noise=1.5, random_start=True), 3, 0.02, 0.1, starts=2),
 )
+ACROSS_JUMPS = Round("across jumps", Recipe(100), 9)
+"""Where logits may jump, as behind k-winners-take-all, the margin left says little of what is near to breaking."""
 CORNERS = Round("corners", Recipe(300), 1, 0, 0.1)
 
 
@@ -84,6 +87,13 @@ class Pairs:
         make = functools.partial(MarginDescent, recipe)
         found = self.loop.run(self.gradients, make, round_.name, self.owners[rows], self.rivals[rows, columns])
         np.fmin.at(self.left, (rows, columns), found)
+
+    def cross_jumps(self) -> None:
+        """A margin's descent settles within one piece of the model. The ratio that APGD-T descends keeps it moving."""
+        steps = ACROSS_JUMPS.recipe.steps
+        rows, columns = self._chosen(ACROSS_JUMPS, steps + 1)
+        owners, rivals = self.owners[rows], self.rivals[rows, columns]
+        self.loop.run(self.gradients, ApgdT(steps=steps).descent, ACROSS_JUMPS.name, owners, rivals)
 
     def search_corners(self) -> None:
         owners = self.owners[self._chosen(CORNERS, CORNERS.recipe.steps)[0]]

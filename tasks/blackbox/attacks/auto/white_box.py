@@ -44,7 +44,7 @@ class WhiteBox:
         self.unproven: dict[int, tuple[GradientMeter, float, float]] = {}
         """For an image whose gradient was steady but gained little: that gradient, its clean margin and its gain."""
         self.queried: dict[int, Array | None] = {}
-        self.left_torch = False
+        self.left_torch = self.may_jump = False
         self.fooling: dict[int, GradientMeter] = {}
         """The gradient that first fooled the classifier on each image, whether or not that was rejected."""
 
@@ -89,7 +89,7 @@ class WhiteBox:
             own = diagnosis.read(self.own, owners)
         with contextlib.suppress(NoGradient):
             seen_through = diagnosis.read(replayed, owners)
-        self.left_torch = replay.left_torch
+        self.left_torch, self.may_jump = replay.left_torch, replay.selects
 
         most = np.full(len(owners), diagnosis.most_draws(meter))
         if seen_through:
@@ -172,6 +172,8 @@ class WhiteBox:
         for round_ in ROUNDS:
             self._settle()
             pairs.descend(round_)
+        if self.may_jump and pairs.gradients.draws == 1:
+            pairs.cross_jumps()
         if self.meter.threat.norm == "linf" and not self.meter.random:
             pairs.search_corners()
 

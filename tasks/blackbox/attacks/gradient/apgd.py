@@ -1,6 +1,5 @@
 """Auto-PGD."""
 
-import functools
 from typing import ClassVar, Literal
 
 import torch
@@ -28,8 +27,11 @@ class Apgd(Protocol):
     def passes(self) -> int:
         return (self.steps + 1) * self.eot
 
+    def descent(self, runs: Runs) -> Descent:
+        return _Steps(self, runs)
+
     def descend(self, loop: Loop) -> None:
-        self.runner(loop)(functools.partial(_Steps, self), self.name)
+        self.runner(loop)(self.descent, self.name)
 
 
 class ApgdCe(Apgd, name="apgd-ce"):
@@ -70,7 +72,7 @@ class ApgdT(Apgd, name="apgd-t"):
         return self.eot + self.classes * super().passes
 
     def descend(self, loop: Loop) -> None:
-        self.runner(loop, self.classes, free=False)(functools.partial(_Steps, self), self.name)
+        self.runner(loop, self.classes, free=False)(self.descent, self.name)
 
 
 def checkpoints(steps: int) -> dict[int, int]:
