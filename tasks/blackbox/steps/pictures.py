@@ -70,8 +70,9 @@ class Illustrate(Step, name="blackbox.illustrate"):
         broken = [row for row in context.table(shard, "samples").to_pylist() if row["outcome"] == "success"][:most]
         if not broken:
             return []
-        attacked = stored_examples.by_sample(functools.partial(context.table, shard))
-        images, _ = self.split.load(context, [row["sample"] for row in broken])
+        samples = [row["sample"] for row in broken]
+        attacked = stored_examples.by_sample(functools.partial(context.table, shard), samples)
+        images, _ = self.split.load(context, samples)
         return [
             Strip(
                 label=f"image {row['sample']}, at query {row['queries']}",
