@@ -86,13 +86,14 @@ def start_head(folder, version):
         RAY_USAGE_STATS_ENABLED="0",
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
-        RAY_worker_niceness="0",
+        RAY_worker_register_timeout_seconds="300",  # All the nodes share this machine's cores.
+        RAY_health_check_failure_threshold="30",
     )
     fake = {"RAY_FAKE_CLUSTER": "1", "RAY_CLOUD_INSTANCE_ID": HEAD_ID, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID}
     fake |= {"RAY_enable_autoscaler_v2": str(version - 1), "AUTOSCALER_UPDATE_INTERVAL_S": "2"}
     options = ["--head", "--num-cpus=0", "--include-dashboard=false", "--object-store-memory=100000000"]
-    command = [Path(sys.executable).with_name("ray"), "start", *options, f"--autoscaling-config={folder}/cluster.json"]
-    subprocess.run(command, env=os.environ | fake, check=True, stdout=subprocess.DEVNULL)
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--autoscaling-config={folder}/cluster.json"]
+    subprocess.run(command + options, env=os.environ | fake, check=True, stdout=subprocess.DEVNULL)
 
 
 def other_task(seconds):
@@ -135,10 +136,10 @@ def rehearse(folder):
                 say(f"{count} workers")
             time.sleep(0.5)
 
-    def until(condition, what, seconds=300):
+    def until(condition, what, seconds=600):
         deadline = time.time() + seconds
         while not condition():
-            assert time.time() < deadline, f"Timed out waiting for {what}: {client.cluster.status()}"
+            assert time.time() < deadline, f"No sign of {what}: {client.cluster.status()}\n{cpu.logs()['message']}"
             time.sleep(0.5)
 
     threading.Thread(target=count_workers, daemon=True).start()
@@ -169,7 +170,7 @@ def rehearse(folder):
     most = peaks(ours + with_gpu + theirs)
     say(f"{len(shared)} nodes ran both jobs; most CPUs in use on each, of {CPUS}: {sorted(most.values())}")
     assert shared and max(most.values()) <= CPUS
-    until(lambda: counts[-1] == 0, "the workers to go")
+    until(lambda: counts[-1] == 0, "the workers going")
     say("passed")
 
 
@@ -191,8 +192,8 @@ def main():
     try:
         rehearse(folder)
     except BaseException:
-        for log in folder.glob("ray/session_latest/logs/monitor.*"):
-            print(log.name, *log.read_text().splitlines()[-40:], sep="\n", file=sys.stderr)
+        lines = (folder / "ray/session_latest/logs/monitor.log").read_text().splitlines()
+        print(*[line for line in lines if "legacy field" not in line][-20:], sep="\n", file=sys.stderr)
         raise
 
 
