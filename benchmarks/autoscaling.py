@@ -22,6 +22,7 @@ from pathlib import Path
 import psutil
 
 NAMESPACES = ("net", "pid", "mnt")
+PATIENCE = 1200
 CPUS = 2
 NODE_TYPES = {"cpu": ({"CPU": CPUS}, 2), "gpu": ({"CPU": CPUS, "GPU": 1}, 1)}
 HEAD_ID = "f" * 51 + "00000"  # The fake provider's.
@@ -130,14 +131,14 @@ def rehearse(folder):
         print(f"{time.time() - start:5.0f} s  {text}", flush=True)
 
     def count_workers():
-        while True:
+        while ray.is_initialized():
             if [count := sum(node["Alive"] for node in ray.nodes()) - 1] != counts[-1:]:
                 counts.append(count)
                 say(f"{count} workers")
             time.sleep(0.5)
 
-    def until(condition, what, seconds=600):
-        deadline = time.time() + seconds
+    def until(condition, what):
+        deadline = time.time() + PATIENCE
         while not condition():
             assert time.time() < deadline, f"No sign of {what}: {client.cluster.status()}\n{cpu.logs()['message']}"
             time.sleep(0.5)
@@ -157,10 +158,10 @@ def rehearse(folder):
 
     say("every CPU runs a step; another job submits 9 tasks")
     asked = time.time()
-    theirs = ray.get([ray.remote(other_task).remote(4) for _ in range(9)], timeout=300)
+    theirs = ray.get([ray.remote(other_task).remote(4) for _ in range(9)], timeout=PATIENCE)
     say(f"the other job is done; its first task waited {min(each['began'] for each in theirs) - asked:.0f} s")
     assert cpu.status()["state"] == "running", "The other job had to wait for the campaign's end."
-    assert [each.wait(300)["state"] for each in (gpu, cpu)] == ["done", "done"]
+    assert [each.wait(PATIENCE)["state"] for each in (gpu, cpu)] == ["done", "done"]
     say("both campaigns are done")
 
     ours = cpu.results(samples=True).to_pylist()

@@ -92,10 +92,10 @@ class CampaignState:
         self._backlog[self._steps[key].shape].discard(key)
         self.running += 1
 
-    def on_end(self, key: str, finished: bool) -> None:
-        """Of a step that this campaign started."""
+    def on_end(self, key: str, seconds: float | None) -> None:
+        """Of a step that this campaign started. `seconds` is None if it did not finish."""
         self._advance()
-        self._eta.end(key, finished)
+        self._eta.end(key, seconds)
         self.running -= 1
 
     @property

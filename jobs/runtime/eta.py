@@ -23,6 +23,8 @@ _STALLED_SECONDS = 2.0
 _STEPS_PER_SECOND = 2000
 """Playing through takes time in proportion to the steps, so it is done less often where there are more."""
 _SHORTEST = 1e-3
+_DISPATCH_SECONDS = 0.1
+_RECENCY = 3
 
 Group = tuple[str, ...]
 """All steps, those of one class, or one series of them, by the first 0, 1 or 2 parts of a series."""
@@ -47,7 +49,7 @@ class Eta:
             for group in ((), series[:1], series):
                 self._planned[group] += self._steps[step.key].seconds
         self._measured: dict[Group, tuple[float, float]] = {}
-        """The estimated and the actual seconds of the steps that have run, by series."""
+        """The estimated seconds of the steps that have run, and the ratio of the actual to those, by series."""
         self._started: dict[str, float] = {}
         self._first_report: dict[str, tuple[float, float]] = {}
         """When a running step was first seen under way, and how far. What it spent until then was for starting."""
@@ -76,12 +78,13 @@ class Eta:
         self._started[key] = self._clock
         self._width += self._steps[key].planned.needs.threads
 
-    def end(self, key: str, finished: bool) -> None:
+    def end(self, key: str, seconds: float | None) -> None:
+        """A finished step has the `seconds` that it ran, which leave out the start of its process."""
         step, took = self._steps[key], self._clock - self._started.pop(key)
         self._first_report.pop(key, None)
         self._width -= step.planned.needs.threads
-        if finished:
-            _add(self._measured, step, step.seconds, took)
+        if seconds is not None:
+            _add(self._measured, step, step.seconds, min(took, seconds + _DISPATCH_SECONDS))
 
     def estimate(self, left: Iterable[str], fractions: Mapping[str, float], cpus: float) -> tuple[float, float | None]:
         """The share of the work that is done, and the seconds to go, unless too little has run to tell.
@@ -123,10 +126,10 @@ class Eta:
         """Actual over estimated seconds: the geometric mean within a group, drawn towards that of the larger group."""
         evidence: dict[Group, float] = defaultdict(float)
         logs: dict[Group, float] = defaultdict(float)
-        for series, (estimated, took) in measured.items():
+        for series, (estimated, ratio) in measured.items():
             for group in ((), series[:1], series):
                 evidence[group] += estimated
-                logs[group] += estimated * math.log(max(took, _SHORTEST**2) / estimated)
+                logs[group] += estimated * math.log(max(ratio, _SHORTEST**2))
         ratios: dict[Group, float] = {}
         for group, planned in self._planned.items():  # A group comes after the larger one that it is in.
             doubt, expected = _doubt(planned), math.log(ratios.get(group[:-1], 1.0))
@@ -170,5 +173,7 @@ def _doubt(seconds: float) -> float:
 
 
 def _add(measured: dict[Group, tuple[float, float]], step: _Step, estimated: float, took: float) -> None:
-    before = measured.get(step.series, (0.0, 0.0))
-    measured[step.series] = before[0] + estimated, before[1] + took
+    """Later steps weigh more, since the first ones load and compile their models."""
+    before, ratio = measured.get(step.series, (0.0, 0.0))
+    weight = _RECENCY * estimated / (before + _RECENCY * estimated)
+    measured[step.series] = before + estimated, ratio + weight * (took / estimated - ratio)

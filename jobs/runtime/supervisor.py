@@ -165,7 +165,7 @@ class Supervisor:
         attempt = self._attempts.pop(key, None)
         if attempt is None:
             return
-        attempt.starter.on_end(key, isinstance(result, StepResult))
+        attempt.starter.on_end(key, result.seconds if isinstance(result, StepResult) else None)
         outcome = result if isinstance(result, StepResult) else attempt.stopped or result
         for state in self._waiting_for(key):
             if not _applies(outcome, key, attempt.starter, state):

@@ -60,7 +60,7 @@ def play(all_works, cpus, granted=None, cached=()):
             seen.append((now, found["progress"], found["eta"]))
         for key in [key for key, end in running.items() if end <= now]:
             del running[key]
-            state.on_end(key, finished=True)
+            state.on_end(key, by_key[key].takes)
             state.finish(key, StepResult({}, 0))
     return [(time, progress, eta, now - time) for time, progress, eta in seen]
 
@@ -77,6 +77,14 @@ def test_a_slow_start_is_not_taken_for_the_pace():
     check = works("check", 1, 0.1, 6)
     training = works("train", 1, 60, 50, check, start_up=6)
     assert_close(play([*check, *training, *works("attack", 30, 5, 4, training)], cpus=2), 1.5)
+
+
+@pytest.mark.parametrize("cost", ["start_up", "takes"])
+def test_the_first_steps_on_new_hosts_do_not_set_the_pace(cost):
+    steps = works("attack", 120, 4, 4)
+    for work in steps[:2]:
+        setattr(work, cost, 100)
+    assert_close(play(steps, cpus=2), 1.5, after=0.4)
 
 
 @pytest.mark.parametrize("silent", [False, True])
