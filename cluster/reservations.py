@@ -36,6 +36,8 @@ class Reservations:
     def __init__(self, placement: Placement, groups: Groups, end_host: Callable[[HostSlot], None], head: str) -> None:
         self._placement, self._groups, self._end_host, self._head = placement, groups, end_host, head
         self._all: dict[Any, _Reservation] = {}
+        self._reviewed = -math.inf
+        """When need was last noted. What was needed then still is, however slow the round has been since."""
 
     def __bool__(self) -> bool:
         return bool(self._all)
@@ -63,6 +65,7 @@ class Reservations:
 
     def follow_demand(self, now: float) -> None:
         """After a round of starting steps: note what is needed, and ask Ray for what is missing."""
+        self._reviewed = now
         kept, missing = self._placement.kept, self._placement.demand.copy()
         uncovered = {node: math.ceil(node.reserved - node.free) for node in self._placement.nodes.values()}
         for group, each in sorted(self._all.items(), key=lambda item: -item[1].request.amount):
@@ -93,7 +96,7 @@ class Reservations:
                 unused = each.host.idle
                 seconds = idle_seconds if each.host.actor and "GPU" not in placement.contended else seconds
             dead = each.node and each.node.id not in placement.nodes
-            if dead or (unused and now - each.needed_at > seconds):
+            if dead or (unused and self._reviewed - each.needed_at > seconds):
                 self._give_back(group)
         for node in placement.nodes.values():
             for host in list(node.hosts) if node.id != self._head else ():

@@ -85,7 +85,7 @@ class Site:
             self.placement.release(allocation)
 
     def wait(self, seconds, *campaigns):
-        return [allocation for _ in range(int(seconds * 2) + 1) for allocation in self.round(*campaigns, seconds=0.5)]
+        return [allocation for _ in range(int(seconds * 2) + 2) for allocation in self.round(*campaigns, seconds=0.5)]
 
 
 def test_small_models_run_beside_and_large_ones_are_queried():
@@ -220,6 +220,13 @@ def test_the_backlog_is_demand_and_idle_hosts_leave():
     site.end()
     site.wait(IDLE_AUTOSCALED_HOST_SECONDS + 1)
     assert not (site.pending or site.granted or site.placement.nodes["a"].hosts)
+
+
+def test_a_slow_round_does_not_withdraw_the_demand():
+    site, steps = Site(types=[{"CPU": 4}], head={"CPU": 0}), [step()] * 6
+    for _ in range(3):
+        site.round(steps, seconds=10 * LINGER_SECONDS)
+    assert list(site.pending) == [1, 2, 3, 4, 5, 6]
 
 
 def test_a_huge_backlog_asks_for_no_more_than_could_be_had_soon():
