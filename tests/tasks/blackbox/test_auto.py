@@ -17,6 +17,7 @@ from quintain.tasks.blackbox.attacks.gradient import fab, loop
 from quintain.tasks.blackbox.attacks.gradient.apgd import checkpoints
 from quintain.tasks.blackbox.attacks.gradient.fab import to_hyperplane
 from quintain.tasks.blackbox.attacks.gradient.loop import logits_at
+from quintain.tasks.blackbox.defenses.function import Behaviour
 from quintain.tasks.blackbox.harness.gradients import GradientMeter
 from quintain.tasks.blackbox.harness.judge import Judge
 from quintain.tasks.blackbox.harness.meter import Meter
@@ -244,6 +245,12 @@ def test_a_steady_gradient_that_gains_little_is_checked_by_labels_where_the_scor
     meter = run("auto", defense={"name": "aaa", "iterations": 30}, owners=range(16, IMAGES), budget=150)
     assert not meter.broken.any() and "labels were attacked" in meter.notes[3]
     assert not meter.doubts
+
+
+def test_a_function_on_logits_is_seen_to_keep_labels_or_not():
+    logits = torch.tensor(np.random.default_rng(0).normal(size=(8, 5)))
+    functions = (lambda z: z * torch.rand(len(z), 1), torch.round, lambda z: z + torch.randn_like(z), torch.neg)
+    assert [Behaviour.of(function, logits).keeps_top for function in functions] == [True, True, False, False]
 
 
 def test_adaptive_counters_sat_under_top_k():

@@ -93,7 +93,8 @@ class Probe:
     def _leads(self, owners: Array, scores: Tensor, labels: Tensor) -> Array:
         """That of each image's clean label, which is below zero beyond the boundary."""
         plain, scale_free = self._losses(scores, labels[to_device(owners, labels.device)], leaving=True)
-        return np.where(self.scale_free[owners], scale_free, plain)
+        leads: Array = np.where(self.scale_free[owners], scale_free, plain)
+        return leads
 
     def _approach(self, owners: Array, clean: Tensor) -> None:
         """Close in on a boundary by false position. A true model's two best scores meet there."""
