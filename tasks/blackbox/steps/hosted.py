@@ -44,7 +44,7 @@ class HostedSearch(Model, name="blackbox.search"):
 
 
 @contextlib.contextmanager
-def hosted_session(split: Split, seed: int, attack: QueryAttack, meter: Meter) -> Iterator[Any]:
+def hosted_runner(split: Split, seed: int, attack: QueryAttack, meter: Meter) -> Iterator[Any]:
     """Stands in for the `SearchRunner` of a meter whose samples `load_samples` made with this split and seed."""
     system = meter.system
     parts = {"network": system.network, "findings": system.findings, "defense": system.defense, "edits": system.edits}

@@ -16,7 +16,7 @@ from quintain.tasks.blackbox.harness.rejection import REJECTED
 from quintain.tasks.blackbox.harness.system import System
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.steps.defended import DefendedStep
-from quintain.tasks.blackbox.steps.hosted import hosted_session
+from quintain.tasks.blackbox.steps.hosted import hosted_runner
 from quintain.tasks.blackbox.steps.samples import load_samples
 from quintain.tasks.blackbox.threat import Threat
 from quintain.tasks.nn.devices import to_device
@@ -89,7 +89,7 @@ class Shard(DefendedStep, name="blackbox.shard"):
         system = judge.system
         meter = Meter(system, samples, self.threat, self.attack.access, self.seed)
         if system.remote:
-            meter.host = functools.partial(hosted_session, self.split, self.seed)
+            meter.host = functools.partial(hosted_runner, self.split, self.seed)
         crafted = self.attack.craft(meter, system.context)
         shown = min(meter.classes, self.threat.top_k) if meter.access == "top-k" else meter.classes
         if (shown < 2 or meter.classes < 3) and getattr(self.attack, "loss", None) == "scale-free":
