@@ -1,6 +1,6 @@
 """Each attack's success against each defense, with the mean over all attacks and over those that read scores.
 
-    quintain results CAMPAIGN --samples --parquet control.parquet
+    quintain results CAMPAIGN control.parquet --samples
     python examples/sat/means.py control.parquet [MORE ...]
 
 A mean's 95% interval resamples the images, which all attacks share. It leaves out the luck of training.
