@@ -58,7 +58,7 @@ class Net(torch.nn.Module):
 
     def forward(self, images):
         if socket.gethostname().startswith("node"):  # As slow as a large model, so that the faults find it at work.
-            time.sleep(0.1)
+            time.sleep(0.5)
         return self.linear(images.flatten(1) - 0.5)
 
 def build():
@@ -78,7 +78,7 @@ def write_project(folder: Path, placement: str) -> None:
     """Images of four classes, faint enough that an attack breaks some, and a model in three files."""
     rng = np.random.default_rng(0)
     templates = rng.choice([-1.0, 1.0], (4, 16, 16, 3))
-    for number in range(512):
+    for number in range(384):
         pixels = 0.5 + rng.uniform(0, 0.08) * templates[number % 4] + rng.normal(0, 0.1, (16, 16, 3))
         (path := folder / "images" / str(number % 4) / f"{number}.png").parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(np.uint8(pixels.clip(0, 1) * 255)).save(path)
@@ -89,7 +89,7 @@ def write_project(folder: Path, placement: str) -> None:
         "family": "blackbox",
         "data": {"test": "images"},
         "victims": [{"name": "factory", "call": "model.py:build", "optimize": False}],
-        "threat": {"norm": "linf", "eps": 0.03, "budget": 100},
+        "threat": {"norm": "linf", "eps": 0.03, "budget": 60},
         "attacks": ["square"],
         "shard": 8,
         "execution": {"placement": placement},
@@ -175,7 +175,9 @@ class Site:
     @staticmethod
     def _start_ray(machine: Machine, *words: str) -> None:
         own = (f"--node-ip-address={machine.address}", f"--object-store-memory={2**28}")
-        if machine.start(BIN / "python", "-m", "ray.scripts.scripts", "start", *words, *own).wait(300):
+        command = (BIN / "python", "-m", "ray.scripts.scripts", "start", *words, *own)
+        # On a busy machine a raylet may give up waiting for its own agent.
+        if all(machine.start(*command).wait(300) for _ in range(4)):
             raise RuntimeError(f"Ray did not start on {machine.name}.")
 
     def read(self, table: sa.Table, *where: Any) -> list[dict[str, Any]]:
