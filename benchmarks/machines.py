@@ -3,6 +3,7 @@
 Each has its own address, host name, processes, `/tmp` and home. The rest of the file system is read-only to it.
 """
 
+import contextlib
 import os
 import shlex
 import signal
@@ -15,7 +16,7 @@ from typing import Any
 
 import psutil
 
-LIFETIME = 1800
+LIFETIME = 3600
 """Seconds after which a machine ends by itself."""
 
 _NETWORK = "10.77.0"
@@ -133,13 +134,22 @@ class Machine:
     def reconnect(self) -> None:
         self.run("nft", "delete table inet fault")
 
-    def processes(self, title: str) -> set[int]:
-        """The ids of its processes whose command starts so."""
-        own = Path(f"/proc/{self._init.pid}/ns/pid").readlink()
-        found = (
-            each for each in psutil.process_iter(["cmdline"]) if " ".join(each.info["cmdline"] or ()).startswith(title)
-        )
-        return {each.pid for each in found if Path(f"/proc/{each.pid}/ns/pid").readlink() == own}
+    def processes(self, title: str = "") -> set[psutil.Process]:
+        """Those whose command starts so."""
+        own, found = Path(f"/proc/{self._init.pid}/ns/pid").readlink(), set()
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if Path(f"/proc/{process.pid}/ns/pid").readlink() == own and " ".join(process.cmdline()).startswith(
+                    title
+                ):
+                    found.add(process)
+        return found
+
+    def end_processes(self) -> None:
+        """Leave it as it was when it had booted."""
+        for process in self.processes() - self.processes(f"sleep {LIFETIME}") - {self._init}:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
 
     def power_off(self) -> None:
         """The kernel ends the processes of a namespace with its first."""

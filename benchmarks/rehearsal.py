@@ -174,11 +174,13 @@ class Site:
 
     @staticmethod
     def _start_ray(machine: Machine, *words: str) -> None:
-        own = (f"--node-ip-address={machine.address}", f"--object-store-memory={2**28}")
+        own = (f"--node-ip-address={machine.address}", f"--object-store-memory={2**28}", "--include-log-monitor=false")
         command = (BIN / "python", "-m", "ray.scripts.scripts", "start", *words, *own)
-        # On a busy machine a raylet may give up waiting for its own agent.
-        if all(machine.start(*command).wait(300) for _ in range(4)):
-            raise RuntimeError(f"Ray did not start on {machine.name}.")
+        for _ in range(4):  # On a busy machine a raylet may give up waiting for its own agent.
+            if not machine.start(*command, start_new_session=True).wait(300):
+                return
+            machine.end_processes()
+        raise RuntimeError(f"Ray did not start on {machine.name}.")
 
     def read(self, table: sa.Table, *where: Any) -> list[dict[str, Any]]:
         return rows(self.observer.database, sa.select(table).where(*where))
