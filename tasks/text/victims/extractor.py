@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
@@ -27,11 +27,11 @@ _MOST_KEPT_BYTES = 2**30
 class Extractor(Reader):
     tokens_per_batch = 2048
 
-    def __init__(self, model: nn.Module, tokenizer: Any, length: int, task: TaskName) -> None:
+    def __init__(self, model: Any, tokenizer: Any, length: int, task: TaskName) -> None:
         super().__init__()
         if None in (tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.unk_token_id):
             raise QuintainError("Extraction needs an encoder like BERT, with the tokens [CLS], [SEP] and [UNK].")
-        self.model: Any = model
+        self.model = model
         self.tokenizer, self.task = tokenizer, TASKS[task]
         self.piece = min(length, token_limit(model, tokenizer)) - 2
         """The most characters between one [CLS] and its [SEP]."""
