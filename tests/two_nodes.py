@@ -82,8 +82,8 @@ def hold(token, cpus):
     common = {"num_cpus": int(cpus), "object_store_memory": 10**8}
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
     cluster = Cluster(True, head_node_args={**common, "include_dashboard": False, "_system_config": quick})
+    ray.init(cluster.address, log_to_driver=False)  # Through the head, which is never replaced.
     node = cluster.add_node(**common, num_gpus=2, wait=False)
-    ray.init(cluster.address, log_to_driver=False)
     while True:
         raylet = node.all_processes["raylet"][0].process
         free = {name: ray.available_resources().get(name, 0) for name in ("CPU", "GPU")}

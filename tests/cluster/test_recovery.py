@@ -70,7 +70,8 @@ def test_a_step_on_a_cpu_sees_no_gpu(site):
 
 def test_more_models_than_gpus_with_training_among_them(site, tmp_path):
     large = {"nbytes": 2**30, "trace": str(tmp_path)}
-    steps = [{"number": n, "model": 10 + n % 5, "resident": n % 3 == 0, **large} for n in range(10)]
+    steps = [{"number": n, "model": 10 + n % 5, "resident": n % 5 < 2, **large} for n in range(10)]
+    steps[0]["seconds"] = 3  # So that the next needs the other GPU.
     handle = site.client.run(probe(*steps))
     assert handle.status()["state"] == "done"
     assert {each["gpu"] for each in site.provenance(handle, "act")} == {"0", "1"}
