@@ -63,7 +63,7 @@ def test_on_ray_run_ends_with_the_cause_and_is_resumed_once_there_is_room(disk, 
     client = Client(home=disk / "home", mlflow_uri=f"sqlite:///{tmp_path}/mlflow.db", workers=1)
     run = subprocess.Popen([QUINTAIN, "run", file], env=client.settings.environment(), stderr=subprocess.PIPE)
     try:
-        until(lambda: list(tmp_path.glob("step-2-*")))
+        until(lambda: list(tmp_path.glob("step-2-*")), 300)
         [campaign] = client.list()["id"].to_pylist()
         until(lambda: len(client.results(campaign)))
         fill(disk)

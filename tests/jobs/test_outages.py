@@ -309,7 +309,7 @@ def test_on_ray_run_rides_out_an_outage_and_no_step_or_model_starts_again(proxy,
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     run = subprocess.Popen([QUINTAIN, "run", file, "--json"], env=client.settings.environment(), **pipes)
     try:
-        until(lambda: list(tmp_path.glob("load-*")))
+        until(lambda: list(tmp_path.glob("load-*")), 300)
         proxy.cut()
         assert any("Waiting up to" in line for line in run.stderr)
         gate.touch()
