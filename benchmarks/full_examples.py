@@ -36,9 +36,9 @@ COUNTS = {
     "blackbox": {"epochs": 1, "steps": 2, "images": 2, "rounds": 1, "passes": 2},
     "retrieval": {"epochs": 1, "steps": 1, "images": 2, "draws": 1, "depth": 2, "prototype_updates": 2},
     "stego": {"epochs": 1, "batches": 2, "bags": 2},
-    "text": {"epochs": 20, "steps": 2, "draws": 2, "pairs": 16},
+    "text": {"epochs": 40, "steps": 2, "draws": 2, "pairs": 16},
 }
-"""For each method that has such a setting. Text victims learn their few texts by heart, or all would be skipped."""
+"""For each method that has such a setting. Extractors learn their few texts by heart, or all would be skipped."""
 OVERRIDES = {
     "blackbox": {"data.limit": 3, "threat.budget": 24, "threat.draws": 3},
     "retrieval": {"data.limit": 1, "threat.draws": 1},
@@ -88,11 +88,11 @@ def write_retpur(source: Path, folder: Path) -> str:
 
 def write_milgcn(source: Path, folder: Path) -> str:
     rows = pq.read_table(source / "covers-256/covers.parquet").to_pylist()
-    tiles = {row["photo"]: row["image"]["bytes"] for row in rows if row["source"] == "bossbase"}
+    tiles = {row["photo"]: row["image"]["bytes"] for row in rows if row["source"] == "kodak"}
     (folder / "bossbase").mkdir()
     for index, tile in enumerate(list(tiles.values())[:12]):
         Image.open(io.BytesIO(tile)).save(folder / f"bossbase/{index}.pgm")
-    return "12 tiles of BOSSbase, 256×256"
+    return "12 tiles of Kodak's photos, 256×256"
 
 
 def write_diffuadv(source: Path, folder: Path) -> str:
@@ -144,7 +144,8 @@ def shrunk(value, counts: dict[str, int], holds_methods: bool = False):
 def tiny(path: Path) -> dict:
     content = JobFile.load(path).content
     family = content["family"]
-    content = overridden(shrunk(content, COUNTS[family]), OVERRIDES[family])
+    counts = COUNTS[family] | ({"epochs": 3} if content.get("task") == "sentiment" else {})
+    content = overridden(shrunk(content, counts), OVERRIDES[family])
     if family == "text":
         data = {key: value for key, value in content["data"].items() if key not in ("path", "sample")}
         content["data"] = data | dict.fromkeys(("train", "test"), content["data"]["path"]) | {"limit": 2}

@@ -53,6 +53,7 @@ def main() -> None:
         "plugins": [str(Path(__file__).resolve())],
         "data": {"train": f"{folder}/train-*.parquet", "test": f"{folder}/test.parquet", "limit": given.queries},
         "victims": ["dpsh"],
+        "threat": {"draws": 1},
         "attacks": [{"name": "dhta", "steps": 200}],
         "defenses": [{"name": "diffpure", **respaced}, "plain-loop"],
     }
