@@ -5,7 +5,7 @@ family: text
 task: emotion-cause
 data:
   path: ../data/data_pair.txt
-victims: [char-cnn, bilstm, transformer, position-only]
+victims: [char-cnn, bilstm, transformer]
 threat: {edit_rate: 0.15, budget: 500}
 attacks:
   - &diffuadv
