@@ -37,10 +37,15 @@ def _options(
     pass
 
 
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # It would report each of its objects as a leak.
+        gc.freeze()
+
+
 def main() -> None:
     # Looking for cycles among modules and rows, as they load and again at exit, would take a fifth of the time.
     gc.set_threshold(10**5)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     try:
         app()
     except (QuintainError, OSError) as error:
