@@ -2,6 +2,7 @@
 
 import pickle
 import types
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -77,12 +78,14 @@ class _Unpickler(pickle.Unpickler):
     """Imports nothing that the file names. It builds tensors, and placeholders for all else."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+        if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
             return lambda data, offset, size, stride, *_: _rebuild_tensor_v2(data, offset, size, stride, False, {})
         if module == "torch._utils" and name.startswith("_rebuild_parameter"):
             return lambda tensor, *_: tensor
         if module in ("builtins", "__builtin__") and name == "set":
             return set
+        if (module, name) == ("collections", "OrderedDict"):  # Python 2 passes its items as an argument.
+            return OrderedDict
         return type("Placeholder", (_Placeholder,), {})  # A class of its own, since a pickle can change a class.
 
 
