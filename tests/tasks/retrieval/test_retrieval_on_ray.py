@@ -20,5 +20,5 @@ def test_a_search_crafts_its_attack_once_and_keeps_a_promoted_trials_shards(clie
     }
     loser, winner = sorted(client.search(search).findings()["trials"], key=lambda trial: trial["size"])
     assert (loser["size"], winner["size"]) == (8, 32) and winner["feasible"]
-    # Two more shards to craft and to purify, and a score.
-    assert "running 5 steps" in " ".join(client.logs(winner["campaign"])["message"].to_pylist())
+    # Two more shards to craft and to purify for each of three draws, and a score.
+    assert "running 9 steps" in " ".join(client.logs(winner["campaign"])["message"].to_pylist())
