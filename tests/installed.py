@@ -115,12 +115,10 @@ def follow_the_tutorial(user):
 
 
 def miss_the_extras(user):
-    for family in ("stego", "text"):
+    for family in ("retrieval", "stego", "text"):
         user.run(f"quintain init {family}.yaml --family {family}")
         refused = subprocess.run(["quintain", "plan", f"{family}.yaml"], capture_output=True, **user.options)
         assert f"[{family}]" in refused.stderr, refused.stderr
-    user.run("quintain init retrieval.yaml --family retrieval")
-    assert "The MAP of dpsh" in user.run("quintain run retrieval.yaml --inline")
 
 
 def use(root, borrow):

@@ -1,4 +1,5 @@
-# How far a targeted attack moves a hashing search. It runs as it is, with no download.
+# How far a targeted attack moves a hashing search.
+# It needs the extra `retrieval`, and runs as it is, with no download.
 name: dhta-on-digits
 family: retrieval
 data:
