@@ -248,6 +248,8 @@ def on_the_spot():
                 yield sample.threat.project(sample.image[None] + self.direction(sample.label), sample.image)
 
     class Constant(Defense, name="constant"):
+        """Gives one answer. It stays in the registry, where other tests expect a summary of each method."""
+
         answer: int = 0
 
         def wrap(self, victim, context):
