@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quintain.tasks.blackbox.sample import Sample
 from quintain.tasks.blackbox.threat import Threat
+from quintain.tasks.nn.copying import write_rows
 
 Rows = slice | Tensor
 """Some rows of a batch, as an index."""
@@ -71,7 +72,7 @@ class Runs:
 
     def write(self, x: Tensor, values: Tensor) -> Tensor:
         """Put (N, M, length) values in `x`, in place."""
-        self._windows(x).index_copy_(0, self._index, values.reshape(-1, self._shape[2]))
+        write_rows(self._windows(x), self._index, values.reshape(-1, self._shape[2]))
         return x
 
     def _windows(self, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from quintain.core.steps import Array
+from quintain.tasks.nn.copying import write_rows
 
 
 @dataclass
@@ -65,4 +66,4 @@ def _read(images: Tensor, rows: Array, corner: Array, size: Array) -> Tensor:
 
 def _write(images: Tensor, rows: Array, corner: Array, values: Tensor) -> None:
     runs, starts = _lines(images, rows, corner, *values.shape[1:3])
-    runs.index_copy_(0, starts, values.reshape(len(starts), -1))
+    write_rows(runs, starts, values.reshape(len(starts), -1))

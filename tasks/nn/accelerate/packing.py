@@ -64,9 +64,42 @@ def _suits(x: Tensor, weight: Tensor) -> bool:
     return x.is_cpu and single and not weight.requires_grad and x.numel() > 0
 
 
+class _Layouts:
+    """A weight in each of the few layouts that oneDNN picks by the input's shape and the number of threads.
+
+    Given another layout, it converts the weight at every call, which can take several times as long as the call.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weight
+        self._by_call: dict[tuple[Any, ...], Tensor] = {}
+        self._by_layout: dict[bytes, Tensor] = {}
+
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Any:
+        rows = 1 if x.shape[:-1].numel() == 1 else 64  # Only a single row has a layout of its own.
+        return _ONEDNN._linear_pointwise(x, self._for(_ONEDNN._reorder_linear_weight, rows), bias, *_PLAIN)
+
+    def convolve(self, x: Tensor, bias: Tensor | None, *geometry: Any) -> Any:
+        """`geometry` is the padding, stride, dilation and groups."""
+        weight = self._for(_ONEDNN._reorder_convolution_weight, *geometry, x.shape)
+        return _ONEDNN._convolution_pointwise(x, weight, bias, *geometry, *_PLAIN)
+
+    def _for(self, reorder: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        if (call := (torch.get_num_threads(), *arguments)) not in self._by_call:
+            packed = reorder(self._weight, *arguments)
+            layout = _ONEDNN._get_mkldnn_serialized_md(packed).numpy().tobytes()
+            self._by_call[call] = self._by_layout.setdefault(layout, packed)
+        return self._by_call[call]
+
+
 class PackedLinear(nn.Linear):
-    _packed: Tensor | None = None
-    _transposed: Tensor | None = None
+    @functools.cached_property
+    def _packed(self) -> _Layouts:
+        return _Layouts(self.weight)
+
+    @functools.cached_property
+    def _transposed(self) -> _Layouts:
+        return _Layouts(self.weight.T.contiguous())
 
     def forward(self, input: Tensor) -> Any:
         if not _suits(input, self.weight) or input.ndim < 2 or input.numel() * self.out_features < _LEAST_PRODUCTS:
@@ -74,22 +107,33 @@ class PackedLinear(nn.Linear):
         return _Affine.apply(input, self._multiply, self._transpose) if input.requires_grad else self._multiply(input)
 
     def _multiply(self, x: Tensor) -> Any:
-        if self._packed is None:
-            self._packed = _ONEDNN._reorder_linear_weight(self.weight, x.shape[:-1].numel())
-        return _ONEDNN._linear_pointwise(x, self._packed, self.bias, *_PLAIN)
+        return self._packed.multiply(x, self.bias)
 
     def _transpose(self, x: Tensor) -> Any:
-        if self._transposed is None:
-            self._transposed = _ONEDNN._reorder_linear_weight(self.weight.T.contiguous(), x.shape[:-1].numel())
-        return _ONEDNN._linear_pointwise(x, self._transposed, None, *_PLAIN)
+        return self._transposed.multiply(x, None)
 
 
 class PackedConv2d(nn.Conv2d):
     """It takes over only for channels-last input, so that its output has the layout that torch's would have."""
 
     padding: tuple[int, int]
-    _packed: Tensor | None = None
-    _transposed: Tensor | None = None
+
+    @functools.cached_property
+    def _packed(self) -> _Layouts:
+        return _Layouts(self.weight)
+
+    @functools.cached_property
+    def _transposed(self) -> _Layouts:
+        """With a stride, one unstrided convolution gives each phase of it as channels of its own."""
+        stride, (down, across) = self.stride[0], self._taps
+        rest = (0, across * stride - self.kernel_size[1], 0, down * stride - self.kernel_size[0])
+        phases = functional.pad(self.weight, rest).unflatten(3, (across, stride)).unflatten(2, (down, stride))
+        return _Layouts(phases.flip(2, 4).permute(3, 5, 1, 0, 2, 4).flatten(0, 2).contiguous())
+
+    @property
+    def _taps(self) -> list[int]:
+        """The sides of the transposed kernel."""
+        return [-(-side // self.stride[0]) for side in self.kernel_size]
 
     def forward(self, input: Tensor) -> Any:
         if not input.requires_grad:
@@ -104,25 +148,18 @@ class PackedConv2d(nn.Conv2d):
     def convolve(self, x: Tensor, padding: tuple[int, int]) -> Any:
         if not self._takes(x) or self.in_channels == 1:  # For one channel, torch's own is the faster.
             return torch.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
-        geometry = padding, self.stride, self.dilation, self.groups
-        if self._packed is None:
-            self._packed = _ONEDNN._reorder_convolution_weight(self.weight, *geometry, x.shape)
-        return _ONEDNN._convolution_pointwise(x, self._packed, self.bias, *geometry, *_PLAIN)
+        return self._packed.convolve(x, self.bias, padding, self.stride, self.dilation, self.groups)
 
     def _takes(self, x: Tensor) -> bool:
         return _suits(x, self.weight) and x.ndim == 4 and x.stride(1) == 1
 
     @property
-    def _rim(self) -> list[int]:
+    def _rim(self) -> tuple[int, ...]:
         """The padding of the transposed convolution."""
-        return [d * (k - 1) - p for d, k, p in zip(self.dilation, self.kernel_size, self.padding, strict=True)]
+        return tuple(d * (k - 1) - p for d, k, p in zip(self.dilation, self.kernel_size, self.padding, strict=True))
 
     def _transpose(self, x: Tensor) -> Any:
-        geometry = self._rim, self.stride, self.dilation, 1
-        if self._transposed is None:
-            flipped = self.weight.flip(2, 3).transpose(0, 1).contiguous()
-            self._transposed = _ONEDNN._reorder_convolution_weight(flipped, *geometry, x.shape)
-        return _ONEDNN._convolution_pointwise(x, self._transposed, None, *geometry, *_PLAIN)
+        return self._transposed.convolve(x, None, self._rim, self.stride, self.dilation, 1)
 
     @property
     def _thin(self) -> bool:
@@ -131,16 +168,10 @@ class PackedConv2d(nn.Conv2d):
         return plain and self.in_channels <= _THIN_CHANNELS and min(self.kernel_size) >= self.stride[0]
 
     def _transpose_strided(self, size: torch.Size, x: Tensor) -> Tensor:
-        """One unstrided convolution gives each phase of the stride as channels of its own, which are then woven."""
-        stride, (down, across) = self.stride[0], (-(-side // self.stride[0]) for side in self.kernel_size)
-        geometry = (down - 1, across - 1), (1, 1), (1, 1), 1
-        if self._transposed is None:
-            rest = (0, across * stride - self.kernel_size[1], 0, down * stride - self.kernel_size[0])
-            phases = functional.pad(self.weight, rest).unflatten(3, (across, stride)).unflatten(2, (down, stride))
-            flipped = phases.flip(2, 4).permute(3, 5, 1, 0, 2, 4).flatten(0, 2).contiguous()
-            self._transposed = _ONEDNN._reorder_convolution_weight(flipped, *geometry, x.shape)
+        """The phases of the stride, woven together."""
+        stride, (down, across) = self.stride[0], self._taps
         x = x.contiguous(memory_format=torch.channels_last)
-        phases = _ONEDNN._convolution_pointwise(x, self._transposed, None, *geometry, *_PLAIN).permute(0, 2, 3, 1)
+        phases = self._transposed.convolve(x, None, (down - 1, across - 1), (1, 1), (1, 1), 1).permute(0, 2, 3, 1)
         rows, height, width, _ = phases.shape
         woven = phases.unflatten(3, (stride, -1)).transpose(2, 3).reshape(rows, height * stride, width * stride, -1)
         top, left = self.padding

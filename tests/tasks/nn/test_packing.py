@@ -35,7 +35,7 @@ def test_a_packed_convolution_agrees_with_torch(kernel, stride, padding, dilatio
         layer = nn.Conv2d(4, 8, kernel, stride, padding, dilation, groups, bias)
         inputs = [torch.randn(n, 4, h, w).to(memory_format=torch.channels_last) for n, h, w in ((3, 9, 8), (1, 5, 6))]
         twin = agrees(layer, [*inputs, inputs[0][:, :, 1:, 1:], inputs[0].contiguous(), inputs[0][0]])
-    assert type(twin) is PackedConv2d and twin._packed is not None
+    assert type(twin) is PackedConv2d and "_packed" in vars(twin)
 
 
 @given(st.lists(st.integers(1, 5), max_size=3), st.booleans())
@@ -43,7 +43,21 @@ def test_a_packed_linear_layer_agrees_with_torch(shape, bias):
     with seeded(0), mock.patch("quintain.tasks.nn.accelerate.packing._LEAST_PRODUCTS", 0):
         inputs = [torch.randn(*shape, 6), torch.randn(6, 40).T, torch.randn(2, 3, 12)[..., ::2], torch.randn(0, 6)]
         twin = agrees(nn.Linear(6, 5, bias), inputs)
-    assert type(twin) is PackedLinear and twin._packed is not None and twin._transposed is not None
+    assert type(twin) is PackedLinear and {"_packed", "_transposed"} <= set(vars(twin))
+
+
+def test_weights_are_laid_out_once_for_each_shape_of_input(capfd):
+    layer = nn.Conv2d(64, 128, 3).requires_grad_(False)
+    pack(layer)
+    inputs = [torch.ones(n, 64, side, side).to(memory_format=torch.channels_last) for n in (1, 9) for side in (6, 7, 8)]
+    logs = []
+    for _ in range(2):
+        with torch.backends.mkldnn.verbose(1):
+            for x in inputs:
+                layer(x)
+        logs.append(capfd.readouterr().out)
+    assert "exec,cpu,reorder" in logs[0] and "exec,cpu,reorder" not in logs[1] and "exec,cpu,convolution" in logs[1]
+    assert len(layer._packed._by_layout) < len(inputs)
 
 
 def test_layers_that_learn_or_pad_otherwise_stay_torchs():
@@ -67,4 +81,4 @@ def test_a_thin_strided_convolution_has_torchs_gradient(channels, kernel, stride
     with seeded(0):
         shapes = ((2, channels, 12, 8), (3, channels, 11, 14))
         inputs = [torch.randn(shape).to(memory_format=torch.channels_last, copy=True) for shape in shapes]
-        assert agrees(nn.Conv2d(channels, 5, kernel, stride, padding), inputs)._transposed is not None
+        assert "_transposed" in vars(agrees(nn.Conv2d(channels, 5, kernel, stride, padding), inputs))
