@@ -53,6 +53,10 @@ class Case:
     def watch(self) -> contextlib.AbstractContextManager[Any]:
         raise NotImplementedError
 
+    def watched(self, size: int) -> dict[str, Any]:
+        """The overrides of the shortest run that shows all that the baseline needs."""
+        return {self.key: size}
+
     def rows(self, samples: pa.Table) -> int:
         """The model's rows that the campaign was for. Judging adds more."""
         return sum(samples["queries"].to_pylist())
@@ -80,6 +84,9 @@ class Images(Case):
             watching(Classifier, "logits", lambda _, loaded, *__: setattr(self, "model", loaded.module)),
         ):
             yield
+
+    def watched(self, size: int) -> dict[str, Any]:
+        return {self.key: size, "attacks": ["none"]}
 
     def first(self, size: int) -> tuple[torch.Tensor, torch.Tensor]:
         x, y = zip(*(self.seen[row] for row in range(size)), strict=True)
@@ -122,6 +129,9 @@ class Trials(Case):
                 self.seen.update(enumerate(torch.tensor(bags), len(self.seen)))
 
         return watching(LoadedNetwork, "__call__", note)
+
+    def watched(self, size: int) -> dict[str, Any]:
+        return {self.key: self.small}
 
     def rows(self, samples: pa.Table) -> int:
         return len(samples) * self.campaign["trials"]["users"]

@@ -36,7 +36,7 @@ COUNTS = {
     "blackbox": {"epochs": 1, "steps": 2, "images": 2, "rounds": 1, "passes": 2},
     "retrieval": {"epochs": 1, "steps": 1, "images": 2, "draws": 1, "depth": 2, "prototype_updates": 2},
     "stego": {"epochs": 1, "batches": 2, "bags": 2},
-    "text": {"epochs": 40, "steps": 2, "draws": 2, "pairs": 16},
+    "text": {"epochs": 60, "steps": 2, "draws": 2, "pairs": 48},
 }
 """For each method that has such a setting. Extractors learn their few texts by heart, or all would be skipped."""
 OVERRIDES = {
@@ -109,8 +109,8 @@ def write_diffuadv(source: Path, folder: Path) -> str:
         length = 2 + int(lines[0].split()[1])
         documents.append("\n".join(lines[:length]))
         del lines[:length]
-    (folder / "data_pair.txt").write_text("\n".join(sorted(documents, key=len)[:16]) + "\n")
-    return "about 16 short texts of each corpus, both to train on and to attack. BERT has its real weights"
+    (folder / "data_pair.txt").write_text("\n".join(sorted(documents, key=len)[:48]) + "\n")
+    return "16 to 48 short texts of each corpus, both to train on and to attack. BERT has its real weights"
 
 
 STAND_INS = {"sat": write_sat, "retpur": write_retpur, "milgcn": write_milgcn, "diffuadv": write_diffuadv}

@@ -1,10 +1,10 @@
-"""Time every family through the command line and the Python client, at one size and at ten times it.
+"""Time every family through the Python client, at one size and at ten times it.
 
-    python benchmarks/suite.py DATA [--only text stego] [--peers]
+    python benchmarks/suite.py DATA [--only text stego] [--sizes 1] [--profile] [--peers]
 
 DATA holds the folders that cases.py names. The cluster is up and its hosts hold the models; no result is cached.
-Each run stands beside its baseline, on all cores, and beside its model's best bare rate. The last columns say where
-the cores' time went. `--peers` then runs the other comparisons with peers.
+Each run stands beside its baseline, on all cores. `--profile` also times the command, beside its model's best bare
+rate, and says where the cores' time went. `--peers` then runs the other comparisons with peers.
 """
 
 import argparse
@@ -40,15 +40,8 @@ PEERS = [
     ["stego.py", "bossbase-128"],
     ["text.py", "chnsenticorp/ChnSentiCorp_htl_all.csv", "--text", "review", "--limit", "300", "--rankings", "delete"],
 ]
-SPEED = (
-    "command, s",
-    "client, s",
-    "baseline, s",
-    "× baseline",
-    "× at the bare rate",
-    "of bare",
-    "largest process, MiB",
-)
+SPEED = ("client, s", "baseline, s", "× baseline")
+PROFILE = ("command, s", "of bare", "largest process, MiB", *breakdown.PARTS)
 
 
 def timed(run: Callable[[], object]) -> float:
@@ -85,32 +78,37 @@ class Trial:
         ran = rows(self.client.database, sa.select(schema.cache.c.provenance).where(schema.cache.c.key.in_(self._own)))
         return {step["provenance"][key] for step in ran for key in ("pid", "host_pid")} & set(psutil.pids())
 
-    def measure(self, size: int) -> list[str]:
-        """The cells of its row."""
-        case, sized = self.case, {self.case.key: size}
+    def against_baseline(self, size: int) -> tuple[float, float, int]:
+        """The seconds of the Python client and of the baseline, and the model's rows."""
+        self._forget()
+        start = time.perf_counter()
+        handle = self.client.run(self.file, {self.case.key: size})
+        python, samples = time.perf_counter() - start, handle.results(samples=True)
+        self._forget()
+        with self.case.watch():
+            Client(home=self.client.settings.home, executor="inline").run(self.file, self.case.watched(size))
+        torch.set_num_threads(bare.CORES)
+        return python, timed(lambda: self.case.baseline(size)), self.case.rows(samples)
+
+    def profile(self, size: int, model_rows: int) -> list[str]:
+        """The command's time and memory, and where the cores' time went."""
         self._forget()
         before, own = breakdown.cpu_seconds(self._holder), breakdown.children_seconds()
         with breakdown.peak_memory(self._holder) as peak:
             command = timed(lambda: self._command(size))
-        used, own = (
-            breakdown.cpu_seconds(self._holder) - before,
-            breakdown.children_seconds() - own,
-        )
+        used, own = breakdown.cpu_seconds(self._holder) - before, breakdown.children_seconds() - own
         workers = self._workers()
-        self._forget()
-        python = timed(lambda: self.client.run(self.file, sized))
         self._forget()
         seen = breakdown.stacks(workers, lambda: self._command(size))
         shares = breakdown.shares(command * bare.CORES, own, used, workers, seen)
+        of_bare = model_rows / bare.best_rate(self.case.ways()) / command
+        return [f"{command:.1f}", f"{of_bare:.0%}", f"{peak[0] / 2**20:,.0f}", *(f"{x:.0%}" for x in shares.values())]
 
-        self._forget()
-        with case.watch():
-            samples = Client(home=self.client.settings.home, executor="inline").run(self.file, sized).results(True)
-        least = case.rows(samples) / bare.best_rate(case.ways())
-        torch.set_num_threads(bare.CORES)
-        baseline = timed(lambda: case.baseline(size))
-        figures = [f"{each:.1f}" for each in (command, python, baseline, baseline / command, baseline / least)]
-        return [*figures, f"{least / command:.0%}", f"{peak[0] / 2**20:,.0f}", *(f"{x:.0%}" for x in shares.values())]
+    def measure(self, size: int, profile: bool) -> list[str]:
+        """The cells of its row."""
+        python, baseline, model_rows = self.against_baseline(size)
+        cells = [f"{python:.1f}", f"{baseline:.1f}", f"{baseline / python:.2f}"]
+        return cells + (self.profile(size, model_rows) if profile else [])
 
 
 @contextlib.contextmanager
@@ -135,19 +133,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="*", choices=CASES, default=list(CASES))
+    parser.add_argument("--sizes", nargs="*", type=int, default=[1, 10], help="in multiples of each small case")
+    parser.add_argument("--profile", action="store_true")
     parser.add_argument("--peers", action="store_true")
     parser.add_argument("--home", type=Path, help="a workspace that keeps the trained models; by default a new one")
     given = parser.parse_args()
     for name in [name for name in os.environ if name.startswith(("QUINTAIN", "MLFLOW_TRACKING"))]:
         del os.environ[name]
 
-    print(heading(*SPEED, *breakdown.PARTS))
+    print(heading(*SPEED, *PROFILE * given.profile))
     with tempfile.TemporaryDirectory() as scratch:
         for name in given.only:
             with cluster(given.home or scratch) as client, contextlib.chdir(given.data):
                 trial = Trial(client, name)
-                for size in (trial.case.small, 10 * trial.case.small):
-                    print(line(name, size, *trial.measure(size)), flush=True)
+                for size in (times * trial.case.small for times in given.sizes):
+                    print(line(name, size, *trial.measure(size, given.profile)), flush=True)
     for script, *words in PEERS * given.peers:
         print(f"\n{script}", flush=True)
         arguments = [given.data / word if (given.data / word).exists() else word for word in words]

@@ -24,7 +24,7 @@ _BYTES = 2**29
 LANES = 256
 _MARKS = 64
 """The values by which a query finds its lane."""
-_LAYER_COST, _VALUE_COST = 2.5e7, 80
+_LAYER_COST, _VALUE_COST = 1.5e7, 80
 """What patching adds for a sliding layer in each call, and for each value of that layer, in multiplications."""
 
 
