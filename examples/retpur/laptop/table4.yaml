@@ -14,7 +14,7 @@ attacks:
   - none
   - {name: p2p, steps: 100}
   - {name: dhta, steps: 200}
-  - {name: pros-gan, width: 8, blocks: 2, epochs: 5, rate: 0.002, prototype_updates: 300, images: 3000, fidelity: 5}
+  - {name: pros-gan, width: 8, blocks: 2, epochs: 5, rate: 0.002, prototype_updates: 300, images: 3000}
 defenses:
   - none
   - {name: retpur, prior: google/ddpm-cifar10-32, depth: 100}
