@@ -86,7 +86,7 @@ class Images(Case):
             yield
 
     def watched(self, size: int) -> dict[str, Any]:
-        return {self.key: size, "attacks": ["none"]}
+        return {self.key: size, "threat.budget": 2}
 
     def first(self, size: int) -> tuple[torch.Tensor, torch.Tensor]:
         x, y = zip(*(self.seen[row] for row in range(size)), strict=True)
@@ -103,6 +103,9 @@ class Images(Case):
 
 class Hashing(Images):
     """The baseline is a plain torch loop of as many gradient steps, in batches of 64. It ranks nothing."""
+
+    def watched(self, size: int) -> dict[str, Any]:
+        return {self.key: size, "attacks": [self.campaign["attacks"][0] | {"steps": 1}]}
 
     def ways(self) -> list[bare.Way]:
         return bare.classifier_ways(self.model, self.first(self.small)[0], gradients=True)

@@ -10,6 +10,8 @@ _CHEAP_SECONDS = 0.001
 _LARGE_SECONDS = 0.005
 _STEP_SECONDS = 0.02
 """The work in one step of a batched search, beside which the step's fixed cost is small."""
+_FIRST_SECONDS = 0.002
+"""The model's work in one step of a first shard. With more, a small campaign would leave other cores idle."""
 _VALUE_SECONDS = 1e-9
 _SERVED = 128
 
@@ -32,8 +34,9 @@ def shard_sizes(setting: Setting, attack: Attack) -> tuple[int, int]:
     small = frame.height * frame.width <= 64**2
     if not attack.batched:
         return 32, 128 if small and setting.seconds < _CHEAP_SECONDS else 32
-    row = setting.seconds - row_seconds(0, frame) + values * _VALUE_SECONDS
-    first = max(32, _power_of_two(min(1024, _STEP_SECONDS / row)))
+    model = max(1e-9, setting.seconds - row_seconds(0, frame))
+    row = model + values * _VALUE_SECONDS
+    first = max(32, _power_of_two(min(1024, _STEP_SECONDS / row, _FIRST_SECONDS / model)))
     return first, max(first, _power_of_two(min(256, 10 * _STEP_SECONDS / row)) if small else 0)
 
 

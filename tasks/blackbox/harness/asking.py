@@ -20,7 +20,7 @@ _PART_VALUES = 2**21
 
 @dataclass(slots=True)
 class Report:
-    """What one step did, with a value for every sample."""
+    """What one step or several did, with a value for every sample."""
 
     queries: Array
     fooled: Array

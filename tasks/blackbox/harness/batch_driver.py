@@ -1,4 +1,4 @@
-"""The driver of batched searches: issues each step, keeps the counts, confirms successes and ends the searches."""
+"""The driver of batched searches: issues the steps, keeps the counts, confirms successes and ends the searches."""
 
 import contextlib
 from typing import Any
@@ -19,7 +19,7 @@ def drive_batch(attack: Searching, meter: Meter) -> list[Array | None]:
     repeats, broken = min(attack.repeats, meter.budget), np.zeros(len(meter.samples), bool)
     with _open(attack, meter) as runner:
         while (left := meter.remaining() * ~broken).max() >= repeats:
-            report = _record(meter, runner.step(meter.numbers, left))
+            report = _record(meter, runner.advance(meter.numbers, left))
             if report.ended:
                 break
             if report.fooled.any():

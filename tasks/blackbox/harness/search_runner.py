@@ -1,10 +1,11 @@
-"""A batched search beside its model. It holds the images and the search's state, and is told each step to take.
+"""A batched search beside its model. It holds the images and the search's state, and is told how far it may go.
 
 The driver, which may be in another process, keeps the counts and decides who asks. No image passes between the two
 until `finish`.
 """
 
 import dataclasses
+import time
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +21,9 @@ from quintain.tasks.blackbox.sample import streams_of
 from quintain.tasks.nn.devices import to_device
 from quintain.tasks.nn.forward import joined
 from quintain.tasks.nn.norms import per_image
+
+_TURN_SECONDS = 0.1
+"""The longest that steps follow one another before the driver hears of them."""
 
 
 @dataclass(slots=True)
@@ -42,6 +46,18 @@ class SearchRunner:
         self._search = attack.search_batch(batch)
         self._answers: Answers | None = None
         self._dropped: list[tuple[Array, Tensor, Tensor]] = []
+
+    def advance(self, numbers: Array, left: Array) -> Report:
+        """Take steps until the driver has something to decide, or the turn is over. A call to a host is dear."""
+        deadline, report = time.monotonic() + _TURN_SECONDS, self.step(numbers, left)
+        while not (report.ended or report.errors or report.fooled.any()) and time.monotonic() < deadline:
+            spent, nearest = report.queries, report.nearest
+            if (left - spent).max() < self._asker.repeats:
+                break
+            report = self.step(numbers + spent, left - spent)
+            report.queries += spent
+            np.minimum(report.nearest, nearest, out=report.nearest)
+        return report
 
     def step(self, numbers: Array, left: Array) -> Report:
         """Ask the search's next queries, numbered from `numbers` on, for the samples that have any `left`."""

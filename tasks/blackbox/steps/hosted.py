@@ -1,6 +1,6 @@
 """A batched search whose driver is a task and whose runner is in the host of its model.
 
-The host reads the images itself. Each step then sends it query numbers and budgets, and gets back counts and verdicts.
+The host reads the images itself. Each call then sends it query numbers and budgets, and gets back counts and verdicts.
 """
 
 import contextlib

@@ -16,6 +16,7 @@ from quintain.jobs import Client
 from quintain.jobs.runtime.worker import Worker
 from quintain.tasks.blackbox.attack import Attack
 from quintain.tasks.blackbox.attacks.directions import Directions
+from quintain.tasks.blackbox.harness import search_runner
 from quintain.tasks.blackbox.harness.meter import Meter
 from quintain.tasks.blackbox.harness.search_runner import SearchRunner
 from quintain.tasks.blackbox.sample import Sample
@@ -100,6 +101,22 @@ def test_an_images_result_does_not_depend_on_its_neighbours(name, norm):
     assert together == queries(range(19, 0, -2)) | queries(range(0, 20, 2))
 
 
+@pytest.mark.parametrize("attack", [{"name": "square", "repeats": 3, "confirm": 2}, "rays"])
+def test_steps_that_share_a_call_count_and_find_the_same(monkeypatch, attack):
+    sandbox, attack = Sandbox(Defense.parse({"name": "rnd", "sigma": 0.002})), Attack.parse(attack)
+
+    def crafted(seconds):
+        meter = sandbox.meter(Threat(eps=0.04, budget=61), attack.access)
+        monkeypatch.setattr(search_runner, "_TURN_SECONDS", seconds)
+        with mock.patch.object(SearchRunner, "advance", autospec=True, side_effect=SearchRunner.advance) as calls:
+            examples = attack.craft(meter, sandbox)
+        return calls.call_count, [meter.queries, meter.nearest, meter.lowest, meter.seen, examples]
+
+    (singly, expected), (together, found) = crafted(0), crafted(np.inf)
+    assert together < singly and expected[3]
+    np.testing.assert_equal(found, expected)
+
+
 @pytest.mark.parametrize("top_k", [1, 2])
 def test_square_runs_under_top_k_access(evaluate, top_k):
     threat = {"eps": 0.04, "budget": 100}
@@ -139,9 +156,10 @@ def test_a_task_sends_its_host_no_images_and_gets_the_same_rows(evaluate, campai
         return run(worker, assignment, report, Host(worker) if assignment.spec["name"] == "blackbox.shard" else None)
 
     monkeypatch.setattr(Worker, "run", as_task)
+    monkeypatch.setattr(search_runner, "_TURN_SECONDS", 0)
     rows = Client(home=tmp_path, executor="inline").run(campaign(**keys, shard=64)).results(samples=True)
     assert rows.drop_columns("campaign").to_pylist() == expected
-    assert len(sizes["step"]) > 3 and max(sizes["step"]) < 64 * 50  # An image has 768 bytes.
+    assert len(sizes["advance"]) > 3 and max(sizes["advance"]) < 64 * 50  # An image has 768 bytes.
 
 
 def test_shards_are_sized_for_the_device(campaign, tmp_path):
