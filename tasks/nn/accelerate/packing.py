@@ -99,7 +99,7 @@ class PackedLinear(nn.Linear):
 
     @functools.cached_property
     def _transposed(self) -> _Layouts:
-        return _Layouts(self.weight.T.contiguous())
+        return _Layouts(self.weight.T)
 
     def forward(self, input: Tensor) -> Any:
         if not _suits(input, self.weight) or input.ndim < 2 or input.numel() * self.out_features < _LEAST_PRODUCTS:
